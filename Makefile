@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+TEST_EXTRAS := dev,atari,envpool,gym
+
+.PHONY: demo test learning lint format bench docs
+
+demo: $(VENV)/.core  ## Watch PPO solve CartPole on the compiled learner.
+	$(BIN)/rollflow train experiments/cartpole-ppo.yaml
+
+test: $(VENV)/.dev  ## The tests, less the long learning runs.
+	$(BIN)/python -m pytest
+
+learning: $(VENV)/.dev  ## The long runs that show each algorithm learns.
+	$(BIN)/python -m pytest -m learning -s
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+docs: $(VENV)/.core  ## Write docs/config.md from the code.
+	$(BIN)/python docs/generate_config.py
+
+bench: $(VENV)/.core .peers/sb3/.ready  ## Speed beside the peers, then memory. Run nothing else.
+	$(BIN)/python benchmarks/speed.py --sb3-python .peers/sb3/bin/python
+	$(BIN)/python benchmarks/memory.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Rollflow needs Python 3.11 or later. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: setup.cfg constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev: setup.cfg constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[$(TEST_EXTRAS)]'
+	touch $@ $(VENV)/.core
+
+.peers/sb3/.ready: constraints.txt
+	$(PYTHON) -m venv .peers/sb3
+	.peers/sb3/bin/python -m pip install --quiet --constraint constraints.txt stable-baselines3
+	touch $@

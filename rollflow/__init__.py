@@ -1,0 +1,36 @@
+"""Reinforcement-learning algorithms as execution plans."""
+
+from typing import TYPE_CHECKING
+
+from rollflow.core.imports import lazy_exports
+
+if TYPE_CHECKING:
+    from rollflow.batches import DEFAULT_POLICY_ID, MultiAgentBatch, SampleBatch
+    from rollflow.core import ConfigError, NonFiniteError, start_ray
+    from rollflow.envs import register_env
+    from rollflow.training import Trainer, build_trainer, with_common_config
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DEFAULT_POLICY_ID",
+    "ConfigError",
+    "MultiAgentBatch",
+    "NonFiniteError",
+    "SampleBatch",
+    "Trainer",
+    "build_trainer",
+    "register_env",
+    "start_ray",
+    "with_common_config",
+]
+
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "batches": ["DEFAULT_POLICY_ID", "MultiAgentBatch", "SampleBatch"],
+        "core": ["ConfigError", "NonFiniteError", "start_ray"],
+        "envs": ["register_env"],
+        "training": ["Trainer", "build_trainer", "with_common_config"],
+    },
+)

@@ -1,0 +1,57 @@
+"""The errors that users see, and help with wording them."""
+
+import difflib
+import reprlib
+from collections.abc import Collection, Iterable
+from typing import Any
+
+_MOST_CHOICES_LISTED = 16
+
+
+class ConfigError(ValueError):
+    """A setting, environment or file cannot be used. The message says what to change."""
+
+
+class NonFiniteError(FloatingPointError):
+    """A NaN or an infinity turned up. The message names where it came from."""
+
+
+def suggest(name: object, choices: Iterable[object]) -> str:
+    """A sentence that points from a mistaken name to the nearest valid one."""
+    by_lower_case = {str(choice).lower(): str(choice) for choice in choices}
+    if not by_lower_case:
+        return "There are none to choose from."
+    wanted = str(name).lower()[:200]
+    if close := difflib.get_close_matches(wanted, by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[close[0]]!r}?"
+    if len(by_lower_case) <= _MOST_CHOICES_LISTED:
+        return f"Choose from: {', '.join(by_lower_case.values())}."
+    [nearest] = difflib.get_close_matches(wanted, by_lower_case, n=1, cutoff=0)
+    return f"The nearest is {by_lower_case[nearest]!r}."
+
+
+def describe(value: Any) -> str:
+    """A value's type and a short view of it, for saying what a function was given."""
+    return "None" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    """Returns `value` as an int, if it is a whole number that is large enough."""
+    try:
+        if not isinstance(value, bool) and int(value) == value and value >= least:
+            return int(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ConfigError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
+
+
+def check_names(name: str, values: Any) -> list[str]:
+    """A lone string would be read letter by letter."""
+    if isinstance(values, str):
+        raise ConfigError(f"{name} must be a list of names, such as [{values!r}].")
+    return list(values)

@@ -1,0 +1,57 @@
+"""Importing by name, and putting heavy imports off until they are needed."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+from rollflow.core.errors import ConfigError, suggest
+
+
+def lazy_exports(package: str, exports: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:
+    """A module `__getattr__` that imports each name from its submodule on first use."""
+    homes = {name: module for module, names in exports.items() for name in names}
+
+    def __getattr__(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+
+    return __getattr__
+
+
+def import_object(path: str) -> Any:
+    """The object named by `module:name`."""
+    module_name, _, qualified_name = path.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except (ImportError, ValueError, TypeError) as error:
+        raise ConfigError(f"Cannot import {path!r}: {error}.") from error
+    try:
+        return functools.reduce(getattr, qualified_name.split("."), module)
+    except AttributeError:
+        public = [name for name in dir(module) if not name.startswith("_")]
+        raise ConfigError(
+            f"Module {module_name!r} has no {qualified_name!r}. {suggest(qualified_name, public)}"
+        ) from None
+
+
+def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
+    """An optional dependency, or an error that says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"{needed_for} needs {module}, which cannot be imported ({error}). "
+            f"Install Rollflow's {extra!r} extra: pip install '.[{extra}]'"
+        ) from error
+
+
+def calling_module() -> str:
+    """The nearest caller outside Rollflow. A class that we make for it should belong to it."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("rollflow."):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "__main__")

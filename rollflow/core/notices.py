@@ -1,0 +1,13 @@
+"""Things a user should hear once, not on every step."""
+
+import logging
+
+logger = logging.getLogger("rollflow")
+
+_said: set[str] = set()
+
+
+def say_once(message: str) -> None:
+    if message not in _said:
+        _said.add(message)
+        logger.warning("%s", message)

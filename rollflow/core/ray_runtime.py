@@ -1,0 +1,117 @@
+"""Starting a Ray that stays on this machine, and telling actors from plain objects."""
+
+import atexit
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import site
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_start_lock = threading.Lock()
+_own_cluster: str | None = None
+
+
+def is_actor(candidate: Any) -> bool:
+    ray = sys.modules.get("ray")
+    return ray is not None and isinstance(candidate, ray.actor.ActorHandle)
+
+
+def ray_is_running() -> bool:
+    ray = sys.modules.get("ray")
+    return ray is not None and ray.is_initialized()
+
+
+def ray_is_ours() -> bool:
+    """Whether the running Ray is the one that `start_ray` started in this process."""
+    return ray_is_running() and _own_cluster == _node_id()
+
+
+def start_ray(**options: Any) -> None:
+    """Starts a Ray that listens on loopback only and contacts no other host.
+
+    A Ray that is already running is left alone, and `RAY_ADDRESS` is honoured. `options` go to
+    `ray.init`. Call this before `tune.run`, which would otherwise start Ray with its defaults.
+    """
+    global _own_cluster
+    import ray
+
+    with _start_lock:
+        if ray.is_initialized():
+            return
+        if os.environ.get("RAY_ADDRESS", "local") != "local":
+            ray.init(**options)
+            return
+        runtime_env = dict(options.pop("runtime_env", None) or {})
+        runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
+        options = {"include_dashboard": False, "logging_level": logging.WARNING, **options}
+        with _daemons_kept_local(), _sigterm_handler_kept():
+            ray.init(address="local", runtime_env=runtime_env, **options)
+        _own_cluster = _node_id()
+
+
+def stop_ray() -> None:
+    """Shuts Ray down if `start_ray` started it. That also happens when the process exits."""
+    if ray_is_ours():
+        sys.modules["ray"].shutdown()
+
+
+def _node_id() -> str:
+    return sys.modules["ray"].get_runtime_context().get_node_id()
+
+
+@contextlib.contextmanager
+def _daemons_kept_local() -> Iterator[None]:
+    """Ray has no one switch for this. Its daemons inherit these, and this process is put back."""
+    from ray._private import ray_constants
+
+    settings = {
+        "HOME": str(_scratch_home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        # Despite its name, this decides on Linux too whether Ray binds to a routable address.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # No such scheme exists, so the notice that reports are off is never sent either.
+        "RAY_USAGE_STATS_REPORT_URL": "off://",
+    }
+    before = {name: os.environ.get(name) for name in settings}
+    # Ray read the variable when it was imported, which may have been long ago.
+    was_routable, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_routable
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _scratch_home() -> Path:
+    """A home whose bootstrap file stops Ray from asking cloud metadata hosts where it runs."""
+    home = Path(tempfile.mkdtemp(prefix="rollflow-ray-home-"))
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    # Daemons and workers have different homes, yet must read one authentication token.
+    token_folder = Path.home() / ".ray"
+    token_folder.mkdir(mode=0o700, exist_ok=True)
+    (home / ".ray").symlink_to(token_folder)
+    return home
+
+
+@contextlib.contextmanager
+def _sigterm_handler_kept() -> Iterator[None]:
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
