@@ -1,0 +1,30 @@
+"""Lazy iterators, local and over actors, built as a graph of named stages."""
+
+from rollflow.dataflow.local import LocalIterator
+from rollflow.dataflow.metrics import MetricsContext, SharedMetrics, Timer, metrics_context
+from rollflow.dataflow.parallel import (
+    ParallelIterator,
+    from_actors,
+    from_items,
+    from_iterators,
+    from_range,
+)
+from rollflow.dataflow.waiting import NotReady, PlanStalledError
+
+_NextValueNotReady = NotReady
+
+__all__ = [
+    "LocalIterator",
+    "MetricsContext",
+    "NotReady",
+    "ParallelIterator",
+    "PlanStalledError",
+    "SharedMetrics",
+    "Timer",
+    "_NextValueNotReady",
+    "from_actors",
+    "from_items",
+    "from_iterators",
+    "from_range",
+    "metrics_context",
+]

@@ -1,0 +1,228 @@
+"""Stages with at most one input."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import greenlet
+
+from rollflow.core.errors import check_count, describe
+from rollflow.dataflow.metrics import MetricsContext, current_metrics, metrics_context
+from rollflow.dataflow.stage import Stage, name_of
+from rollflow.dataflow.waiting import END, NotReady, Signal
+
+_WANTS_INPUT = Signal()
+
+
+class Source(Stage):
+    def __init__(self, source: Iterable[Any] | Callable[[Any], Iterable[Any]], name: str) -> None:
+        if not isinstance(source, Iterable) and not callable(source):
+            raise TypeError(
+                f"A source is an iterable or a function that returns one, not {describe(source)}."
+            )
+        super().__init__(name)
+        self._source = source
+        self._iterator: Iterator[Any] | None = None
+
+    def produce(self) -> Any:
+        if self._iterator is None:
+            source = self._source
+            self._iterator = iter(source if isinstance(source, Iterable) else source(None))
+        return next(self._iterator, END)
+
+    def close(self) -> None:
+        getattr(self._iterator, "close", lambda: None)()
+        self._iterator = iter(())
+
+
+class _Calling(Stage):
+    """A stage that passes its input's items to an operator."""
+
+    method: str
+
+    def __init__(self, source: Stage, operator: Callable[[Any], Any]) -> None:
+        check_operator(self.method, operator)
+        super().__init__(f"{self.method}({name_of(operator)})", [source], operator)
+        self._on_fetch_start = getattr(operator, "_on_fetch_start", None)
+        self._fetching = False
+
+    def _fetch(self) -> Any:
+        if self._on_fetch_start is None:
+            return self.inputs[0].pull(self)
+        if not self._fetching:
+            self._on_fetch_start()
+        item = self.inputs[0].pull(self)
+        self._fetching = isinstance(item, NotReady)
+        return item
+
+
+def check_operator(method: str, operator: Any) -> None:
+    if not callable(operator):
+        raise TypeError(f"{method} wants a function or an operator, not {describe(operator)}.")
+
+
+class ForEach(_Calling):
+    method = "for_each"
+    _refused: tuple[Any, Any] | None = None
+
+    def produce(self) -> Any:
+        if self._refused is None:
+            item = self._fetch()
+            if isinstance(item, Signal):
+                return item
+        else:
+            (item, current_metrics().current_actor), self._refused = self._refused, None
+        result = self.operator(item)
+        if isinstance(result, NotReady):
+            self._refused = item, current_metrics().current_actor
+        return result
+
+
+class Filter(_Calling):
+    method = "filter"
+
+    def produce(self) -> Any:
+        while True:
+            item = self._fetch()
+            if isinstance(item, Signal) or self.operator(item):
+                return item
+
+
+class Combine(_Calling):
+    method = "combine"
+
+    def __init__(self, source: Stage, operator: Callable[[Any], Any]) -> None:
+        super().__init__(source, operator)
+        self._pending: deque[Any] = deque()
+        self._actor: Any = None
+
+    def produce(self) -> Any:
+        if self._pending:
+            current_metrics().current_actor = self._actor
+        while not self._pending:
+            item = self._fetch()
+            if isinstance(item, Signal):
+                return item
+            parts = self.operator(item)
+            if type(parts) is not list and (
+                isinstance(parts, Mapping) or not isinstance(parts, Iterable)
+            ):
+                raise TypeError(f"{self.name} wants a list of items, but got {describe(parts)}.")
+            self._pending.extend(parts)
+            self._actor = current_metrics().current_actor
+        return self._pending.popleft()
+
+
+class Flatten(Combine):
+    def __init__(self, source: Stage) -> None:
+        super().__init__(source, lambda items: items)
+        self.name = "flatten"
+
+
+class Batch(Stage):
+    def __init__(self, source: Stage, n: int) -> None:
+        self._size = check_count("The size of a batch", n)
+        super().__init__(f"batch({n})", [source])
+        self._held: list[Any] = []
+
+    def produce(self) -> Any:
+        while len(self._held) < self._size:
+            item = self.inputs[0].pull(self)
+            if item is END and self._held:
+                break
+            if isinstance(item, Signal):
+                return item
+            self._held.append(item)
+        full, self._held = self._held, []
+        return full
+
+
+class Shuffle(Stage):
+    def __init__(self, source: Stage, size: int, seed: int | None) -> None:
+        self._size = check_count("The size of a shuffle", size)
+        super().__init__(f"shuffle({size})", [source])
+        # Unseeded, it draws its seed from the global generator, which a trainer's `seed` sets.
+        self._random = random.Random(random.getrandbits(64) if seed is None else seed)
+        self._held: list[tuple[Any, Any]] = []
+
+    def produce(self) -> Any:
+        held, metrics = self._held, current_metrics()
+        while len(held) < self._size:
+            item = self.inputs[0].pull(self)
+            if item is END and held:
+                break
+            if isinstance(item, Signal):
+                return item
+            held.append((item, metrics.current_actor))
+        chosen = self._random.randrange(len(held))
+        held[chosen], held[-1] = held[-1], held[chosen]
+        item, metrics.current_actor = held.pop()
+        return item
+
+
+class Transform(Stage):
+    """Runs a function over the whole stream.
+
+    The function gets a greenlet, so that it can be suspended inside `next()` while its input is
+    not ready. Otherwise it would have to see the marker, or block the other branches.
+    """
+
+    def __init__(self, source: Stage, operator: Callable[[Iterator[Any]], Iterable[Any]]) -> None:
+        check_operator("transform", operator)
+        super().__init__(f"transform({name_of(operator)})", [source], operator)
+        self._runner: greenlet.greenlet | None = None
+        self._wants_input = False
+
+    def produce(self) -> Any:
+        if self._runner is None:
+            self._runner = greenlet.greenlet(self._run)
+        while not self._runner.dead:
+            item = None
+            if self._wants_input:
+                item = self.inputs[0].pull(self)
+                if isinstance(item, NotReady):
+                    return item
+            self._runner.parent = caller = greenlet.getcurrent()
+            self._runner.gr_context = caller.gr_context
+            [result] = self._runner.switch([item])
+            self._wants_input = result is _WANTS_INPUT
+            if not self._wants_input:
+                return result
+        return END
+
+    def _run(self, _: Any) -> list[Any]:
+        for item in self.operator(self._input()):
+            self._hand_back(item)
+        return [END]
+
+    def _input(self) -> Iterator[Any]:
+        while (item := self._hand_back(_WANTS_INPUT)) is not END:
+            yield item
+
+    def _hand_back(self, value: Any) -> Any:
+        runner: Any = self._runner
+        return runner.parent.switch([value])[0]
+
+    def close(self) -> None:
+        if self._runner:
+            self._runner.parent = greenlet.getcurrent()
+            self._runner.throw()
+        super().close()
+
+
+class Scope(Stage):
+    def __init__(self, source: Stage, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"A scope's name is a non-empty string, not {describe(name)}.")
+        super().__init__(f"scope({name})", [source])
+        self.scope_name = name
+        self._metrics: MetricsContext | None = None
+
+    def bind(self, metrics: MetricsContext, consumer: Stage | None) -> None:
+        self._metrics = metrics.scope(self.scope_name)
+        super().bind(self._metrics, consumer)
+
+    def produce(self) -> Any:
+        with metrics_context(self._metrics):
+            return self.inputs[0].pull(self)

@@ -1,0 +1,147 @@
+"""One actor's part of a parallel iterator: the stages it runs, and the driver's line to them."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from rollflow.core.ray_runtime import is_actor, ray_is_running
+from rollflow.dataflow.local import LocalIterator
+from rollflow.dataflow.metrics import current_metrics
+from rollflow.dataflow.stage import Site, Stage
+from rollflow.dataflow.waiting import END, ActorCall
+
+
+class RemoteStage(Stage):
+    """Stands in the driver's graph for a stage that each actor runs. Its figures are their sum."""
+
+    def __init__(self, name: str, inputs: Sequence[Stage], actors: Sequence[Any]) -> None:
+        super().__init__(name, inputs)
+        self.copies = len(actors)
+        if any(map(is_actor, actors)):
+            self.place = f"{len(actors)} actor{'s' if len(actors) > 1 else ''}"
+
+
+class Step(NamedTuple):
+    """A call that an actor makes on its own `LocalIterator`."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
+class Shard(NamedTuple):
+    actor: Any
+    open_source: Callable[[Any], Iterable[Any]]
+    steps: tuple[Step, ...]
+    stages: tuple[RemoteStage, ...]
+    owns_actor: bool
+
+
+class Reply(NamedTuple):
+    """An item, with what its stages did since the reply before."""
+
+    items: list[Any]  # Empty once the shard has ended.
+    figures: list[tuple[float, float, int]]
+    counters: dict[str, Any]
+
+
+class _Runner:
+    """Runs a shard's stages, wherever its actor lives."""
+
+    def __init__(
+        self, source: Iterable[Any], steps: Sequence[Step], labels: Sequence[tuple[str, Site]]
+    ) -> None:
+        self.iterator: LocalIterator[Any] = LocalIterator(lambda _: source)
+        for step in steps:
+            self.iterator = getattr(self.iterator, step.method)(*step.arguments)
+        self.stages = self.iterator.stage.upstream()
+        for stage, label in zip(self.stages, labels, strict=True):
+            stage.name, stage.site = label
+        self._counters_sent: dict[str, Any] = {}
+
+    def reply(self) -> Reply:
+        items = self.iterator.take(1)
+        figures = [(stage.own_s, stage.waiting_s, stage.items) for stage in self.stages]
+        for stage in self.stages:
+            stage.own_s, stage.waiting_s, stage.items = 0.0, 0.0, 0
+        counters = dict(self.iterator.shared_metrics.get().counters)
+        changes = {key: n - self._counters_sent.get(key, 0) for key, n in counters.items()}
+        self._counters_sent = counters
+        return Reply(items, figures, changes)
+
+
+# The runners of this process, when it is an actor. One actor may serve several iterators.
+_runners: dict[str, _Runner] = {}
+
+
+def _open(actor: Any, key: str, open_source: Callable[[Any], Iterable[Any]], *plan: Any) -> None:
+    _runners[key] = _Runner(open_source(actor), *plan)
+
+
+def _reply(actor: Any, key: str, opened: None) -> Reply:
+    return _runners[key].reply()
+
+
+def _close(actor: Any, key: str) -> None:
+    if runner := _runners.pop(key, None):
+        runner.iterator.close()
+
+
+class ShardLine:
+    """The driver's line to one shard. An object that is no Ray actor is run in this process."""
+
+    def __init__(self, shard: Shard, index: int) -> None:
+        self.actor = shard.actor
+        self.index = index
+        self.ended = False
+        self._shard = shard
+        self._remote = is_actor(shard.actor)
+        self._key = uuid.uuid4().hex
+        self._opened: Any = None
+
+    def request(self) -> ActorCall | None:
+        """Asks for the next item. In this process nothing happens until `receive`."""
+        shard = self._shard
+        if self._opened is None:
+            plan = shard.steps, [(stage.name, stage.site) for stage in shard.stages]
+            if self._remote:
+                self._opened = self._call(_open, shard.open_source, *plan)
+            else:
+                self._opened = _Runner(shard.open_source(self.actor), *plan)
+        # Passing `_opened` makes a failure to send the stages surface in the reply.
+        return ActorCall(self._call(_reply, self._opened)) if self._remote else None
+
+    def receive(self, call: ActorCall | None, gatherer: Stage) -> Any:
+        """The item that a finished call brought, or `END`."""
+        if call is None:
+            reply = self._opened.reply()
+            gatherer.own_s -= sum(own + waiting for own, waiting, _ in reply.figures)
+        else:
+            import ray
+
+            reply = ray.get(call.ref)
+        for stage, (own_s, waiting_s, items) in zip(self._shard.stages, reply.figures, strict=True):
+            stage.own_s += own_s
+            stage.waiting_s += waiting_s
+            stage.items += items
+        for key, change in reply.counters.items():
+            current_metrics().counters[key] += change
+        self.ended = not reply.items
+        return END if self.ended else reply.items[0]
+
+    def close(self) -> None:
+        self.ended = True
+        if not self._remote:
+            if self._opened is not None:
+                self._opened.iterator.close()
+        elif ray_is_running():
+            import ray
+
+            if self._shard.owns_actor:
+                ray.kill(self.actor)
+            elif self._opened is not None:
+                self._call(_close)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self.actor.__ray_call__.remote(function, self._key, *arguments)

@@ -1,0 +1,116 @@
+"""A stage: one named node of a plan's graph."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from rollflow.dataflow.metrics import MetricsContext
+from rollflow.dataflow.waiting import NotReady, Signal
+
+
+class Site(NamedTuple):
+    """The line of source that built a stage."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def calling_site() -> Site:
+    """The nearest caller that is a plan's own code, rather than an operator's or ours."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith("rollflow.") or module.startswith("rollflow.algorithms."):
+            break
+        frame = frame.f_back
+    return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def name_of(operator: Any) -> str:
+    while isinstance(operator, functools.partial):
+        operator = operator.func
+    return str(getattr(operator, "__name__", type(operator).__name__))
+
+
+class Stage:
+    """Knows its inputs, the line that built it, its own time and how many items it gave.
+
+    Subclasses write `produce`, which never blocks: it returns an item, a `NotReady` or `END`.
+    """
+
+    place = "driver"
+
+    def __init__(self, name: str, inputs: Sequence[Stage] = (), operator: Any = None) -> None:
+        self.name = name
+        self.inputs = list(inputs)
+        self.operator = operator
+        self.site = calling_site()
+        self.own_s = 0.0
+        self.waiting_s = 0.0
+        self.items = 0
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.site})"
+
+    def pull(self, consumer: Stage | None) -> Any:
+        started = perf_counter()
+        try:
+            item = self.produce()
+        except StopIteration as error:
+            # Let through, it would look to the caller like the end of the plan.
+            raise self._blamed(RuntimeError("An operator raised StopIteration.")) from error
+        except Exception as error:
+            self._blamed(error)
+            raise
+        finally:
+            elapsed = perf_counter() - started
+            self.own_s += elapsed
+            if consumer is not None:
+                consumer.own_s -= elapsed
+        if not isinstance(item, Signal):
+            self.items += 1
+        elif isinstance(item, NotReady):
+            for wait in item.waits:
+                wait.stage = wait.stage or self
+        return item
+
+    def produce(self) -> Any:
+        raise NotImplementedError
+
+    def bind(self, metrics: MetricsContext, consumer: Stage | None) -> None:
+        """Tells the stages upstream whose metrics they record into, before the first pull."""
+        for stage in self.inputs:
+            stage.bind(metrics, self)
+
+    def close(self) -> None:
+        for stage in self.inputs:
+            stage.close()
+
+    def upstream(self) -> list[Stage]:
+        """This stage and all that feed it, each once and after its inputs."""
+        ordered: dict[Stage, None] = {}
+
+        def visit(stage: Stage) -> None:
+            if stage not in ordered:
+                for source in stage.inputs:
+                    visit(source)
+                ordered[stage] = None
+
+        visit(self)
+        return list(ordered)
+
+    def _blamed(self, error: Exception) -> Exception:
+        """Notes this stage on the error, unless one further upstream has."""
+        if not any(str(note).startswith(_BLAME) for note in getattr(error, "__notes__", ())):
+            error.add_note(f"{_BLAME}{self.name}, built at {self.site}")
+        return error
+
+
+_BLAME = "In plan stage "
