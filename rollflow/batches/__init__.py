@@ -1,0 +1,23 @@
+"""Batches of experience, stored as columns, and the returns computed over them."""
+
+from rollflow.batches.multi_agent import (
+    DEFAULT_POLICY_ID,
+    Batch,
+    MultiAgentBatch,
+    concat_samples,
+    per_policy,
+)
+from rollflow.batches.returns import compute_advantages, discounted_sums, generalized_advantages
+from rollflow.batches.sample_batch import SampleBatch
+
+__all__ = [
+    "DEFAULT_POLICY_ID",
+    "Batch",
+    "MultiAgentBatch",
+    "SampleBatch",
+    "compute_advantages",
+    "concat_samples",
+    "discounted_sums",
+    "generalized_advantages",
+    "per_policy",
+]

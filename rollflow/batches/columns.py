@@ -1,0 +1,72 @@
+"""A column is an array with rows on its first axis, or a dictionary or tuple of such arrays."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollflow.core.errors import describe
+from rollflow.core.nests import Nest, leaves, map_leaves
+
+
+def as_column(name: str, value: Any) -> Nest:
+    if isinstance(value, Mapping):
+        return {key: as_column(f"{name}.{key}", part) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(as_column(f"{name}.{index}", part) for index, part in enumerate(value))
+    try:
+        array = value if hasattr(value, "shape") else np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"The rows of column {name!r} differ in shape.") from error
+    if len(array.shape) == 0:
+        raise ValueError(f"Column {name!r} needs one entry per row, but is {describe(value)}.")
+    return array
+
+
+def row_counts(column: Nest) -> set[int]:
+    return {leaf.shape[0] for leaf in leaves(column)}
+
+
+def take_rows(column: Nest, rows: Any) -> Nest:
+    return map_leaves(lambda leaf: leaf[rows], column)
+
+
+def concat_columns(columns: Sequence[Nest]) -> Nest:
+    return map_leaves(lambda *parts: np.concatenate(parts), *columns)
+
+
+def check_one_per_row(**arrays: Any) -> None:
+    """[rows, 1] against [rows] would broadcast without complaint."""
+    shapes = {name: tuple(np.shape(array)) for name, array in arrays.items()}
+    if len(set(shapes.values())) > 1 or any(len(shape) != 1 for shape in shapes.values()):
+        raise ValueError(f"Each of these must have the shape [rows]: {shapes}.")
+
+
+def non_finite_rows(array: Any) -> np.ndarray:
+    """The indices of rows that hold a NaN or an infinity."""
+    if array.dtype.kind != "f" or np.isfinite(array).all():
+        return np.empty(0, np.int64)
+    return np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1))
+
+
+class CompressedArray:
+    def __init__(self, array: np.ndarray) -> None:
+        self.shape, self.dtype = array.shape, array.dtype
+        self._data = zlib.compress(array.tobytes(), level=1)
+        self.nbytes = len(self._data)
+
+    def decompress(self) -> np.ndarray:
+        return np.frombuffer(bytearray(zlib.decompress(self._data)), self.dtype).reshape(self.shape)
+
+    def copy(self) -> "CompressedArray":
+        return self
+
+
+def compressed(leaf: Any) -> Any:
+    plain = isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
+    return CompressedArray(leaf) if plain else leaf
+
+
+def decompressed(leaf: Any) -> Any:
+    return leaf.decompress() if isinstance(leaf, CompressedArray) else leaf
