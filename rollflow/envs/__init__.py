@@ -1,0 +1,7 @@
+"""Creating, adapting and vectorising environments."""
+
+from rollflow.envs.creation import EnvContext, register_env
+from rollflow.envs.diagnostic import CountingEnv, MatchingEnv
+from rollflow.envs.wrappers import WithActionMask
+
+__all__ = ["CountingEnv", "EnvContext", "MatchingEnv", "WithActionMask", "register_env"]

@@ -1,0 +1,172 @@
+"""From the `env` setting to a function that makes environments, on any worker."""
+
+import copy
+import functools
+import inspect
+import secrets
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from rollflow.core.errors import ConfigError, describe, suggest
+from rollflow.core.imports import import_extra, import_object
+from rollflow.core.registry import Registry
+
+ENVS = Registry("environment")
+
+
+class EnvContext(dict[str, Any]):
+    """`env_config`, with attributes that say which copy of the environment is being made.
+
+    A creator that returns a vector environment is called once per worker, and should make
+    `num_envs` environments. `seed` is for those that can be seeded only when they are made.
+    """
+
+    def __init__(
+        self,
+        env_config: Mapping[str, Any] | None = None,
+        worker_index: int = 0,
+        vector_index: int = 0,
+        num_envs: int = 1,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(env_config or {})
+        self.worker_index = worker_index
+        self.vector_index = vector_index
+        self.num_envs = num_envs
+        self.seed = seed
+
+    def at(self, vector_index: int) -> "EnvContext":
+        context = copy.copy(self)
+        context.vector_index = vector_index
+        return context
+
+
+EnvCreator = Callable[[EnvContext], Any]
+
+
+def register_env(name: str, creator: EnvCreator) -> None:
+    """Lets `name` be used as `env`. `creator` is a class, or a function of `env_config`."""
+    ENVS.register(name, creator)
+
+
+def is_atari(env: Any) -> bool:
+    return isinstance(env, str) and env.startswith("ALE/")
+
+
+def env_creator_for(env: Any) -> EnvCreator:
+    """Names are looked up here, so that a worker needs none of this process's registrations."""
+    if env is None:
+        raise ConfigError("No environment is given. Set 'env', for example to 'CartPole-v1'.")
+    if isinstance(env, str):
+        return _creator_named(env)
+    if not callable(env):
+        raise ConfigError(
+            f"'env' must be a name, a class or a function of env_config, not {describe(env)}. "
+            "Each worker makes its own environments, so one that is already made will not do."
+        )
+    return functools.partial(_call_users_creator, env)
+
+
+def _creator_named(name: str) -> EnvCreator:
+    if registered := ENVS.find(name) or _registered_with_tune(name):
+        return env_creator_for(registered)
+    if ":" in name:
+        module, _, attribute = name.partition(":")
+        if all(part.isidentifier() for part in attribute.split(".")):
+            return env_creator_for(import_object(name))
+        import_object(f"{module}:__name__")  # Gymnasium's form: importing registers the id.
+        return _creator_named(attribute)
+    library, _, env_id = name.partition("/")
+    if library == "envpool":
+        known = import_extra("envpool", "envpool", name).list_all_envs()
+        _refuse_unknown(name, [f"envpool/{env_id}" for env_id in known])
+        return functools.partial(_make_envpool, env_id)
+    if library == "gym":
+        registry = import_extra("gym", "gym", name).envs.registry
+        _refuse_unknown(name, [f"gym/{env_id}" for env_id in registry])
+        return functools.partial(_make_old_gym, registry[env_id])
+    if is_atari(name):
+        import_extra("ale_py", "atari", name)
+    if name not in gymnasium.registry and "gym" in sys.modules:
+        old_spec = sys.modules["gym"].envs.registry.get(name)
+        if old_spec is not None:
+            return functools.partial(_make_old_gym, old_spec)
+    _refuse_unknown(name, [*gymnasium.registry, *ENVS.names()])
+    return functools.partial(_make_atari if is_atari(name) else _make, gymnasium.registry[name])
+
+
+def _refuse_unknown(name: str, known: list[str]) -> None:
+    if name not in known:
+        raise ConfigError(f"Unknown environment {name!r}. {suggest(name, known)}")
+
+
+def _registered_with_tune(name: str) -> EnvCreator | None:
+    tune = sys.modules.get("ray.tune.registry")
+    if tune is not None and tune._global_registry.contains(tune.ENV_CREATOR, name):
+        return tune._global_registry.get(tune.ENV_CREATOR, name)
+    return None
+
+
+def _call_users_creator(creator: Callable[..., Any], context: EnvContext) -> Any:
+    """Passes `env_config` whole, or as keywords to a class written in Gymnasium's style."""
+    signature = inspect.signature(creator)
+    first = next(iter(signature.parameters.values()), None)
+    takes_it_whole = first is not None and (
+        first.kind is first.VAR_POSITIONAL
+        or (
+            first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
+            and (
+                not inspect.isclass(creator)
+                or any(word in first.name for word in ("config", "cfg", "context"))
+                or (first.default is first.empty and first.name not in context)
+            )
+        )
+    )
+    if takes_it_whole:
+        return creator(context)
+    try:
+        signature.bind(**context)
+    except TypeError as error:
+        name = getattr(creator, "__name__", creator)
+        raise ConfigError(f"'env_config' does not fit {name}{signature}: {error}.") from None
+    return creator(**context)
+
+
+def _made_by(make: Callable[..., Any], name: str, context: EnvContext, **defaults: Any) -> Any:
+    try:
+        return make(**{**defaults, **context})
+    except (gymnasium.error.Error, ImportError) as error:
+        raise ConfigError(f"Cannot make the environment {name!r}: {error}") from error
+    except (TypeError, KeyError) as error:
+        if not context:
+            raise
+        raise ConfigError(f"'env_config' does not fit {name!r}: {error}") from error
+
+
+def _make(spec: EnvSpec, context: EnvContext) -> Any:
+    return _made_by(functools.partial(gymnasium.make, spec), spec.id, context)
+
+
+def _make_old_gym(spec: Any, context: EnvContext) -> Any:
+    import gym
+
+    # Gym's checker uses names that NumPy 2 has removed.
+    return _made_by(functools.partial(gym.make, spec), spec.id, context, disable_env_checker=True)
+
+
+def _make_atari(spec: EnvSpec, context: EnvContext) -> Any:
+    make = functools.partial(gymnasium.make_vec, spec, context.num_envs)
+    # Rewards are clipped later, by `clip_rewards`, so that reported returns are the game's score.
+    return _made_by(make, spec.id, context, reward_clipping=False, autoreset_mode="SameStep")
+
+
+def _make_envpool(env_id: str, context: EnvContext) -> Any:
+    import envpool
+
+    seed = secrets.randbits(30) if context.seed is None else context.seed
+    make = functools.partial(envpool.make_gymnasium, env_id, num_envs=context.num_envs)
+    return _made_by(make, env_id, context, seed=seed)

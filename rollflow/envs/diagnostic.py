@@ -1,0 +1,68 @@
+"""Small environments whose right answers are known, for testing plans and policies."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from rollflow.envs.spaces import SpaceLayout
+
+
+class CountingEnv(gymnasium.Env):
+    """Observes `[episode number, step number]` and pays the step number.
+
+    Episodes last `length` steps (3). They terminate, or with `truncate` hit a time limit.
+    """
+
+    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
+        config = config or {}
+        self.metadata = {"render_modes": []}
+        self.observation_space = spaces.Box(0, np.inf, (2,), np.float32)
+        self.action_space = spaces.Discrete(2)
+        self._length = config.get("length", 3)
+        self._truncate = config.get("truncate", False)
+        self._episode = -1
+        self._step = 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._episode += 1
+        self._step = 0
+        return self._observe(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._step += 1
+        over = self._step >= self._length
+        ends = (over and not self._truncate, over and self._truncate)
+        return self._observe(), float(self._step), *ends, {"step": self._step}
+
+    def _observe(self) -> np.ndarray:
+        return np.array([self._episode, self._step], np.float32)
+
+
+class MatchingEnv(gymnasium.Env):
+    """Shows a random value of `space` (`Discrete(4)`) and pays up to 1 for acting the same.
+
+    Episodes last one step. An action outside the space raises.
+    """
+
+    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
+        space = copy.deepcopy((config or {}).get("space", spaces.Discrete(4)))
+        self.observation_space = self.action_space = space
+        self._layout = SpaceLayout(space)
+        self._shown: Any = None
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self._shown = self.observation_space.sample()
+        return self._shown, {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if not self.action_space.contains(action):
+            raise ValueError(f"The action {action!r} is outside {self.action_space}.")
+        pairs = zip(self._layout.flatten(self._shown), self._layout.flatten(action), strict=True)
+        errors = [np.minimum(np.abs(np.subtract(shown, acted)), 1).mean() for shown, acted in pairs]
+        return self._shown, 1 - float(np.mean(errors)), True, False, {}

@@ -1,0 +1,124 @@
+"""Which spaces are supported, and how their values are laid out as arrays."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tree
+from gymnasium import Space, spaces
+
+from rollflow.core.errors import ConfigError
+from rollflow.core.nests import Nest, is_nested, with_leaves
+
+ACTION_MASK = "action_mask"
+
+_LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_NEAREST_SUPPORTED = {
+    "Text": "a MultiDiscrete of a fixed number of characters",
+    "Sequence": "a Box padded to a fixed length",
+    "Graph": "a Dict of Boxes padded to a fixed size",
+    "OneOf": "a Tuple of a Discrete and each alternative",
+}
+
+
+class SpaceLayout:
+    """A space's leaves, in the order that dm-tree flattens its values: keys are sorted."""
+
+    def __init__(self, space: Space, name: str = "obs") -> None:
+        self.space = space
+        self.nest = _as_nest(space, name)
+        self.nested = is_nested(self.nest)
+        with_paths = tree.flatten_with_path(self.nest)
+        self.paths: list[tuple[Any, ...]] = [path for path, _ in with_paths]
+        self.leaves: list[Any] = [leaf for _, leaf in with_paths]
+        self.names = [".".join([name, *map(str, path)]) for path in self.paths]
+
+    def flatten(self, value: Nest) -> list[Any]:
+        if not self.nested:
+            return [value]
+        try:
+            return [functools.reduce(operator.getitem, path, value) for path in self.paths]
+        except (KeyError, IndexError, TypeError) as error:
+            raise ValueError(
+                f"Wanted a value with the parts {', '.join(self.names)}, but got {error!r} "
+                f"from a {type(value).__name__}."
+            ) from None
+
+    def unflatten(self, leaves: list[Any]) -> Nest:
+        return with_leaves(self.nest, leaves)
+
+    def empty(self, *rows: int) -> list[np.ndarray]:
+        return [np.empty((*rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
+
+    def stack(self, values: Sequence[Nest]) -> list[np.ndarray]:
+        """New arrays, one per leaf, with a row for each value."""
+        parts = zip(*map(self.flatten, values), strict=True) if self.nested else [values]
+        stacked = []
+        for name, leaf, part in zip(self.names, self.leaves, parts, strict=True):
+            try:
+                array = np.array(part, leaf.dtype)
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"A value of {name} does not fit {leaf}: {error}") from None
+            if array.shape[1:] != leaf.shape:
+                raise ValueError(f"{name} has shape {array.shape[1:]}, but its space is {leaf}.")
+            stacked.append(array)
+        return stacked
+
+    def row(self, leaves: Sequence[np.ndarray], index: int) -> Nest:
+        return self.unflatten([leaf[index] for leaf in leaves])
+
+    def clipped(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Copies for an environment, which is free to change them. Each Box is within bounds."""
+        return [
+            np.minimum(np.maximum(array, leaf.low), leaf.high).astype(leaf.dtype, copy=False)
+            if isinstance(leaf, spaces.Box)
+            else array.copy()
+            for array, leaf in zip(leaves, self.leaves, strict=True)
+        ]
+
+    def bytes_per_row(self) -> int:
+        return sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in self.leaves)
+
+
+def _as_nest(space: Any, name: str) -> Nest:
+    if isinstance(space, spaces.Dict | spaces.Tuple) and not len(space.spaces):
+        raise ConfigError(f"The space of {name} is an empty {type(space).__name__}. Leave it out.")
+    if isinstance(space, spaces.Dict):
+        return {key: _as_nest(part, f"{name}.{key}") for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_as_nest(part, f"{name}.{i}") for i, part in enumerate(space.spaces))
+    if isinstance(space, _LEAF_SPACES):
+        return space
+    kind = type(space).__name__
+    raise ConfigError(
+        f"The space of {name} is {kind}, which is not supported. Use "
+        f"{_NEAREST_SUPPORTED.get(kind, 'a Box')}. Supported: Box, Discrete, MultiDiscrete, "
+        "MultiBinary, and Dict and Tuple of them."
+    )
+
+
+def has_action_mask(observation_space: Space) -> bool:
+    return isinstance(observation_space, spaces.Dict) and ACTION_MASK in observation_space.spaces
+
+
+def as_gymnasium_space(space: Any) -> Any:
+    """The Gymnasium twin of an old Gym space. Anything else is returned as it is."""
+    if isinstance(space, Space):
+        return space
+    kinds = {cls.__name__ for cls in type(space).__mro__}
+    if "Box" in kinds:
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    if "Discrete" in kinds:
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec)
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(space.n)
+    if "Tuple" in kinds:
+        return spaces.Tuple([as_gymnasium_space(part) for part in space.spaces])
+    if "Dict" in kinds or isinstance(space, Mapping):
+        parts = getattr(space, "spaces", space)
+        return spaces.Dict({key: as_gymnasium_space(part) for key, part in parts.items()})
+    return space

@@ -1,0 +1,213 @@
+"""One way to step many environments, whatever they do at the end of an episode."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from rollflow.core.errors import ConfigError
+from rollflow.core.seeding import derive_seed
+from rollflow.envs.creation import EnvContext, EnvCreator
+from rollflow.envs.spaces import SpaceLayout
+from rollflow.envs.wrappers import as_gymnasium_env
+
+Leaves = list[np.ndarray]
+
+
+class Steps(NamedTuple):
+    """One step of every environment. Its arrays may be overwritten by the next step."""
+
+    obs: Leaves
+    """What to act on next."""
+    rewards: Any
+    terminateds: Any
+    truncateds: Any
+    last_obs: dict[int, Leaves]
+    """The real last observation of each episode that ended, by environment. These are copies."""
+    infos: Any
+    resets: np.ndarray | None = None
+    """The environments that spent this step on a reset, and ignored their action."""
+
+
+class Envs(Protocol):
+    """Observations and actions are lists of arrays: one per leaf, with a row per environment."""
+
+    num_envs: int
+    observations: SpaceLayout
+    actions: SpaceLayout
+    members: list[Any]
+
+    def reset(self, seed: int | None) -> Leaves: ...
+
+    def step(self, actions: Leaves) -> Steps: ...
+
+    def infos_by_env(self, steps: Steps) -> list[dict[str, Any]]: ...
+
+    def close(self) -> None: ...
+
+
+def open_envs(creator: EnvCreator, context: EnvContext, *, only_first: bool = False) -> Envs:
+    """`context.num_envs` environments, or the vector environment that `creator` returns."""
+    first = creator(context.at(0))
+    if hasattr(first, "num_envs") and hasattr(first, "single_observation_space"):
+        return NativeEnvs(first)
+    others = [] if only_first else [creator(context.at(i)) for i in range(1, context.num_envs)]
+    return SerialEnvs([first, *others])
+
+
+class SerialEnvs:
+    """Steps single environments one after another, and resets them in the step that ends them."""
+
+    def __init__(self, envs: Sequence[Any]) -> None:
+        self.members = list(envs)
+        self._envs = [as_gymnasium_env(env) for env in envs]
+        self.num_envs = len(envs)
+        self.observations = SpaceLayout(self._envs[0].observation_space, "obs")
+        self.actions = SpaceLayout(self._envs[0].action_space, "actions")
+        self._discrete = isinstance(self.actions.space, gymnasium.spaces.Discrete)
+
+    def reset(self, seed: int | None) -> Leaves:
+        obs = self.observations.empty(self.num_envs)
+        for index, env in enumerate(self._envs):
+            self._store(obs, index, _first_obs(env, derive_seed(seed, "env", index)))
+        return obs
+
+    def step(self, actions: Leaves) -> Steps:
+        count = self.num_envs
+        each_action: Any
+        if self.actions.nested:
+            each_action = [self.actions.row(actions, index) for index in range(count)]
+        else:
+            each_action = actions[0].tolist() if self._discrete else actions[0]
+        obs = self.observations.empty(count)
+        only, shape = (None, None) if self.observations.nested else (obs[0], obs[0].shape[1:])
+        rewards, terminateds, truncateds, infos = [], [False] * count, [False] * count, []
+        last_obs = {}
+        for index, env in enumerate(self._envs):
+            result = env.step(each_action[index])
+            if len(result) != 5:
+                raise ConfigError(
+                    f"{env}.step returned {len(result)} values. Gymnasium's are five: "
+                    "obs, reward, terminated, truncated, info."
+                )
+            value, reward, terminated, truncated, info = result
+            rewards.append(reward)
+            infos.append(info)
+            if terminated or truncated:
+                terminateds[index], truncateds[index] = bool(terminated), bool(truncated)
+                last_obs[index] = self.observations.stack([value])
+                value = _first_obs(env, None)
+            # Stored at once, since environments may all return one and the same array.
+            if only is not None and getattr(value, "shape", None) == shape:
+                only[index] = value
+            else:
+                self._store(obs, index, value)
+        return Steps(obs, rewards, terminateds, truncateds, last_obs, infos)
+
+    def _store(self, obs: Leaves, index: int, value: Any) -> None:
+        for leaf, row in zip(obs, self.observations.stack([value]), strict=True):
+            leaf[index] = row[0]
+
+    def infos_by_env(self, steps: Steps) -> list[dict[str, Any]]:
+        return [dict(info) for info in steps.infos]
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+
+def _first_obs(env: gymnasium.Env, seed: int | None) -> Any:
+    result = env.reset(seed=seed)
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise ConfigError(f"{env}.reset must return two values, obs and info.")
+    return result[0]
+
+
+class NativeEnvs:
+    """A vector environment of Gymnasium's, ale-py's or EnvPool's, in any autoreset mode."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self.members = list(getattr(getattr(env, "unwrapped", env), "envs", [env]))
+        self.num_envs = int(env.num_envs)
+        self.observations = SpaceLayout(env.single_observation_space, "obs")
+        self.actions = SpaceLayout(env.single_action_space, "actions")
+        self._mode = _autoreset_mode(env)
+        self._ended = np.zeros(self.num_envs, bool)
+
+    def reset(self, seed: int | None) -> Leaves:
+        self._ended[:] = False
+        is_envpool = hasattr(self._env, "async_reset")  # It is seeded when it is made.
+        obs, _ = self._env.reset(seed=None if is_envpool else seed)
+        return self._leaves(obs)
+
+    def step(self, actions: Leaves) -> Steps:
+        value, rewards, terminateds, truncateds, infos = self._env.step(
+            self.actions.unflatten(actions)
+        )
+        obs, resets = self._leaves(value), None
+        ended = np.logical_or(terminateds, truncateds)
+        if self._mode is AutoresetMode.NEXT_STEP:
+            resets, self._ended = self._ended, ended
+        last_obs = {i: self._last_obs(obs, infos, i) for i in np.flatnonzero(ended).tolist()}
+        if last_obs and self._mode is AutoresetMode.DISABLED:
+            rewards, terminateds, truncateds = map(np.copy, (rewards, terminateds, truncateds))
+            obs = self._reset_only(ended, obs)
+        return Steps(obs, rewards, terminateds, truncateds, last_obs, infos, resets)
+
+    def _leaves(self, value: Any) -> Leaves:
+        parts = zip(self.observations.flatten(value), self.observations.leaves, strict=True)
+        return [np.asarray(part, leaf.dtype) for part, leaf in parts]
+
+    def _last_obs(self, obs: Leaves, infos: dict[str, Any], index: int) -> Leaves:
+        if self._mode is not AutoresetMode.SAME_STEP:
+            return [leaf[index : index + 1].copy() for leaf in obs]
+        return self.observations.stack([infos["final_obs"][index]])
+
+    def _reset_only(self, ended: np.ndarray, obs: Leaves) -> Leaves:
+        going_on = [leaf[~ended] for leaf in obs]
+        value, _ = self._env.reset(options={"reset_mask": ended.copy()})
+        obs = self._leaves(value)
+        for leaf, before in zip(obs, going_on, strict=True):
+            if not np.array_equal(leaf[~ended], before, equal_nan=leaf.dtype.kind == "f"):
+                raise ConfigError(
+                    f"{self._env} ignores 'reset_mask' and changed environments whose episodes "
+                    "had not ended. Use another autoreset mode."
+                )
+        return obs
+
+    def infos_by_env(self, steps: Steps) -> list[dict[str, Any]]:
+        final = steps.infos.get("final_info")
+        return [
+            _info_row(final if final is not None and i in steps.last_obs else steps.infos, i)
+            for i in range(self.num_envs)
+        ]
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def _info_row(infos: dict[str, Any], index: int) -> dict[str, Any]:
+    """A vector environment's info has an array per key, and under `_key` which rows have it."""
+    return {
+        key: _info_row(value, index) if isinstance(value, dict) else value[index]
+        for key, value in infos.items()
+        if not key.startswith(("_", "final_"))
+        and (f"_{key}" not in infos or infos[f"_{key}"][index])
+    }
+
+
+def _autoreset_mode(env: Any) -> AutoresetMode:
+    # The attribute comes first: making a second vector environment can overwrite `metadata`.
+    for holder in (env, getattr(env, "unwrapped", env)):
+        if (mode := getattr(holder, "autoreset_mode", None)) is not None:
+            return AutoresetMode(mode)
+    metadata = getattr(env, "metadata", {})
+    if "autoreset_mode" not in metadata:
+        raise ConfigError(
+            f"{env} does not say how it resets. Set its metadata['autoreset_mode'] to a "
+            "gymnasium.vector.AutoresetMode."
+        )
+    return AutoresetMode(metadata["autoreset_mode"])

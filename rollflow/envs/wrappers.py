@@ -1,0 +1,101 @@
+"""Adapters that make an environment speak Gymnasium as Rollflow reads it."""
+
+import inspect
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from rollflow.core.errors import ConfigError, describe
+from rollflow.envs.spaces import ACTION_MASK, as_gymnasium_space
+
+
+def as_gymnasium_env(env: Any) -> gymnasium.Env:
+    needed = ("reset", "step", "observation_space", "action_space")
+    if missing := [name for name in needed if getattr(env, name, None) is None]:
+        raise ConfigError(f"{describe(env)} is not an environment: it has no {', '.join(missing)}.")
+    if isinstance(env, gymnasium.Env) and _takes(env.reset, "seed"):
+        return env
+    return OldGymEnv(env)
+
+
+def _takes(function: Any, name: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+class OldGymEnv(gymnasium.Env):
+    """An environment with any of old Gym's interfaces: four or five values, `seed()` or not."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.observation_space = as_gymnasium_space(env.observation_space)
+        self.action_space = as_gymnasium_space(env.action_space)
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        # Old wrappers pass any keyword on, so it is the innermost signature that counts.
+        if seed is not None and all(_takes(e.reset, "seed") for e in (self.env, self.unwrapped)):
+            result = self.env.reset(seed=seed)
+        else:
+            if seed is not None and hasattr(self.env, "seed"):
+                self.env.seed(seed)
+            result = self.env.reset()
+        return result if self._has_info(result) else (result, {})
+
+    def _has_info(self, result: Any) -> bool:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            return False
+        space = self.observation_space
+        if isinstance(space, spaces.Tuple) and len(space) == 2:
+            last = space[1]
+            return not (isinstance(last, spaces.Dict) and last.keys() == result[1].keys())
+        return True
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        if len(result) != 4:
+            return result
+        obs, reward, done, info = result
+        truncated = bool(done and info.get("TimeLimit.truncated", False))
+        return obs, reward, bool(done) and not truncated, truncated, info
+
+    def close(self) -> None:
+        getattr(self.env, "close", lambda: None)()
+
+
+class WithActionMask(gymnasium.Wrapper):
+    """Moves a mask from `info["action_mask"]`, or an `action_masks()` method, into the observation.
+
+    The observation becomes `{"observations": ..., "action_mask": ...}`, where policies look for it.
+    """
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        actions = env.action_space
+        if not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
+            raise ConfigError(f"Masks need Discrete or MultiDiscrete actions, not {actions}.")
+        size = actions.n if isinstance(actions, spaces.Discrete) else actions.nvec.sum()
+        self.observation_space = spaces.Dict(
+            {"observations": env.observation_space, ACTION_MASK: spaces.MultiBinary(int(size))}
+        )
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self._masked(obs, info), info
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return self._masked(obs, info), reward, terminated, truncated, info
+
+    def _masked(self, obs: Any, info: dict[str, Any]) -> dict[str, Any]:
+        mask = info.get(ACTION_MASK)
+        if mask is None:
+            if not self.env.has_wrapper_attr("action_masks"):
+                raise ConfigError(f"{self.env} gives no info['action_mask'] or action_masks().")
+            mask = self.env.get_wrapper_attr("action_masks")()
+        return {"observations": obs, ACTION_MASK: np.hstack(mask).astype(np.int8)}
