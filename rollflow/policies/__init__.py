@@ -1,0 +1,34 @@
+"""The policy contract, models, distributions, losses, and the policies made of them."""
+
+from rollflow.policies import ops
+from rollflow.policies.actor_critic import A2CPolicy, PPOPolicy, add_advantages
+from rollflow.policies.backend import register_model
+from rollflow.policies.distributions import (
+    Bernoulli,
+    Categorical,
+    DiagGaussian,
+    Distribution,
+    MultiCategorical,
+)
+from rollflow.policies.gradient_policy import GradientPolicy
+from rollflow.policies.hyper import pure
+from rollflow.policies.losses import a2c_loss, ppo_loss
+from rollflow.policies.policy import Policy
+
+__all__ = [
+    "A2CPolicy",
+    "Bernoulli",
+    "Categorical",
+    "DiagGaussian",
+    "Distribution",
+    "GradientPolicy",
+    "MultiCategorical",
+    "PPOPolicy",
+    "Policy",
+    "a2c_loss",
+    "add_advantages",
+    "ops",
+    "ppo_loss",
+    "pure",
+    "register_model",
+]

@@ -1,0 +1,96 @@
+"""The policies of A2C and PPO."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from gymnasium import Space
+from pydantic import Field
+
+from rollflow.batches import SampleBatch, compute_advantages
+from rollflow.core.errors import ConfigError
+from rollflow.core.settings import Config, Count, Fraction, NonNegative, Positive, Section, Sections
+from rollflow.policies.config import PolicyConfig
+from rollflow.policies.gradient_policy import GradientPolicy
+from rollflow.policies.losses import a2c_loss, ppo_loss
+from rollflow.policies.schedules import Schedule
+
+_SMALLEST_KL_COEFF = 1e-6
+
+
+class ActorCriticConfig(Section):
+    lambda_: Fraction = Field(0.95, alias="lambda")
+    """GAE's trade between bias (0) and variance (1)."""
+    vf_loss_coeff: NonNegative = 0.5
+    """The weight of the value loss."""
+    entropy_coeff: NonNegative = 0.0
+    """The weight of the entropy bonus."""
+    entropy_coeff_schedule: Schedule | None = None
+    """Replaces `entropy_coeff`, as `lr_schedule` does `lr`."""
+
+
+class PPOPolicyConfig(Section):
+    clip_param: Positive = 0.2
+    """How far a probability ratio may move from 1 and still gain."""
+    clip_param_schedule: Schedule | None = None
+    """Replaces `clip_param`, as `lr_schedule` does `lr`."""
+    vf_clip_param: Positive | None = None
+    """How far a value may move from its sampled one and still gain, in units of return."""
+    kl_coeff: NonNegative = 0.0
+    """The first weight of the adaptive KL penalty. 0 turns it off."""
+    kl_target: Positive = 0.01
+    """The KL per batch that the penalty steers towards."""
+    num_sgd_iter: Count = 10
+    """Epochs over each batch."""
+    sgd_minibatch_size: Count = 256
+    """Rows per gradient step."""
+
+
+def add_advantages(
+    policy: Any, batch: SampleBatch, other_agent_batches: Any = None, episode: Any = None
+) -> SampleBatch:
+    """Adds `advantages`, `value_targets` and `next_vf_preds`, by GAE. A valid `postprocess_fn`."""
+    ends = np.flatnonzero(batch.segment_ends())
+    next_values = np.roll(batch[SampleBatch.VF_PREDS], -1)
+    next_values[ends] = 0
+    cut_short = ends[~batch[SampleBatch.TERMINATEDS][ends]]
+    if len(cut_short):
+        next_values[cut_short] = policy.compute_values(batch.next_obs_at(cut_short))
+    batch[SampleBatch.NEXT_VF_PREDS] = next_values
+    batch[SampleBatch.ADVANTAGES], batch[SampleBatch.VALUE_TARGETS] = compute_advantages(
+        batch, policy.config["gamma"], policy.config.get("lambda", 1.0)
+    )
+    return batch
+
+
+class A2CPolicy(GradientPolicy):
+    config_sections: ClassVar[Sections] = (PolicyConfig, ActorCriticConfig)
+    hyper_keys: tuple[str, ...] = ("lr", "vf_loss_coeff", "entropy_coeff")
+    loss = a2c_loss
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, config: Config | None = None
+    ) -> None:
+        super().__init__(observation_space, action_space, config)
+        if not hasattr(self.model, "value_function"):
+            raise ConfigError(
+                f"{type(self).__name__} has a critic, so {type(self.model).__name__} needs a "
+                "value_function() method."
+            )
+
+    def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
+        return add_advantages(self, batch)
+
+
+class PPOPolicy(A2CPolicy):
+    config_sections = (*A2CPolicy.config_sections, PPOPolicyConfig)
+    hyper_keys = (*A2CPolicy.hyper_keys, "clip_param", "vf_clip_param", "kl_coeff")
+    loss = ppo_loss
+
+    def update_kl(self, sampled_kl: float) -> float:
+        """Raises the KL penalty if the last update went too far, and lowers it if it was timid."""
+        target = self.config["kl_target"]
+        factor = 1.5 if sampled_kl > 2 * target else 0.5 if sampled_kl < target / 2 else 1.0
+        if coefficient := self.hyper.value("kl_coeff"):
+            # The floor keeps a long quiet spell from halving it beyond recovery.
+            self.hyper["kl_coeff"] = max(factor * coefficient, _SMALLEST_KL_COEFF)
+        return self.hyper.value("kl_coeff")

@@ -1,0 +1,73 @@
+"""Checks that turn a silent mistake in a model, loss or batch into an error that names it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rollflow.batches import SampleBatch
+from rollflow.batches.columns import non_finite_rows
+from rollflow.core.errors import ConfigError, describe
+from rollflow.core.nests import named_leaves
+
+_TRIAL_ROWS = 3
+
+
+def check_model_outputs(policy: Any, run_model: Callable[[Any], tuple[Any, Any]]) -> None:
+    """A value of shape [rows, 1] would broadcast against [rows] and train on nonsense."""
+    layout = policy.observation_layout
+    blank = layout.empty(_TRIAL_ROWS)
+    for array, leaf in zip(blank, layout.leaves, strict=True):
+        array[...] = getattr(leaf, "start", 0)
+    inputs, values = run_model(layout.unflatten(blank))
+    name = type(policy.model).__name__
+    if np.shape(inputs) != (_TRIAL_ROWS, policy.num_outputs):
+        raise ConfigError(
+            f"For {_TRIAL_ROWS} rows, {name} gave outputs of shape {np.shape(inputs)}. "
+            f"{policy.action_space} needs [rows, {policy.num_outputs}]."
+        )
+    if values is not None and np.shape(values) != (_TRIAL_ROWS,):
+        raise ConfigError(
+            f"For {_TRIAL_ROWS} rows, {name}.value_function() gave shape {np.shape(values)}. "
+            "It must be [rows]."
+        )
+
+
+def check_loss(policy: Any, loss: Any) -> None:
+    shape = getattr(loss, "shape", None)
+    if shape is None or len(shape):
+        got = describe(loss) if shape is None else f"shape {tuple(shape)}"
+        raise TypeError(f"{type(policy).__name__}'s loss must be a scalar tensor, not {got}.")
+
+
+def check_same_arrays(given: Mapping[str, Any], own: Mapping[str, Any], what: str) -> None:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"Wanted {what} as a dictionary of arrays, not {describe(given)}.")
+    faults = [f"{name} is missing" for name in own if name not in given]
+    faults += [f"{name} is unknown" for name in given if name not in own]
+    faults += [
+        f"{name} has shape {np.shape(given[name])}, not {tuple(array.shape)}"
+        for name, array in own.items()
+        if name in given and np.shape(given[name]) != tuple(array.shape)
+    ]
+    if faults:
+        more = f", and {len(faults) - 4} more" if len(faults) > 4 else ""
+        raise ValueError(f"These {what} do not fit the policy: {', '.join(faults[:4])}{more}.")
+
+
+def non_finite_source(batch: SampleBatch, statistics: Mapping[str, Any]) -> str:
+    """The earliest sign of a non-finite gradient: in a column, else in a term of the loss."""
+    for column in batch:
+        for name, leaf in named_leaves(column, batch[column]):
+            if len(rows := non_finite_rows(np.asarray(leaf))):
+                workers = batch.get(SampleBatch.WORKER_INDEX)
+                origin = "" if workers is None else f", from worker {workers[rows[0]]}"
+                return f"column {name!r} holds a NaN or an infinity at row {rows[0]}{origin}"
+    terms = [
+        name
+        for name, value in statistics.items()
+        if name != "grad_gnorm" and not np.isfinite(value).all()
+    ]
+    if terms:
+        return f"the batch is finite, but the loss's {', '.join(terms)} came out NaN or infinite"
+    return "the batch and the loss are finite, so look in the loss for a sqrt or log at 0"

@@ -1,0 +1,92 @@
+"""The config keys that policies read."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from rollflow.core.settings import (
+    Auto,
+    Config,
+    Count,
+    CountOrZero,
+    Fraction,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+    refuse_unknown_keys,
+)
+from rollflow.policies.schedules import Schedule
+
+
+def _as_conv_layer(layer: Any) -> Any:
+    if not isinstance(layer, list | tuple) or len(layer) != 3:
+        raise ValueError("should be a list of [channels, kernel, stride] layers")
+    channels, kernel, stride = layer
+    return channels, kernel if isinstance(kernel, list | tuple) else (kernel, kernel), stride
+
+
+ConvLayer = Annotated[tuple[Count, tuple[Count, Count], Count], BeforeValidator(_as_conv_layer)]
+
+
+class ModelConfig(Section):
+    fcnet_hiddens: list[Count] | Auto = "auto"
+    """Widths of the dense layers. `auto` is [64, 64], or [512] after convolutions."""
+    fcnet_activation: Literal["auto", "tanh", "relu", "elu", "silu", "swish", "linear"] = "auto"
+    """`auto` is tanh, or ReLU after convolutions."""
+    vf_share_layers: bool | Auto = "auto"
+    """Whether policy and value share all but their heads. `auto`: only with convolutions."""
+    conv_filters: list[ConvLayer] | Auto | None = "auto"
+    """[channels, kernel, stride] of each unpadded layer, for images. `[]` flattens them."""
+    log_std_init: Number = 0.0
+    """The first log standard deviation of continuous actions."""
+    custom_model: Any = None
+    """A model class, a name given to `register_model`, or `module:Class`."""
+    custom_model_config: dict[str, Any] = Field(default_factory=dict)
+    """Settings of your own for `custom_model`."""
+    use_lstm: bool = False
+    """Must be false: there are no recurrent models."""
+    use_attention: bool = False
+    """Must be false: there are no recurrent models."""
+
+    @field_validator("use_lstm", "use_attention")
+    @classmethod
+    def _refuse_memory(cls, wanted: bool) -> bool:
+        if wanted:
+            raise ValueError("should be false, since there are no recurrent models")
+        return wanted
+
+
+class PolicyConfig(Section):
+    framework: Literal["torch"] = "torch"
+    """The backend."""
+    seed: CountOrZero | None = None
+    """Makes a synchronous run repeatable. Also seeds the global generators of each process."""
+    compile: bool | Auto = "auto"
+    """Whether to compile the learner. `auto` does so after 10,000 gradient steps."""
+    num_threads: Count | Auto = "auto"
+    """CPU threads for learning. `auto` is one for a small model, else the backend's default."""
+    model: dict[str, Any] = Field(default_factory=dict)
+    """The network's settings."""
+    observation_filter: Literal["NoFilter", "MeanStdFilter"] = "NoFilter"
+    """`MeanStdFilter` standardises Box observations, other than images, and clips them to ±10."""
+    normalize_rewards: bool = False
+    """Divides rewards by the running standard deviation of the discounted return."""
+    gamma: Fraction = 0.99
+    """The discount."""
+    lr: NonNegative = 1e-3
+    """Adam's learning rate."""
+    lr_schedule: Schedule | None = None
+    """[timestep, value] pairs, joined by straight lines. Replaces `lr`."""
+    adam_epsilon: Positive = 1e-5
+    """Added to the denominator of Adam's step."""
+    grad_clip: Positive | None = 0.5
+    """The largest norm of the whole gradient."""
+
+    @classmethod
+    def read(cls, config: Config, prefix: str = "") -> dict[str, Any]:
+        settings = super().read(config, prefix)
+        model: Mapping[str, Any] = settings["model"]
+        refuse_unknown_keys(model, ModelConfig.fields_by_key(), f"{prefix}model.")
+        return {**settings, "model": ModelConfig.read(model, f"{prefix}model.")}

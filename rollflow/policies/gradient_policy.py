@@ -1,0 +1,235 @@
+"""A policy made of a model, an action distribution and a loss."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from rollflow.batches import SampleBatch
+from rollflow.core.errors import ConfigError, NonFiniteError
+from rollflow.core.memory import check_fits_in_memory
+from rollflow.core.nests import Nest
+from rollflow.core.seeding import derive_seed
+from rollflow.core.settings import Config
+from rollflow.envs.spaces import has_action_mask
+from rollflow.policies import checks, features
+from rollflow.policies.backend import MODELS, NonFiniteGradient, load_backend
+from rollflow.policies.distributions import Distribution, distribution_for, input_size
+from rollflow.policies.hyper import Hyper, is_pure, pure
+from rollflow.policies.network import Network, resolve_model_config
+from rollflow.policies.ops import Tensor
+from rollflow.policies.policy import Policy, Weights
+from rollflow.policies.sgd import learner_info
+
+# The weights, Adam's two moments, a gradient, and the copies kept in case an update fails.
+_BYTES_PER_WEIGHT = 4 * 8
+
+
+class GradientPolicy(Policy):
+    """Subclasses define `loss`. Batches hold raw observations; the model sees normalised ones."""
+
+    uses_normalizers = True
+    hyper_keys: tuple[str, ...] = ("lr",)
+    """The config keys that become scalars in `hyper`, unless they are None."""
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, config: Config | None = None
+    ) -> None:
+        super().__init__(observation_space, action_space, config)
+        features.check_action_mask(self.observation_layout, self.action_layout)
+        self._masked = has_action_mask(self.observation_space)
+        self.config["model"] = resolve_model_config(self.config["model"], self.observation_layout)
+        self.dist_class = distribution_for(self.action_layout)
+        self.num_outputs = sum(map(input_size, self.action_layout.leaves))
+        self.backend = load_backend(self.config["framework"])
+        self.hyper = Hyper(self.backend.scalar)
+        for key in self.hyper_keys:
+            if self.config[key] is not None:
+                self.hyper[key] = self.config[key]
+        self.on_global_var_update({})
+
+        seed = self.config["seed"]
+        self.backend.seed_generator(derive_seed(seed, "weights"))
+        self.model = self.make_model()
+        self.backend.prepare_model(self.model, self.observation_layout)
+        self.backend.seed_generator(
+            derive_seed(seed, "backend", self.config.get("worker_index", 0))
+        )
+        self._in_numpy = False
+        checks.check_model_outputs(self, self._run_model)
+        impure = [hook.__name__ for hook in (self.loss, self.stats) if not is_pure(hook)]
+        self.learner = self.backend.make_learner(
+            self.model,
+            self._objective,
+            f"{type(self).__name__}'s {impure[0]} is not marked @pure" if impure else None,
+            self.hyper,
+            self.config,
+            self.make_optimizer(),
+        )
+        self._weights = self.backend.weight_views(self.model)
+        is_default = type(self.model) is self.backend.DefaultModel
+        self._in_numpy = is_default and not self.model.network.has_images
+
+    def loss(
+        self, model: Any, dist_class: Callable[..., Distribution], batch: Mapping[str, Any], /
+    ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
+        """A scalar that is a mean over rows, alone or with a dictionary of statistics."""
+        raise NotImplementedError(f"{type(self).__name__} must define loss.")
+
+    @pure
+    def stats(self, train_batch: Mapping[str, Any]) -> dict[str, Any]:
+        """More statistics. Called right after each `loss`."""
+        return {}
+
+    def make_model(self) -> Any:
+        settings = self.config["model"]
+        if settings["custom_model"] is not None:
+            model_class = MODELS.resolve(settings["custom_model"])
+            arguments = self.observation_space, self.action_space, self.num_outputs, settings
+            return model_class(*arguments, **_keywords_for(model_class, settings))
+        network = Network(self.observation_layout, self.action_layout, settings)
+        check_fits_in_memory(
+            _BYTES_PER_WEIGHT * network.num_weights(),
+            f"A model of {network.num_weights():,} weights",
+            lambda _: "Make 'model.fcnet_hiddens' narrower.",
+        )
+        rng = np.random.default_rng(derive_seed(self.config["seed"], "weights"))
+        return self.backend.DefaultModel(network, network.initial_weights(rng))
+
+    def make_optimizer(self) -> Any:
+        """An optimizer of the backend's, or None for the built-in Adam, which compiles."""
+        return None
+
+    def compute_actions(
+        self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
+    ) -> tuple[Nest, list[Any], dict[str, Any]]:
+        inputs, values = self._run_model(obs)
+        distribution = self.dist_class(inputs, self.model)
+        actions = distribution.sample(self.rng) if explore else distribution.deterministic_sample()
+        extras = {
+            SampleBatch.ACTION_LOGP: distribution.logp(actions),
+            SampleBatch.ACTION_DIST_INPUTS: inputs,
+        }
+        if values is not None:
+            extras[SampleBatch.VF_PREDS] = values
+        return actions, [], extras
+
+    def compute_values(self, obs: Nest) -> np.ndarray:
+        values = self._run_model(obs)[1]
+        if values is None:
+            raise ConfigError(f"{type(self.model).__name__} needs a value_function() method.")
+        return values
+
+    def _run_model(self, obs: Nest) -> tuple[np.ndarray, np.ndarray | None]:
+        obs = self.normalizers.normalize(np.asarray(obs) if type(obs) is list else obs)
+        if self._in_numpy:
+            inputs, values = self.model.network(self._weights, obs)
+            return features.masked_logits(inputs, obs) if self._masked else inputs, values
+        with self.backend.no_gradients():
+            inputs, _ = self.model({SampleBatch.OBS: self.backend.to_tensors(obs)})
+            has_value = hasattr(self.model, "value_function")
+            values = self.backend.to_arrays(self.model.value_function()) if has_value else None
+        return self.backend.to_arrays(inputs), values
+
+    def _objective(self, train_batch: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+        result = self.loss(self.model, self.dist_class, train_batch)
+        loss, statistics = result if isinstance(result, tuple) else (result, {})
+        checks.check_loss(self, loss)
+        return loss, {"total_loss": loss, **statistics, **self.stats(train_batch)}
+
+    def load_batch_into_buffer(self, batch: SampleBatch, buffer_index: int = 0) -> int:
+        count = super().load_batch_into_buffer(batch, buffer_index)
+        batch = self._loaded[buffer_index]
+        observations = (SampleBatch.OBS, SampleBatch.NEXT_OBS)
+
+        def read(name: str) -> Nest:
+            return self.normalizers.normalize(batch[name]) if name in observations else batch[name]
+
+        on_demand = [name for name in (SampleBatch.NEXT_OBS, SampleBatch.DONES) if name in batch]
+        self.learner.load(frozenset([*batch.keys(), *on_demand]), read, buffer_index)
+        return count
+
+    def learn_on_batch(self, batch: SampleBatch) -> dict[str, Any]:
+        rows = [np.arange(self.load_batch_into_buffer(batch, _OWN_BUFFER))]
+        updates = self._train(rows, _OWN_BUFFER)
+        self.weights_version += 1
+        return learner_info(updates, rows)
+
+    def _update_on(self, minibatches: list[np.ndarray], buffer_index: int) -> list[dict[str, Any]]:
+        if type(self).learn_on_batch is not GradientPolicy.learn_on_batch:
+            return super()._update_on(minibatches, buffer_index)
+        return self._train(minibatches, buffer_index)
+
+    def _train(self, minibatches: list[np.ndarray], buffer_index: int) -> list[dict[str, Any]]:
+        try:
+            updates = self.learner.train(minibatches, buffer_index)
+        except NonFiniteGradient as failure:
+            raise self._non_finite(failure.statistics, buffer_index) from None
+        current = self._current_hyper()
+        return [{**update, **current} for update in updates]
+
+    def _current_hyper(self) -> dict[str, float]:
+        return {f"cur_{name}": self.hyper.value(name) for name in self.hyper}
+
+    def _non_finite(self, statistics: Mapping[str, Any], buffer_index: int) -> NonFiniteError:
+        source = checks.non_finite_source(self._loaded[buffer_index], statistics)
+        return NonFiniteError(
+            f"{type(self).__name__}'s gradient is not finite: {source}. "
+            "The weights and the optimizer are as they were before this batch."
+        )
+
+    def compute_gradients(self, batch: SampleBatch) -> tuple[Weights, dict[str, Any]]:
+        """The unclipped gradient of each trained weight, by name, and an `info`."""
+        rows = np.arange(self.load_batch_into_buffer(batch, _OWN_BUFFER))
+        gradients, statistics = self.learner.host_gradients(rows, _OWN_BUFFER)
+        if not all(np.isfinite(gradient).all() for gradient in gradients.values()):
+            raise self._non_finite(statistics, _OWN_BUFFER)
+        return gradients, learner_info([{**statistics, **self._current_hyper()}], [rows])
+
+    def apply_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
+        """Clips the gradients and takes one step."""
+        try:
+            self.learner.apply_host_gradients(gradients)
+        except NonFiniteGradient:
+            bad = [name for name, g in gradients.items() if not np.isfinite(g).all()]
+            raise NonFiniteError(
+                f"The gradient given for {', '.join(bad) or 'the weights'} has no finite norm. "
+                "The weights and the optimizer are as they were."
+            ) from None
+        self.weights_version += 1
+
+    def get_weights(self) -> Weights:
+        """A copy of each of the model's weights and buffers, and of the normalisers' moments."""
+        copies = {name: view.copy() for name, view in self.backend.weight_views(self.model).items()}
+        return copies | self.normalizers.get_weights()
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Takes all of them, or raises and takes none."""
+        views = self.backend.weight_views(self.model)
+        checks.check_same_arrays(weights, views | self.normalizers.get_weights(), "weights")
+        for name, view in views.items():
+            view[...] = weights[name]
+        self.normalizers.set_weights(weights)
+        self.weights_version += 1
+
+    def get_state(self) -> dict[str, Any]:
+        return {**super().get_state(), "learner": self.learner.get_state()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(state)
+        self.learner.set_state(state["learner"])
+
+
+# For `learn_on_batch` and `compute_gradients`, so that they leave loaded batches alone.
+_OWN_BUFFER = -1
+
+
+def _keywords_for(model_class: Callable[..., Any], settings: Config) -> dict[str, Any]:
+    """The `custom_model_config` entries that the constructor names. It can read the rest."""
+    parameters = inspect.signature(model_class).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    keywords = {"name": "model"} if "name" in parameters else {}
+    own = settings["custom_model_config"]
+    return keywords | {key: value for key, value in own.items() if takes_any or key in parameters}

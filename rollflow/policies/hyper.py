@@ -1,0 +1,83 @@
+"""What lets a loss be traced: the promise of purity, and scalars that can change afterwards."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rollflow.core.errors import NonFiniteError, suggest
+from rollflow.policies.ops import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def pure(function: Function) -> Function:
+    """Marks a loss as safe to trace, so that the learner may compile it.
+
+    Tracing runs the function once and freezes every Python value in it. So it must not branch on
+    a tensor's value or have side effects, and must read whatever changes from `policy.hyper`.
+    """
+    # The mark names its function, since `functools.wraps` would copy a plain flag to a wrapper.
+    function._rollflow_pure = function  # type: ignore[attr-defined]
+    return function
+
+
+def is_pure(function: Callable[..., Any]) -> bool:
+    function = getattr(function, "__func__", function)
+    return getattr(function, "_rollflow_pure", None) is function
+
+
+class Hyper(Mapping[str, Tensor]):
+    """Scalars on the learner's device. Assigning a number changes the next update, in place."""
+
+    def __init__(self, make_scalar: Callable[[float], Tensor] = np.array) -> None:
+        self._make_scalar = make_scalar
+        self._scalars: dict[str, Tensor] = {}
+        self._values: dict[str, float] = {}
+        self._first_values: dict[str, float] = {}
+        self.tracing = False
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._scalars:
+            raise KeyError(f"policy.hyper has no {name!r}. {suggest(name, self._scalars)}")
+        return self._scalars[name]
+
+    def __setitem__(self, name: str, value: float) -> None:
+        value = float(value)
+        if math.isnan(value):
+            raise NonFiniteError(f"policy.hyper[{name!r}] cannot be NaN.")
+        if name in self._scalars:
+            self._scalars[name][...] = value
+        else:
+            self._scalars[name] = self._make_scalar(value)
+            self._first_values[name] = value
+        self._values[name] = value
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._scalars
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._scalars)
+
+    def __len__(self) -> int:
+        return len(self._scalars)
+
+    def __repr__(self) -> str:
+        return f"Hyper({self._values})"
+
+    def value(self, name: str) -> float:
+        """The number itself, for code outside the loss."""
+        if self.tracing:
+            raise RuntimeError(f"hyper.value({name!r}) would be frozen; use hyper[{name!r}]")
+        return self._values[name]
+
+    def get_state(self) -> dict[str, Any]:
+        return {name: [self._first_values[name], now] for name, now in self._values.items()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Takes each saved value, unless the config now gives it a different starting value."""
+        for name, (first, saved) in state.items():
+            if self._first_values.get(name, first) == first:
+                self[name] = saved
+                self._first_values[name] = first

@@ -1,0 +1,98 @@
+"""The actor-critic losses, each written once for every backend."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rollflow.batches import SampleBatch
+from rollflow.batches.columns import check_one_per_row
+from rollflow.policies import ops
+from rollflow.policies.distributions import Distribution
+from rollflow.policies.hyper import pure
+from rollflow.policies.ops import Tensor
+
+LossAndStatistics = tuple[Tensor, dict[str, Tensor]]
+
+
+def clipped_surrogate(ratios: Tensor, advantages: Tensor, clip: Tensor) -> Tensor:
+    """PPO's policy loss per row (Schulman et al. 2017)."""
+    check_one_per_row(ratios=ratios, advantages=advantages)
+    return -ops.minimum(ratios * advantages, ops.clip(ratios, 1 - clip, 1 + clip) * advantages)
+
+
+def squared_error(values: Tensor, targets: Tensor) -> Tensor:
+    check_one_per_row(values=values, targets=targets)
+    return (values - targets) ** 2
+
+
+def clipped_squared_error(
+    values: Tensor, old_values: Tensor, targets: Tensor, clip: Tensor
+) -> Tensor:
+    """No gain from moving a value more than `clip` from where it was when it was sampled.
+
+    Capping the error itself instead would stop learning on the rows that are most wrong.
+    """
+    clipped = old_values + ops.clip(values - old_values, -clip, clip)
+    return ops.maximum(squared_error(values, targets), squared_error(clipped, targets))
+
+
+def explained_variance(values: Tensor, targets: Tensor) -> Tensor:
+    """1 for a perfect critic, 0 for a constant one, and no less than -1."""
+
+    def variance(x: Tensor) -> Tensor:
+        return ops.mean((x - ops.mean(x)) ** 2)
+
+    unexplained = variance(targets - ops.stop_gradient(values)) / (variance(targets) + 1e-8)
+    return ops.clip(1 - unexplained, -1.0, 1.0)
+
+
+@pure
+def ppo_loss(
+    policy: Any, model: Any, dist_class: Callable[..., Distribution], batch: Mapping[str, Any]
+) -> LossAndStatistics:
+    hyper = policy.hyper
+    distribution = dist_class(model(batch)[0], model)
+    ratios = ops.exp(distribution.logp(batch[SampleBatch.ACTIONS]) - batch[SampleBatch.ACTION_LOGP])
+    surrogate = clipped_surrogate(ratios, batch[SampleBatch.ADVANTAGES], hyper["clip_param"])
+    values, targets = model.value_function(), batch[SampleBatch.VALUE_TARGETS]
+    if "vf_clip_param" in hyper:
+        old_values = batch[SampleBatch.VF_PREDS]
+        errors = clipped_squared_error(values, old_values, targets, hyper["vf_clip_param"])
+    else:
+        errors = squared_error(values, targets)
+    kl = ops.mean(dist_class(batch[SampleBatch.ACTION_DIST_INPUTS], model).kl(distribution))
+    loss, statistics = _actor_critic(hyper, surrogate, errors, distribution, values, targets)
+    clipped = ops.to_float(ops.abs(ratios - 1) > hyper["clip_param"])
+    statistics |= {"kl": kl, "clip_fraction": ops.mean(clipped)}
+    return loss + hyper["kl_coeff"] * kl, statistics
+
+
+@pure
+def a2c_loss(
+    policy: Any, model: Any, dist_class: Callable[..., Distribution], batch: Mapping[str, Any]
+) -> LossAndStatistics:
+    """Mnih et al. 2016."""
+    distribution = dist_class(model(batch)[0], model)
+    logp, advantages = distribution.logp(batch[SampleBatch.ACTIONS]), batch[SampleBatch.ADVANTAGES]
+    check_one_per_row(logp=logp, advantages=advantages)
+    values, targets = model.value_function(), batch[SampleBatch.VALUE_TARGETS]
+    errors = 0.5 * squared_error(values, targets)
+    return _actor_critic(policy.hyper, -logp * advantages, errors, distribution, values, targets)
+
+
+def _actor_critic(
+    hyper: Mapping[str, Tensor],
+    policy_losses: Tensor,
+    value_losses: Tensor,
+    distribution: Distribution,
+    values: Tensor,
+    targets: Tensor,
+) -> LossAndStatistics:
+    policy_loss, vf_loss = ops.mean(policy_losses), ops.mean(value_losses)
+    entropy = ops.mean(distribution.entropy())
+    loss = policy_loss + hyper["vf_loss_coeff"] * vf_loss - hyper["entropy_coeff"] * entropy
+    return loss, {
+        "policy_loss": policy_loss,
+        "vf_loss": vf_loss,
+        "entropy": entropy,
+        "vf_explained_var": explained_variance(values, targets),
+    }

@@ -1,0 +1,85 @@
+"""The tensor namespace that losses, distributions and the default network are written in.
+
+Each function runs in the library of its first argument. Beyond these, use only arithmetic,
+comparison, slicing and `.shape`. Functions of one axis work on the last.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Tensor = Any
+
+_IMPLEMENTATIONS = {"torch": "rollflow.policies.torch.ops"}
+
+
+@functools.cache
+def _implementation(tensor_type: type, name: str) -> Callable[..., Tensor]:
+    libraries = (cls.__module__.partition(".")[0] for cls in tensor_type.__mro__)
+    found = (_IMPLEMENTATIONS[library] for library in libraries if library in _IMPLEMENTATIONS)
+    return getattr(importlib.import_module(next(found, "rollflow.policies.numpy_ops")), name)
+
+
+def _op(name: str) -> Callable[..., Tensor]:
+    by_type: dict[type, Callable[..., Tensor]] = {}
+
+    def op(x: Tensor, *arguments: Any) -> Tensor:
+        kind: type = type(x)
+        function = by_type.get(kind)
+        if function is None:
+            function = by_type[kind] = _implementation(kind, name)
+        return function(x, *arguments)
+
+    op.__name__ = op.__qualname__ = name
+    return op
+
+
+abs = _op("abs")
+exp = _op("exp")
+log = _op("log")
+sqrt = _op("sqrt")
+tanh = _op("tanh")
+relu = _op("relu")
+elu = _op("elu")
+silu = _op("silu")
+sigmoid = _op("sigmoid")
+softplus = _op("softplus")
+minimum = _op("minimum")  # (x, y)
+maximum = _op("maximum")  # (x, y)
+clip = _op("clip")  # (x, low, high)
+where = _op("where")  # (condition, x, y)
+stop_gradient = _op("stop_gradient")
+to_float = _op("to_float")
+to_int = _op("to_int")
+
+mean = _op("mean")  # Of all entries.
+sum_last = _op("sum_last")
+argmax = _op("argmax")
+log_softmax = _op("log_softmax")
+pick = _op("pick")  # (x [rows, n], indices [rows]) -> [rows]
+one_hot = _op("one_hot")  # (indices, n)
+
+reshape = _op("reshape")  # (x, shape)
+transpose = _op("transpose")  # (x, axes)
+repeat_rows = _op("repeat_rows")  # (x [n], rows) -> [rows, n]
+linear = _op("linear")  # (x, weight [out, in], bias)
+conv2d = _op("conv2d")  # (x [rows, in, h, w], weight [out, in, h, w], bias, stride), unpadded
+
+# (like, rng). NumPy draws from `rng`; a backend from its own global generator.
+gumbel_like = _op("gumbel_like")
+normal_like = _op("normal_like")
+uniform_like = _op("uniform_like")
+
+
+def concat(parts: Sequence[Tensor]) -> Tensor:
+    tensor_type: type = type(parts[0])
+    return parts[0] if len(parts) == 1 else _implementation(tensor_type, "concat")(parts)
+
+
+__all__ = [
+    "abs", "argmax", "clip", "concat", "conv2d", "elu", "exp", "gumbel_like", "linear", "log",
+    "log_softmax", "maximum", "mean", "minimum", "normal_like", "one_hot", "pick", "relu",
+    "repeat_rows", "reshape", "sigmoid", "silu", "softplus", "sqrt", "stop_gradient", "sum_last",
+    "tanh", "to_float", "to_int", "transpose", "uniform_like", "where",
+]  # fmt: skip

@@ -1,0 +1,176 @@
+"""The contract between a policy and the workers and operators that use it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from gymnasium import Space
+
+from rollflow.batches import SampleBatch
+from rollflow.core.errors import ConfigError, describe
+from rollflow.core.nests import Nest, map_leaves
+from rollflow.core.seeding import derive_seed
+from rollflow.core.settings import Config, Sections, merged
+from rollflow.envs.spaces import SpaceLayout, as_gymnasium_space
+from rollflow.policies.config import PolicyConfig
+from rollflow.policies.hyper import Hyper
+from rollflow.policies.normalizers import Normalizers
+from rollflow.policies.schedules import scheduled_value
+from rollflow.policies.sgd import learner_info, minibatch_rows
+
+Weights = dict[str, np.ndarray]
+
+
+class Policy:
+    """Chooses actions, and perhaps learns.
+
+    A subclass needs only `compute_actions`. To learn, it adds `learn_on_batch`, `get_weights` and
+    `set_weights`. For a model that is trained on a loss, subclass `GradientPolicy` instead.
+    """
+
+    config_sections: ClassVar[Sections] = (PolicyConfig,)
+    uses_normalizers: ClassVar[bool] = False
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, config: Config | None = None
+    ) -> None:
+        self.observation_space = as_gymnasium_space(observation_space)
+        self.action_space = as_gymnasium_space(action_space)
+        self.observation_layout = SpaceLayout(self.observation_space, "obs")
+        self.action_layout = SpaceLayout(self.action_space, "actions")
+        self.config = merged(self.get_default_config(), config or {})
+        for section in self.config_sections:
+            self.config.update(section.read(self.config))
+        self.normalizers = Normalizers(self.observation_layout, self.config)
+        if self.normalizers.moments and not self.uses_normalizers:
+            raise ConfigError(
+                f"{type(self).__name__} is no GradientPolicy, so it cannot honour "
+                "'observation_filter' or 'normalize_rewards'. Leave them off."
+            )
+        seed, worker_index = self.config["seed"], self.config.get("worker_index", 0)
+        self.rng = np.random.default_rng(derive_seed(seed, "actions", worker_index))
+        self._shuffling = np.random.default_rng(derive_seed(seed, "minibatches", worker_index))
+        self.model: Any = None
+        self.hyper = Hyper()
+        self.weights_version = 0
+        self.global_timestep = 0
+        self._loaded: dict[int, SampleBatch] = {}
+
+    @classmethod
+    def get_default_config(cls) -> dict[str, Any]:
+        """Keys of this policy's own, and other defaults for the standard ones."""
+        return {}
+
+    def compute_actions(
+        self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
+    ) -> tuple[Nest, list[Any], dict[str, Any]]:
+        """`(actions, state, extras)` for a batch of observations. Each extra becomes a column."""
+        raise NotImplementedError(f"{type(self).__name__} must define compute_actions.")
+
+    def compute_single_action(
+        self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
+    ) -> tuple[Nest, list[Any], dict[str, Any]]:
+        """The same for one observation. The action is clipped, ready for the environment."""
+        batched = self.observation_layout.unflatten(self.observation_layout.stack([obs]))
+        actions, state, extras = self.compute_actions(batched, state, explore)
+        layout = self.action_layout
+        action = layout.row(layout.clipped([np.asarray(a) for a in layout.flatten(actions)]), 0)
+        return action, state, {k: map_leaves(lambda x: x[0], v) for k, v in extras.items()}
+
+    def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
+        """Adds columns to a whole fragment at once. It may hold many trajectories."""
+        return batch
+
+    def postprocess_trajectory(
+        self, batch: SampleBatch, other_agent_batches: Any = None, episode: Any = None
+    ) -> SampleBatch:
+        """Adds columns to one trajectory. Workers call it only if a subclass overrides it."""
+        return self.postprocess_fragment(batch)
+
+    def learn_on_batch(self, batch: SampleBatch) -> dict[str, Any]:
+        """Takes one update, and returns statistics."""
+        raise NotImplementedError(f"{type(self).__name__} must define learn_on_batch to train.")
+
+    def compute_gradients(self, batch: SampleBatch) -> tuple[Any, dict[str, Any]]:
+        raise NotImplementedError(f"{type(self).__name__} does not define compute_gradients.")
+
+    def apply_gradients(self, gradients: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} does not define apply_gradients.")
+
+    def load_batch_into_buffer(self, batch: SampleBatch, buffer_index: int = 0) -> int:
+        """Readies a batch for any number of updates, and returns its number of rows."""
+        if not isinstance(batch, SampleBatch):
+            raise TypeError(f"A policy learns from a SampleBatch, not {describe(batch)}.")
+        if not batch.count:
+            raise ValueError("A policy cannot learn from a batch with no rows.")
+        self._loaded[buffer_index] = batch.copy(shallow=True).decompress_if_needed()
+        return batch.count
+
+    def learn_on_loaded_batch(
+        self, offset: int = 0, buffer_index: int = 0, size: int | None = None
+    ) -> dict[str, Any]:
+        """One update on `size` rows from `offset`: by default, a minibatch or all that are left."""
+        count = self._loaded_batch(buffer_index).count
+        if not 0 <= offset < count:
+            raise IndexError(f"The offset {offset} is outside the {count} rows that are loaded.")
+        size = size or self.config.get("sgd_minibatch_size") or count
+        return self._learn([np.arange(offset, min(offset + size, count))], buffer_index)
+
+    def learn_epochs(
+        self, num_sgd_iter: int, minibatch_size: int, buffer_index: int = 0
+    ) -> dict[str, Any]:
+        """Trains on every loaded row once per epoch. A `minibatch_size` of 0 means all rows."""
+        count = self._loaded_batch(buffer_index).count
+        minibatches = list(minibatch_rows(count, minibatch_size, num_sgd_iter, self._shuffling))
+        return self._learn(minibatches, buffer_index)
+
+    def _loaded_batch(self, buffer_index: int) -> SampleBatch:
+        if buffer_index not in self._loaded:
+            raise ValueError(f"Buffer {buffer_index} is empty. Call load_batch_into_buffer first.")
+        return self._loaded[buffer_index]
+
+    def _learn(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
+        version = self.weights_version
+        updates = self._update_on(minibatches, buffer_index)
+        self.weights_version = version + 1
+        return learner_info(updates, minibatches)
+
+    def _update_on(self, minibatches: list[np.ndarray], buffer_index: int) -> list[dict[str, Any]]:
+        batch = self._loaded[buffer_index]
+        parts = (batch if len(rows) == batch.count else batch.take(rows) for rows in minibatches)
+        return [self.learn_on_batch(part) or {} for part in parts]
+
+    def update_target(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} has no target network to update.")
+
+    def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
+        """Moves each scalar of `hyper` that has a `<name>_schedule` in the config."""
+        self.global_timestep = global_vars.get("timestep", self.global_timestep)
+        for name in self.hyper:
+            if points := self.config.get(f"{name}_schedule"):
+                self.hyper[name] = scheduled_value(points, self.global_timestep)
+
+    def get_weights(self) -> Weights:
+        """A copy of each weight, by name."""
+        return {}
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        if weights:
+            raise NotImplementedError(f"{type(self).__name__} must define set_weights.")
+
+    def get_state(self) -> dict[str, Any]:
+        """All that training changes: the weights, and what it takes to go on from them."""
+        return {
+            "weights": self.get_weights(),
+            "hyper": self.hyper.get_state(),
+            "weights_version": self.weights_version,
+            "global_timestep": self.global_timestep,
+            "generators": [rng.bit_generator.state for rng in (self.rng, self._shuffling)],
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.set_weights(state["weights"])
+        self.hyper.set_state(state["hyper"])
+        self.weights_version = state["weights_version"]
+        self.rng.bit_generator.state, self._shuffling.bit_generator.state = state["generators"]
+        self.on_global_var_update({"timestep": state["global_timestep"]})

@@ -1,0 +1,5 @@
+"""The PyTorch backend."""
+
+from rollflow.policies.torch.models import TorchModel
+
+__all__ = ["TorchModel"]

@@ -1,0 +1,95 @@
+"""`ops` for PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+abs = torch.abs
+exp = torch.exp
+log = torch.log
+sqrt = torch.sqrt
+tanh = torch.tanh
+relu = torch.relu
+elu = functional.elu
+silu = functional.silu
+sigmoid = torch.sigmoid
+softplus = functional.softplus
+where = torch.where
+mean = torch.mean
+reshape = torch.reshape
+transpose = torch.permute
+linear = functional.linear
+
+
+def minimum(x: Tensor, y: Any) -> Tensor:
+    return torch.minimum(x, y) if isinstance(y, Tensor) else x.clamp(max=y)
+
+
+def maximum(x: Tensor, y: Any) -> Tensor:
+    return torch.maximum(x, y) if isinstance(y, Tensor) else x.clamp(min=y)
+
+
+def clip(x: Tensor, low: Any, high: Any) -> Tensor:
+    if isinstance(low, Tensor) == isinstance(high, Tensor):
+        return x.clamp(low, high)
+    return x.clamp(min=low).clamp(max=high)
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    return x.detach()
+
+
+def to_float(x: Tensor) -> Tensor:
+    return x.float()
+
+
+def to_int(x: Tensor) -> Tensor:
+    return x.long()
+
+
+def sum_last(x: Tensor) -> Tensor:
+    return x.sum(-1)
+
+
+def argmax(x: Tensor) -> Tensor:
+    return x.argmax(-1)
+
+
+def log_softmax(x: Tensor) -> Tensor:
+    return x.log_softmax(-1)
+
+
+def pick(x: Tensor, indices: Tensor) -> Tensor:
+    return x.gather(-1, indices[:, None])[:, 0]
+
+
+def one_hot(indices: Tensor, n: int) -> Tensor:
+    return (indices[..., None] == torch.arange(n, device=indices.device)).float()
+
+
+def concat(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts), -1)
+
+
+def repeat_rows(x: Tensor, rows: int) -> Tensor:
+    return x.expand(rows, -1)
+
+
+def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
+    # Channels-last is about a quarter faster on CPUs.
+    return functional.conv2d(x.contiguous(memory_format=torch.channels_last), weight, bias, stride)
+
+
+def gumbel_like(like: Tensor, rng: Any) -> Tensor:
+    return -torch.empty_like(like).exponential_().log()
+
+
+def normal_like(like: Tensor, rng: Any) -> Tensor:
+    return torch.randn_like(like)
+
+
+def uniform_like(like: Tensor, rng: Any) -> Tensor:
+    return torch.rand_like(like)

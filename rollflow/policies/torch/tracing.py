@@ -1,0 +1,94 @@
+"""Turning a function of tensors, backward pass included, into one compiled call."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from rollflow.core.seeding import global_generators_kept
+
+_OPTIONS = {
+    "cpp_wrapper": True,  # Calls the kernels from C++. In Python, that costs more than they do.
+    "compile_threads": 1,  # No pool of compiler processes to outlive the run.
+}
+# The same function, and about a sixth off a small network's whole step.
+_DECOMPOSITIONS: dict[Any, Any] = {torch.ops.aten.tanh.default: lambda x: 2 * (2 * x).sigmoid() - 1}
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return False
+    return True
+
+
+def compile_function(
+    function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]
+) -> Callable[..., Sequence[Tensor]]:
+    """Compiles `function` for tensors shaped like `examples`, without running it on them.
+
+    This goes round Dynamo, whose guards would be checked on every call.
+    """
+    import torch._inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # When compiling happens must not change what a seed gives.
+    with global_generators_kept(), torch.random.fork_rng([]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        trace = make_fx(function, _DECOMPOSITIONS, "fake", _allow_non_fake_inputs=True)
+        graph, captured = _with_captured_tensors_as_inputs(trace(*examples))
+        storages = {example.untyped_storage().data_ptr() for example in examples}
+        if any(tensor.untyped_storage().data_ptr() in storages for tensor in captured):
+            raise RuntimeError("it reaches a weight through a reference kept outside the model")
+        with torch.no_grad():
+            compiled = torch._inductor.compile(graph, [*examples, *captured], dict(_OPTIONS))
+    return lambda *tensors: compiled(*tensors, *captured)
+
+
+def _with_captured_tensors_as_inputs(module: GraphModule) -> tuple[GraphModule, list[Tensor]]:
+    """Left as constants, `policy.hyper` or a target network would be folded into the code."""
+    graph = module.graph
+    last_input = graph.find_nodes(op="placeholder")[-1]
+    fake_mode = last_input.meta["val"].fake_mode
+    inputs: dict[int, tuple[Node, Tensor]] = {}
+    for node in graph.find_nodes(op="get_attr"):
+        tensor = getattr(module, str(node.target))
+        if not isinstance(tensor, Tensor):
+            continue
+        if id(tensor) not in inputs:
+            with graph.inserting_after(last_input):
+                last_input = graph.placeholder(f"captured_{len(inputs)}")
+            last_input.meta["val"] = fake_mode.from_tensor(tensor.detach(), static_shapes=True)
+            inputs[id(tensor)] = last_input, tensor.detach()
+        for user in node.users:
+            if user.target is torch.ops.aten.lift_fresh_copy.default:
+                user.target = torch.ops.aten.clone.default
+        node.replace_all_uses_with(inputs[id(tensor)][0])
+        graph.erase_node(node)
+    return GraphModule(module, graph), [tensor for _, tensor in inputs.values()]
+
+
+def call_with(
+    model: nn.Module, stand_ins: Mapping[str, Tensor], function: Callable[[], Any]
+) -> Any:
+    """Calls `function` while the model's named weights and buffers are these tensors."""
+    renamed = {f"model.{name}": tensor for name, tensor in stand_ins.items()}
+    result = torch.func.functional_call(_Caller(model), renamed, (function,))
+    if any(renamed[f"model.{name}"] is not tensor for name, tensor in stand_ins.items()):
+        raise RuntimeError("the model replaces a buffer instead of changing it in place")
+    return result
+
+
+class _Caller(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
