@@ -1,0 +1,87 @@
+"""The names of counters and timers, and helpers for writing operators."""
+
+from typing import Any
+
+from rollflow.batches import Batch
+from rollflow.batches.multi_agent import check_sample_batch_type
+from rollflow.dataflow.metrics import MetricsContext, current_metrics
+from rollflow.policies.sgd import LEARNER_STATS_KEY
+
+STEPS_SAMPLED_COUNTER = "num_steps_sampled"
+STEPS_TRAINED_COUNTER = "num_steps_trained"
+AGENT_STEPS_SAMPLED_COUNTER = "num_agent_steps_sampled"
+AGENT_STEPS_TRAINED_COUNTER = "num_agent_steps_trained"
+STEPS_TRAINED_THIS_ITER_COUNTER = "num_steps_trained_this_iter"
+NUM_TARGET_UPDATES = "num_target_updates"
+LAST_TARGET_UPDATE_TS = "last_target_update_ts"
+
+LEARNER_INFO = "learner"
+
+SAMPLE_TIMER = "sample"
+LOAD_BATCH_TIMER = "load"
+LEARN_ON_BATCH_TIMER = "learn"
+WORKER_UPDATE_TIMER = "update"
+APPLY_GRADS_TIMER = "apply_grad"
+COMPUTE_GRADS_TIMER = "compute_grads"
+GRAD_WAIT_TIMER = "grad_wait"
+
+
+def get_shared_metrics() -> MetricsContext:
+    """The running plan's metrics. Outside a plan, use `metrics_context()` to see them."""
+    return current_metrics()
+
+
+def get_global_vars() -> dict[str, Any]:
+    return {"timestep": current_metrics().counters[STEPS_SAMPLED_COUNTER]}
+
+
+_get_shared_metrics = get_shared_metrics
+_get_global_vars = get_global_vars
+_check_sample_batch_type = check_sample_batch_type
+
+
+def count_sampled(batch: Batch) -> Batch:
+    check_sample_batch_type(batch)
+    counters = current_metrics().counters
+    counters[STEPS_SAMPLED_COUNTER] += batch.count
+    counters[AGENT_STEPS_SAMPLED_COUNTER] += batch.agent_steps()
+    return batch
+
+
+def count_trained(env_steps: int, agent_steps: int) -> None:
+    counters = current_metrics().counters
+    counters[STEPS_TRAINED_COUNTER] += env_steps
+    counters[STEPS_TRAINED_THIS_ITER_COUNTER] += env_steps
+    counters[AGENT_STEPS_TRAINED_COUNTER] += agent_steps
+
+
+def record_learner_info(info: dict[str, Any]) -> None:
+    """Keeps other policies' entries, which other operators of the plan may have put there."""
+    for metrics in current_metrics().lineage():
+        metrics.info[LEARNER_INFO] = {**metrics.info.get(LEARNER_INFO, {}), **info}
+
+
+__all__ = [
+    "AGENT_STEPS_SAMPLED_COUNTER",
+    "AGENT_STEPS_TRAINED_COUNTER",
+    "APPLY_GRADS_TIMER",
+    "COMPUTE_GRADS_TIMER",
+    "GRAD_WAIT_TIMER",
+    "LAST_TARGET_UPDATE_TS",
+    "LEARNER_INFO",
+    "LEARNER_STATS_KEY",
+    "LEARN_ON_BATCH_TIMER",
+    "LOAD_BATCH_TIMER",
+    "NUM_TARGET_UPDATES",
+    "SAMPLE_TIMER",
+    "STEPS_SAMPLED_COUNTER",
+    "STEPS_TRAINED_COUNTER",
+    "STEPS_TRAINED_THIS_ITER_COUNTER",
+    "WORKER_UPDATE_TIMER",
+    "_check_sample_batch_type",
+    "_get_global_vars",
+    "_get_shared_metrics",
+    "check_sample_batch_type",
+    "get_global_vars",
+    "get_shared_metrics",
+]

@@ -1,0 +1,199 @@
+"""Operators that turn a training stream into result dictionaries."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollflow.batches import DEFAULT_POLICY_ID
+from rollflow.core.errors import check_count, describe
+from rollflow.core.settings import Config, Count, CountOrZero, NonNegative, Section, merged
+from rollflow.dataflow import LocalIterator, MetricsContext
+from rollflow.execution.common import (
+    AGENT_STEPS_SAMPLED_COUNTER,
+    STEPS_SAMPLED_COUNTER,
+    STEPS_TRAINED_COUNTER,
+    STEPS_TRAINED_THIS_ITER_COUNTER,
+    get_shared_metrics,
+)
+from rollflow.execution.protocols import Workers
+from rollflow.workers import EpisodeSummary
+
+
+class ReportingConfig(Section):
+    timesteps_per_iteration: CountOrZero = 0
+    """The fewest steps between results. With 0, every batch gives one."""
+    min_time_s_per_reporting: NonNegative | None = None
+    """The fewest seconds between results. Where an iteration ends then depends on the clock."""
+    min_iter_time_s: NonNegative | None = None
+    """An older name of `min_time_s_per_reporting`."""
+    metrics_num_episodes_for_smoothing: Count = 100
+    """Episode statistics cover this many of the latest episodes, or all of an iteration's."""
+
+
+def StandardMetricsReporting(
+    train_op: LocalIterator[Any],
+    workers: Workers,
+    config: Config,
+    selected_workers: Sequence[Any] | None = None,
+    by_steps_trained: bool = False,
+) -> LocalIterator[dict[str, Any]]:
+    """Runs `train_op`, and gives a result whenever the config's steps and seconds have passed."""
+    if not isinstance(train_op, LocalIterator):
+        raise TypeError(
+            f"StandardMetricsReporting wants a LocalIterator, not {describe(train_op)}."
+        )
+    settings = ReportingConfig.read(config)
+    steps = settings["timesteps_per_iteration"]
+    seconds = max(settings["min_time_s_per_reporting"] or 0, settings["min_iter_time_s"] or 0)
+    if steps:
+        train_op = train_op.filter(OncePerTimestepsElapsed(steps, by_steps_trained))
+    if seconds:
+        train_op = train_op.filter(OncePerTimeInterval(seconds))
+    history = settings["metrics_num_episodes_for_smoothing"]
+    return train_op.for_each(CollectMetrics(workers, history, selected_workers, by_steps_trained))
+
+
+class CollectMetrics:
+    """Anything → a result: episode statistics from the workers, and the plan's metrics."""
+
+    def __init__(
+        self,
+        workers: Workers,
+        min_history: int = 100,
+        selected_workers: Sequence[Any] | None = None,
+        by_steps_trained: bool = False,
+    ) -> None:
+        self.workers = workers
+        self.min_history = check_count("min_history", min_history)
+        self.selected_workers = selected_workers
+        self._counter = STEPS_TRAINED_COUNTER if by_steps_trained else STEPS_SAMPLED_COUNTER
+        self._history: list[EpisodeSummary] = []
+        self._episodes_total = 0
+        self._steps_reported = 0
+
+    def __call__(self, item: Any = None) -> dict[str, Any]:
+        total, latest = self.workers.take_episodes(self.selected_workers)
+        episodes = (self._history + latest)[-max(self.min_history, len(latest)) :]
+        self._history = episodes[-self.min_history :]
+        self._episodes_total += total
+        metrics = get_shared_metrics()
+        steps = metrics.counters[self._counter]
+        result = summarize_episodes(episodes) | {
+            "episodes_this_iter": total,
+            "episodes_total": self._episodes_total,
+            "timesteps_this_iter": steps - self._steps_reported,
+            "timesteps_total": metrics.counters[STEPS_SAMPLED_COUNTER],
+            "agent_timesteps_total": metrics.counters[AGENT_STEPS_SAMPLED_COUNTER],
+            "num_healthy_workers": len(self.workers.remote_workers()),
+            "timers": _timers(metrics),
+            "info": _info(metrics),
+        }
+        self._steps_reported = steps
+        _start_iteration(metrics)
+        return result
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "history": [tuple(episode) for episode in self._history],
+            "episodes_total": self._episodes_total,
+            "steps_reported": self._steps_reported,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._history = [EpisodeSummary(*episode) for episode in state["history"]]
+        self._episodes_total = state["episodes_total"]
+        self._steps_reported = state["steps_reported"]
+
+
+def summarize_episodes(episodes: Sequence[EpisodeSummary]) -> dict[str, Any]:
+    """The episode keys of a result. Without episodes they are NaN."""
+    rewards = _spread("episode_reward", [episode.reward for episode in episodes])
+    by_name: dict[str, list[float]] = {}
+    for episode in episodes:
+        for name, value in (episode.custom_metrics or {}).items():
+            by_name.setdefault(name, []).append(value)
+    custom = {k: v for name, values in by_name.items() for k, v in _spread(name, values).items()}
+    return rewards | {
+        "episode_len_mean": float(np.mean([e.length for e in episodes])) if episodes else math.nan,
+        "policy_reward_mean": {DEFAULT_POLICY_ID: rewards["episode_reward_mean"]},
+        "custom_metrics": custom,
+    }
+
+
+def _spread(name: str, values: Sequence[float]) -> dict[str, Any]:
+    known = [float(value) for value in values if not math.isnan(value)] or [math.nan]
+    mean = sum(known) / len(known)
+    return {f"{name}_mean": mean, f"{name}_min": min(known), f"{name}_max": max(known)}
+
+
+def _timers(metrics: MetricsContext) -> dict[str, Any]:
+    timers: dict[str, Any] = {name: _timers(scope) for name, scope in metrics.scopes.items()}
+    for name, timer in list(metrics.timers.items()):
+        timers[f"{name}_time_ms"] = round(1000 * timer.mean, 3)
+        if timer.has_units_processed():
+            timers[f"{name}_throughput"] = round(timer.mean_throughput, 3)
+    return timers
+
+
+def _info(metrics: MetricsContext) -> dict[str, Any]:
+    scopes = {name: _info(scope) for name, scope in metrics.scopes.items()}
+    return {**merged(metrics.info, {}), **metrics.counters, **scopes}
+
+
+def _start_iteration(metrics: MetricsContext) -> None:
+    for scope in metrics.scopes.values():
+        _start_iteration(scope)
+    if STEPS_TRAINED_THIS_ITER_COUNTER in metrics.counters:
+        metrics.counters[STEPS_TRAINED_THIS_ITER_COUNTER] = 0
+
+
+class OncePerTimeInterval:
+    """For `filter`: true when `delay` seconds have passed since it last was, or since the start."""
+
+    def __init__(self, delay: float) -> None:
+        self.delay = delay
+        self._since: float | None = None
+
+    def _on_fetch_start(self) -> None:
+        if self._since is None:
+            self._since = time.monotonic()
+
+    def __call__(self, item: Any = None) -> bool:
+        self._on_fetch_start()
+        if time.monotonic() - (self._since or 0) < self.delay:
+            return False
+        self._since = time.monotonic()
+        return True
+
+
+class OncePerTimestepsElapsed:
+    """For `filter`: true when `steps` steps have been sampled since it last was."""
+
+    def __init__(self, steps: int, by_steps_trained: bool = False) -> None:
+        self.steps = check_count("steps", steps, least=0)
+        self._counter = STEPS_TRAINED_COUNTER if by_steps_trained else STEPS_SAMPLED_COUNTER
+        self._last = 0
+
+    def __call__(self, item: Any = None) -> bool:
+        now = get_shared_metrics().counters[self._counter]
+        if now - self._last < self.steps:
+            return False
+        self._last = now
+        return True
+
+    def get_state(self) -> dict[str, Any]:
+        return {"last": self._last}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._last = state["last"]
+
+
+__all__ = [
+    "CollectMetrics",
+    "OncePerTimeInterval",
+    "OncePerTimestepsElapsed",
+    "StandardMetricsReporting",
+]

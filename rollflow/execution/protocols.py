@@ -1,0 +1,37 @@
+"""All that operators ask of workers. A test can pass anything of this shape."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Protocol
+
+from rollflow.batches import Batch
+
+
+class LocalWorker(Protocol):
+    @property
+    def policy_map(self) -> Mapping[str, Any]: ...
+
+    def is_policy_to_train(self, policy_id: str) -> bool: ...
+
+    def compute_gradients(self, samples: Batch) -> tuple[Any, dict[str, Any]]: ...
+
+    def apply_gradients(self, gradients: Any) -> None: ...
+
+    def set_global_vars(self, global_vars: Mapping[str, Any]) -> None: ...
+
+
+class Workers(Protocol):
+    def local_worker(self) -> LocalWorker: ...
+
+    def remote_workers(self) -> Sequence[Any]: ...
+
+    def sampling_workers(self) -> Sequence[Any]:
+        """Objects or actors with a `sample()` method."""
+
+    def sync_weights(
+        self,
+        policies: Collection[str] | None = None,
+        global_vars: Mapping[str, Any] | None = None,
+        to: Sequence[Any] | None = None,
+    ) -> None: ...
+
+    def take_episodes(self, remote_workers: Sequence[Any] | None = None) -> Any: ...

@@ -1,0 +1,202 @@
+"""Operators that sample batches and shape them."""
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, overload
+
+import numpy as np
+
+from rollflow.batches import Batch, SampleBatch, compute_advantages, concat_samples, per_policy
+from rollflow.batches.multi_agent import check_sample_batch_type, with_policy_batches
+from rollflow.core.errors import ConfigError, check_choice, check_count, check_names
+from rollflow.dataflow import LocalIterator, ParallelIterator, from_actors
+from rollflow.execution.common import (
+    GRAD_WAIT_TIMER,
+    SAMPLE_TIMER,
+    count_sampled,
+    get_shared_metrics,
+    record_learner_info,
+)
+from rollflow.execution.protocols import LocalWorker, Workers
+from rollflow.workers import WorkerSet, get_global_worker
+
+
+@overload
+def ParallelRollouts(
+    workers: Workers, *, mode: Literal["raw"], num_async: int = 1
+) -> ParallelIterator[Batch]: ...
+@overload
+def ParallelRollouts(
+    workers: Workers, *, mode: Literal["bulk_sync", "async"] = "bulk_sync", num_async: int = 1
+) -> LocalIterator[Batch]: ...
+def ParallelRollouts(workers: Workers, *, mode: str = "bulk_sync", num_async: int = 1) -> Any:
+    """The workers' samples. Without remote workers, the local worker's.
+
+    `bulk_sync` gives one round of fragments as one batch. `async` gives each fragment as it ends,
+    with `num_async` in flight per worker. `raw` gives the `ParallelIterator` itself. In every
+    mode, steps count as sampled when they reach the driver.
+    """
+    check_choice("ParallelRollouts' mode", mode, ("bulk_sync", "async", "raw"))
+    if check_count("num_async", num_async) > 1 and mode != "async":
+        raise ConfigError(f"num_async needs mode='async', not {mode!r}.")
+    fragments = from_actors(workers.sampling_workers(), name="sample").for_each(count_sampled)
+    if mode == "raw":
+        return fragments
+    if mode == "async":
+        return fragments.gather_async(num_async)
+    return fragments.batch_across_shards().for_each(concat_samples)
+
+
+def synchronous_parallel_sample(*, worker_set: WorkerSet, max_env_steps: int = 1) -> Batch:
+    """Whole rounds of fragments, until they hold `max_env_steps`. For plans written as a loop."""
+    fragments: list[Batch] = []
+    with get_shared_metrics().timers[SAMPLE_TIMER]:
+        while sum(fragment.count for fragment in fragments) < max(max_env_steps, 1):
+            fragments += map(count_sampled, worker_set.sample())
+    return concat_samples(fragments)
+
+
+def AsyncGradients(workers: Workers) -> LocalIterator[tuple[Any, int]]:
+    """`(gradients, count)` from each worker as it finishes a fragment, computed on that worker."""
+    computed = ParallelRollouts(workers, mode="raw").for_each(_compute_gradients)
+    return computed.gather_async().for_each(_RecordGradients()).named("AsyncGradients")
+
+
+def _compute_gradients(batch: Batch) -> tuple[Any, dict[str, Any], int]:
+    return *get_global_worker().compute_gradients(batch), batch.count
+
+
+class _RecordGradients:
+    def __init__(self) -> None:
+        self._asked_at = time.perf_counter()
+
+    def _on_fetch_start(self) -> None:
+        self._asked_at = time.perf_counter()
+
+    def __call__(self, item: tuple[Any, dict[str, Any], int]) -> tuple[Any, int]:
+        gradients, info, count = item
+        get_shared_metrics().timers[GRAD_WAIT_TIMER].push(time.perf_counter() - self._asked_at)
+        record_learner_info(info)
+        return gradients, count
+
+
+class ConcatBatches:
+    """For `combine`: holds batches until they have `min_batch_size` steps, then gives one."""
+
+    def __init__(self, min_batch_size: int, count_steps_by: str = "env_steps") -> None:
+        self.min_batch_size = check_count("min_batch_size", min_batch_size)
+        self.count_steps_by = count_steps_by
+        check_choice("count_steps_by", count_steps_by, ("env_steps", "agent_steps"))
+        self._held: list[Batch] = []
+        self._steps = 0
+        self._started_at: float | None = None
+
+    def _on_fetch_start(self) -> None:
+        if self._started_at is None:
+            self._started_at = time.perf_counter()
+
+    def __call__(self, batch: Batch) -> list[Batch]:
+        check_sample_batch_type(batch)
+        self._on_fetch_start()
+        self._held.append(batch)
+        self._steps += getattr(batch, self.count_steps_by)()
+        if self._steps < self.min_batch_size:
+            return []
+        joined = concat_samples(self._held)
+        timer = get_shared_metrics().timers[SAMPLE_TIMER]
+        timer.push(time.perf_counter() - (self._started_at or 0))
+        timer.push_units_processed(self._steps)
+        self._held, self._steps, self._started_at = [], 0, None
+        return [joined]
+
+    def get_state(self) -> dict[str, Any]:
+        return {"held": list(self._held), "steps": self._steps}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._held, self._steps = list(state["held"]), state["steps"]
+
+
+class SelectExperiences:
+    """Keeps the rows of `policy_ids`, or else of the policies that `local_worker` trains."""
+
+    def __init__(
+        self, policy_ids: Collection[str] | None = None, local_worker: LocalWorker | None = None
+    ) -> None:
+        self._is_wanted: Callable[[str], bool]
+        if policy_ids is not None:
+            self._is_wanted = check_names("policy_ids", policy_ids).__contains__
+        elif local_worker is not None:
+            self._is_wanted = local_worker.is_policy_to_train
+        else:
+            raise ConfigError("SelectExperiences needs policy_ids or local_worker.")
+
+    def __call__(self, batch: Batch) -> Batch:
+        kept = {name: rows for name, rows in per_policy(batch).items() if self._is_wanted(name)}
+        return with_policy_batches(batch, kept)
+
+
+class StandardizeFields:
+    """Gives these columns a mean of 0 and a standard deviation of 1, for each policy apart."""
+
+    def __init__(self, fields: Sequence[str]) -> None:
+        self.fields = check_names("fields", fields)
+
+    def __call__(self, batch: Batch) -> Batch:
+        return _with_columns(batch, lambda rows: {f: _standardized(rows[f]) for f in self.fields})
+
+
+def _standardized(column: np.ndarray) -> np.ndarray:
+    centred = column - column.mean(dtype=np.float64)
+    return (centred / max(centred.std(), 1e-8)).astype(np.float32)
+
+
+class ComputeAdvantages:
+    """GAE from the named columns, for plans that change rewards or have a second critic.
+
+    `out` names the advantages, or is a pair that names the value targets too. By default those
+    of `cost_advantages` are `cost_value_targets`. Episodes that are cut short bootstrap from the
+    column `next_<values>`.
+    """
+
+    def __init__(
+        self,
+        gamma: float,
+        lambda_: float = 1.0,
+        rewards: str = SampleBatch.REWARDS,
+        values: str = SampleBatch.VF_PREDS,
+        out: str | tuple[str, str] = SampleBatch.ADVANTAGES,
+    ) -> None:
+        if not (0 <= gamma <= 1 and 0 <= lambda_ <= 1):
+            raise ConfigError(f"gamma and lambda_ must lie in [0, 1], not {gamma} and {lambda_}.")
+        if isinstance(out, str):
+            prefix = out.removesuffix(SampleBatch.ADVANTAGES)
+            out = out, (f"{out}_" if prefix == out else prefix) + SampleBatch.VALUE_TARGETS
+        self.gamma, self.lambda_ = gamma, lambda_
+        self.rewards, self.values, self.out = rewards, values, out
+
+    def __call__(self, batch: Batch) -> Batch:
+        return _with_columns(batch, self._columns)
+
+    def _columns(self, rows: SampleBatch) -> dict[str, np.ndarray]:
+        computed = compute_advantages(rows, self.gamma, self.lambda_, self.rewards, self.values)
+        return dict(zip(self.out, computed, strict=True))
+
+
+def _with_columns(batch: Batch, compute: Callable[[SampleBatch], Mapping[str, Any]]) -> Batch:
+    """A copy, because another branch of the plan may hold the same batch."""
+    copies = {name: rows.copy(shallow=True) for name, rows in per_policy(batch).items()}
+    for rows in copies.values():
+        if rows.count:
+            rows.update(compute(rows))
+    return with_policy_batches(batch, copies)
+
+
+__all__ = [
+    "AsyncGradients",
+    "ComputeAdvantages",
+    "ConcatBatches",
+    "ParallelRollouts",
+    "SelectExperiences",
+    "StandardizeFields",
+    "synchronous_parallel_sample",
+]

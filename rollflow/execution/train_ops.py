@@ -1,0 +1,257 @@
+"""Operators that update policies and send the weights to the workers."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollflow.batches import Batch, SampleBatch, per_policy
+from rollflow.core.errors import ConfigError, check_count, check_names, describe, suggest
+from rollflow.execution.common import (
+    APPLY_GRADS_TIMER,
+    COMPUTE_GRADS_TIMER,
+    LAST_TARGET_UPDATE_TS,
+    LEARN_ON_BATCH_TIMER,
+    LEARNER_STATS_KEY,
+    LOAD_BATCH_TIMER,
+    NUM_TARGET_UPDATES,
+    STEPS_SAMPLED_COUNTER,
+    STEPS_TRAINED_COUNTER,
+    WORKER_UPDATE_TIMER,
+    check_sample_batch_type,
+    count_trained,
+    get_global_vars,
+    get_shared_metrics,
+    record_learner_info,
+)
+from rollflow.execution.protocols import LocalWorker, Workers
+from rollflow.execution.rollout_ops import StandardizeFields
+
+Info = dict[str, Any]
+
+
+def do_minibatch_sgd(
+    samples: Batch,
+    policies: Mapping[str, Any],
+    local_worker: LocalWorker | None,
+    num_sgd_iter: int,
+    sgd_minibatch_size: int,
+    standardize_fields: Sequence[str] = (),
+) -> Info:
+    """Runs the epochs for each of `policies` that has rows in `samples`, and returns `info`."""
+    timers = get_shared_metrics().timers
+    batches = _rows_for(policies, samples)
+    rows = sum(batch.count for batch in batches.values())
+    with timers[LOAD_BATCH_TIMER] as timer:
+        timer.push_units_processed(rows)
+        for name, batch in batches.items():
+            ready = StandardizeFields(standardize_fields)(batch) if standardize_fields else batch
+            policies[name].load_batch_into_buffer(ready)
+    with timers[LEARN_ON_BATCH_TIMER] as timer:
+        timer.push_units_processed(rows)
+        return {
+            name: policies[name].learn_epochs(num_sgd_iter, sgd_minibatch_size) for name in batches
+        }
+
+
+def _rows_for(policies: Collection[str], samples: Batch) -> dict[str, SampleBatch]:
+    return {name: rows for name, rows in per_policy(samples).items() if name in policies and rows}
+
+
+class _OnPolicies:
+    """An operator that works on the named policies, or else on all that are trained."""
+
+    def __init__(self, workers: Workers, policies: Collection[str] | None = None) -> None:
+        self.workers = workers
+        self.policies = None if policies is None else check_names("policies", policies)
+        for name in self.policies or ():
+            if name not in (known := workers.local_worker().policy_map):
+                raise ConfigError(f"Unknown policy {name!r}. {suggest(name, known)}")
+
+    def _chosen(self) -> dict[str, Any]:
+        local = self.workers.local_worker()
+        trained = filter(local.is_policy_to_train, local.policy_map)
+        names = trained if self.policies is None else self.policies
+        return {name: local.policy_map[name] for name in names}
+
+    def _send_weights(self, policies: Collection[str], to: Sequence[Any] | None = None) -> None:
+        with get_shared_metrics().timers[WORKER_UPDATE_TIMER]:
+            self.workers.sync_weights(list(policies), get_global_vars(), to)
+
+
+class TrainOneStep(_OnPolicies):
+    """batch → `(batch, info)`. Runs SGD epochs, then sends weights and global vars to all workers.
+
+    An `sgd_minibatch_size` of 0 means the whole batch.
+    """
+
+    def __init__(
+        self,
+        workers: Workers,
+        policies: Collection[str] | None = None,
+        num_sgd_iter: int = 1,
+        sgd_minibatch_size: int = 0,
+        *,
+        sync_weights: bool = True,
+    ) -> None:
+        super().__init__(workers, policies)
+        self.num_sgd_iter = check_count("num_sgd_iter", num_sgd_iter)
+        self.sgd_minibatch_size = check_count("sgd_minibatch_size", sgd_minibatch_size, least=0)
+        self.sync_weights = sync_weights
+
+    def __call__(self, batch: Batch) -> tuple[Batch, Info]:
+        local, policies = self.workers.local_worker(), self._chosen()
+        info = do_minibatch_sgd(batch, policies, local, self.num_sgd_iter, self.sgd_minibatch_size)
+        agent_steps = sum(rows.count for rows in _rows_for(policies, batch).values())
+        count_trained(batch.count if agent_steps else 0, agent_steps)
+        record_learner_info(info)
+        if self.sync_weights:
+            self._send_weights(policies)
+        else:
+            local.set_global_vars(get_global_vars())
+        return batch, info
+
+
+def train_one_step(trainer: Any, batch: Batch) -> Info:
+    """`TrainOneStep` with the trainer's workers and config. For plans written as a loop."""
+    epochs, size = (
+        trainer.config.get("num_sgd_iter", 1),
+        trainer.config.get("sgd_minibatch_size", 0),
+    )
+    return TrainOneStep(trainer.workers, None, epochs, size)(batch)[1]
+
+
+class ComputeGradients:
+    """batch → `(gradients, count)`, on the local worker."""
+
+    def __init__(self, workers: Workers) -> None:
+        self.workers = workers
+
+    def __call__(self, batch: Batch) -> tuple[Any, int]:
+        check_sample_batch_type(batch)
+        with get_shared_metrics().timers[COMPUTE_GRADS_TIMER]:
+            gradients, info = self.workers.local_worker().compute_gradients(batch)
+        record_learner_info(info)
+        return gradients, batch.count
+
+
+class AverageGradients:
+    """A list of `(gradients, count)` → one: their mean weighted by count, and the counts' sum."""
+
+    def __call__(self, items: Sequence[tuple[Any, int]]) -> tuple[Any, int]:
+        if not isinstance(items, list | tuple) or not items:
+            raise TypeError(f"Wanted a list of (gradients, count), but got {describe(items)}.")
+        pairs = [_as_gradients_and_count(item) for item in items]
+        return _weighted_mean(pairs), sum(count for _, count in pairs)
+
+
+def _weighted_mean(pairs: Sequence[tuple[Any, int]]) -> Any:
+    """A policy or a weight that some lack is averaged over those that have it."""
+    pairs = [(gradients, count) for gradients, count in pairs if gradients is not None and count]
+    if not pairs:
+        return None
+    first = pairs[0][0]
+    if isinstance(first, Mapping):
+        names = dict.fromkeys(name for gradients, _ in pairs for name in gradients)
+        return {name: _weighted_mean([(g.get(name), n) for g, n in pairs]) for name in names}
+    counts = [count for _, count in pairs]
+    if isinstance(first, list | tuple):
+        parts = zip(*(gradients for gradients, _ in pairs), strict=True)
+        return [_weighted_mean(list(zip(part, counts, strict=True))) for part in parts]
+    return sum(np.asarray(gradient) * (count / sum(counts)) for gradient, count in pairs)
+
+
+def _as_gradients_and_count(item: Any) -> tuple[Any, int]:
+    if not (isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], int | np.integer)):
+        raise TypeError(f"Wanted (gradients, count), but got {describe(item)}.")
+    return item[0], int(item[1])
+
+
+class ApplyGradients(_OnPolicies):
+    """`(gradients, count)` → None. Applies them locally, then sends the weights.
+
+    They go to all workers or, with `update_all=False`, to the one that sent the gradients.
+    """
+
+    def __init__(
+        self, workers: Workers, policies: Collection[str] | None = None, update_all: bool = True
+    ) -> None:
+        super().__init__(workers, policies)
+        self.update_all = update_all
+
+    def __call__(self, item: tuple[Any, int]) -> None:
+        gradients, count = _as_gradients_and_count(item)
+        metrics = get_shared_metrics()
+        if not self.update_all and metrics.current_actor is None:
+            raise ValueError(
+                "ApplyGradients(update_all=False) cannot tell which worker sent these gradients. "
+                "Put it after AsyncGradients or gather_async."
+            )
+        if self.policies is not None:
+            gradients = {name: gradients[name] for name in self.policies if name in gradients}
+        with metrics.timers[APPLY_GRADS_TIMER] as timer:
+            self.workers.local_worker().apply_gradients(gradients)
+            timer.push_units_processed(count)
+        count_trained(count, count)
+        self._send_weights(self._chosen(), None if self.update_all else [metrics.current_actor])
+
+
+class UpdateTargetNetwork(_OnPolicies):
+    """Calls `update_target` once `target_update_freq` steps have passed. Passes its item on."""
+
+    def __init__(
+        self,
+        workers: Workers,
+        target_update_freq: int,
+        by_steps_trained: bool = False,
+        policies: Collection[str] | None = None,
+    ) -> None:
+        super().__init__(workers, policies)
+        self.target_update_freq = check_count("target_update_freq", target_update_freq, least=0)
+        self._counter = STEPS_TRAINED_COUNTER if by_steps_trained else STEPS_SAMPLED_COUNTER
+        self._updated_at = 0
+
+    def __call__(self, item: Any = None) -> Any:
+        counters = get_shared_metrics().counters
+        if counters[self._counter] - self._updated_at >= self.target_update_freq:
+            for policy in self._chosen().values():
+                policy.update_target()
+            counters[LAST_TARGET_UPDATE_TS] = self._updated_at = counters[self._counter]
+            counters[NUM_TARGET_UPDATES] += 1
+        return item
+
+    def get_state(self) -> dict[str, Any]:
+        return {"updated_at": self._updated_at}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._updated_at = state["updated_at"]
+
+
+class UpdateKL:
+    """Adapts each policy's KL penalty to the KL in `info`, or `(batch, info)`, and passes it on."""
+
+    def __init__(self, workers: Workers) -> None:
+        self.workers = workers
+
+    def __call__(self, item: Info | tuple[Batch, Info]) -> Any:
+        info = item[-1] if isinstance(item, tuple) and item else item
+        if not isinstance(info, dict) or isinstance(info, SampleBatch):
+            raise TypeError(f"Wanted info or (batch, info), but got {describe(item)}.")
+        for name, policy in self.workers.local_worker().policy_map.items():
+            if name in info:
+                if "kl" not in info[name].get(LEARNER_STATS_KEY, ()):
+                    raise KeyError(f"UpdateKL needs 'kl' among the learner_stats of {name!r}.")
+                policy.update_kl(info[name][LEARNER_STATS_KEY]["kl"])
+        return item
+
+
+__all__ = [
+    "ApplyGradients",
+    "AverageGradients",
+    "ComputeGradients",
+    "TrainOneStep",
+    "UpdateKL",
+    "UpdateTargetNetwork",
+    "do_minibatch_sgd",
+    "train_one_step",
+]

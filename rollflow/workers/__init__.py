@@ -1,0 +1,7 @@
+"""Workers that sample, in this process or as Ray actors, and how weights reach them."""
+
+from rollflow.workers.episodes import EpisodeSummary, FinishedEpisodes
+from rollflow.workers.rollout_worker import RolloutWorker, get_global_worker
+from rollflow.workers.worker_set import WorkerSet
+
+__all__ = ["EpisodeSummary", "FinishedEpisodes", "RolloutWorker", "WorkerSet", "get_global_worker"]

@@ -1,0 +1,67 @@
+"""Numbering episodes and adding up their returns, a fragment at a time."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+# If nobody collects, the oldest summaries are dropped. They are still counted.
+_MOST_SUMMARIES_KEPT = 10_000
+_EPISODE_BITS = 40
+
+
+class EpisodeSummary(NamedTuple):
+    """The reward is the environment's own: before any clipping or scaling."""
+
+    reward: float
+    length: int
+    custom_metrics: Mapping[str, float] | None = None
+
+
+class FinishedEpisodes(NamedTuple):
+    total: int
+    latest: list[EpisodeSummary]
+
+
+class EpisodeTracker:
+    def __init__(self, num_envs: int, worker_index: int) -> None:
+        self._first_ids = (worker_index << _EPISODE_BITS) + np.arange(num_envs)
+        self._numbers = np.zeros(num_envs, np.int64)
+        self._rewards = np.zeros(num_envs)
+        self._lengths = np.zeros(num_envs, np.int64)
+        self._finished: deque[EpisodeSummary] = deque(maxlen=_MOST_SUMMARIES_KEPT)
+        self._total = 0
+
+    def abandon(self) -> None:
+        """Forgets the episodes under way, because their environments are about to be reset."""
+        self._numbers += 1
+        self._rewards[:] = 0
+        self._lengths[:] = 0
+
+    def advance(self, rewards: np.ndarray, dones: np.ndarray, valid: np.ndarray) -> np.ndarray:
+        """Takes in a fragment, as [envs, steps] arrays, and returns each row's episode id."""
+        envs, ended_before = len(dones), np.cumsum(dones, axis=1) - dones
+        ids = self._first_ids[:, None] + envs * (self._numbers[:, None] + ended_before)
+        # A slot for each episode that an environment touches, and one for its next.
+        ended = dones.sum(axis=1)
+        first_slots = np.cumsum(ended + 1) - (ended + 1)
+        slots, size = first_slots[:, None] + ended_before, envs + int(ended.sum())
+        totals = np.bincount(slots[valid], rewards[valid], size).astype(np.float64)
+        lengths = np.bincount(slots[valid], minlength=size)
+        totals[first_slots] += self._rewards
+        lengths[first_slots] += self._lengths
+        self._rewards, self._lengths = totals[first_slots + ended], lengths[first_slots + ended]
+        self._numbers += ended
+        in_order = slots.T[dones.T]
+        self._finished.extend(
+            map(EpisodeSummary, totals[in_order].tolist(), lengths[in_order].tolist())
+        )
+        self._total += len(in_order)
+        return ids
+
+    def take_finished(self) -> FinishedEpisodes:
+        finished = FinishedEpisodes(self._total, list(self._finished))
+        self._finished.clear()
+        self._total = 0
+        return finished

@@ -1,0 +1,254 @@
+"""A worker: environments, and the policies that act in them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from typing import Any, TypeVar
+
+from gymnasium import Space
+
+from rollflow.batches import DEFAULT_POLICY_ID, Batch, SampleBatch, per_policy
+from rollflow.core.errors import ConfigError, check_count, describe, suggest
+from rollflow.core.ray_runtime import start_ray
+from rollflow.core.seeding import derive_seed, seed_global_generators
+from rollflow.core.settings import Config, merged, refuse_unknown_keys
+from rollflow.envs.creation import EnvContext, env_creator_for, is_atari
+from rollflow.envs.vector import open_envs
+from rollflow.policies import Policy
+from rollflow.policies.normalizers import Moments
+from rollflow.workers.config import SamplingConfig
+from rollflow.workers.episodes import FinishedEpisodes
+from rollflow.workers.sampler import Sampler, WholeEpisodes
+from rollflow.workers.weights import PackedWeights
+
+T = TypeVar("T")
+
+_latest_worker: RolloutWorker | None = None
+_this_thread = threading.local()
+
+
+def get_global_worker() -> RolloutWorker:
+    """The worker of this process. Where there are several: the last to sample on this thread."""
+    worker = getattr(_this_thread, "worker", None) or _latest_worker
+    if worker is None:
+        raise RuntimeError("This process has no RolloutWorker.")
+    return worker
+
+
+class RolloutWorker:
+    """Samples fragments of `rollout_fragment_length` steps from each of `num_envs` environments.
+
+    `env_creator` is anything that `env` can be. `policy_config` is the policy's config, and also
+    gives the sampling keys, such as `env_config`; `settings` override it. With `spaces`
+    (observation, action), no environment is made until one is needed.
+    """
+
+    def __init__(
+        self,
+        *,
+        env_creator: Any,
+        policy_spec: type[Policy],
+        rollout_fragment_length: int = 100,
+        num_envs: int = 1,
+        policy_config: Config | None = None,
+        seed: int | None = None,
+        worker_index: int = 0,
+        policies_to_train: Collection[str] | None = None,
+        spaces: tuple[Space, Space] | None = None,
+        **settings: Any,
+    ) -> None:
+        if not (isinstance(policy_spec, type) and issubclass(policy_spec, Policy)):
+            raise ConfigError(f"A policy is given as a Policy class, not {describe(policy_spec)}.")
+        refuse_unknown_keys(settings, SamplingConfig.fields_by_key())
+        config = merged(merged(policy_spec.get_default_config(), policy_config or {}), settings)
+        self.seed = config.get("seed") if seed is None else seed
+        self.worker_index = worker_index
+        self.config = config | SamplingConfig.read(config)
+        self.config |= {"seed": self.seed, "worker_index": worker_index}
+        if self.config["clip_rewards"] is None:
+            self.config["clip_rewards"] = is_atari(config.get("env") or env_creator)
+        self.global_vars: dict[str, Any] = {}
+        self._creator = env_creator_for(env_creator)
+        self._length = check_count("rollout_fragment_length", rollout_fragment_length)
+        self._num_envs = check_count("num_envs", num_envs)
+        self._failed_update: Exception | None = None
+
+        seed_global_generators(derive_seed(self.seed, "globals", worker_index))
+        if spaces is None:
+            spaces = self._sampler.envs.observations.space, self._sampler.envs.actions.space
+        self.policy_map = {DEFAULT_POLICY_ID: policy_spec(*spaces, self.config)}
+        trained = self.policy_map if policies_to_train is None else policies_to_train
+        self.policies_to_train = list(self._policies(trained))
+        global _latest_worker
+        _latest_worker = _this_thread.worker = self
+
+    @classmethod
+    def as_remote(cls, **options: Any) -> Any:
+        """This class as a Ray actor class, with Ray's `options`. Starts Ray if need be."""
+        import ray
+
+        start_ray()
+        return ray.remote(**options)(cls) if options else ray.remote(cls)
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        seed = derive_seed(self.seed, "envs", self.worker_index)
+        context = EnvContext(self.config["env_config"], self.worker_index, 0, self._num_envs, seed)
+        envs = open_envs(self._creator, context)
+        if self._num_envs not in (1, envs.num_envs):
+            envs.close()
+            raise ConfigError(
+                f"num_envs is {self._num_envs}, but the vector environment has {envs.num_envs}."
+            )
+        return Sampler(envs, self._length, self.config, seed, self.worker_index)
+
+    @cached_property
+    def _source(self) -> Sampler | WholeEpisodes:
+        whole = self.config["batch_mode"] == "complete_episodes"
+        return WholeEpisodes(self._sampler) if whole else self._sampler
+
+    def _has_envs(self) -> bool:
+        return "_sampler" in vars(self)
+
+    def sample(self) -> SampleBatch:
+        if self._failed_update is not None:
+            raise RuntimeError(
+                f"Worker {self.worker_index} could not take the weights it was last sent."
+            ) from self._failed_update
+        _this_thread.worker = self
+        policy = self.get_policy()
+        try:
+            batch = self._source.sample(policy)
+            return self._postprocessed(policy, batch) if batch.count else batch
+        except Exception as error:
+            error.add_note(f"While worker {self.worker_index} was sampling")
+            raise
+
+    def _postprocessed(self, policy: Policy, batch: SampleBatch) -> SampleBatch:
+        if type(policy).postprocess_trajectory is Policy.postprocess_trajectory:
+            return _checked(policy.postprocess_fragment(batch))
+        parts = [policy.postprocess_trajectory(part, {}, None) for part in batch.split_by_segment()]
+        return SampleBatch.concat_samples([_checked(part) for part in parts])
+
+    def take_episodes(self) -> FinishedEpisodes:
+        """The episodes that have ended since the last call."""
+        return (
+            self._sampler.episodes.take_finished() if self._has_envs() else FinishedEpisodes(0, [])
+        )
+
+    def take_moments(self) -> dict[str, dict[str, Moments]]:
+        """What each policy's normalisers have seen since the last call."""
+        return {name: policy.normalizers.take_pending() for name, policy in self.policy_map.items()}
+
+    def learn_on_batch(self, samples: Batch) -> dict[str, Any]:
+        batches = self._trainable(samples)
+        return {name: self.get_policy(name).learn_on_batch(b) for name, b in batches.items()}
+
+    def compute_gradients(self, samples: Batch) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Gradients and `info`, each by policy id."""
+        gradients, info = {}, {}
+        for name, batch in self._trainable(samples).items():
+            gradients[name], info[name] = self.get_policy(name).compute_gradients(batch)
+        return gradients, info
+
+    def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
+        for name, policy in self._policies(gradients).items():
+            if self.is_policy_to_train(name):
+                policy.apply_gradients(gradients[name])
+
+    def _trainable(self, samples: Batch) -> dict[str, SampleBatch]:
+        batches = per_policy(samples)
+        trained = filter(self.is_policy_to_train, self._policies(batches))
+        return {name: batches[name] for name in trained if batches[name].count}
+
+    def get_weights(self, policies: Collection[str] | None = None) -> dict[str, Any]:
+        return {name: policy.get_weights() for name, policy in self._policies(policies).items()}
+
+    def packed_weights(self, policies: Collection[str] | None = None) -> dict[str, PackedWeights]:
+        """The weights as they travel. `set_weights` takes these too."""
+        return {
+            name: PackedWeights.of(policy.get_weights(), policy.weights_version)
+            for name, policy in self._policies(policies).items()
+        }
+
+    def set_weights(
+        self, weights: Mapping[str, Any], global_vars: Mapping[str, Any] | None = None
+    ) -> None:
+        for name, policy in self._policies(weights).items():
+            if isinstance(given := weights[name], PackedWeights):
+                policy.set_weights(given.unpacked())
+                policy.weights_version = given.version
+            else:
+                policy.set_weights(given)
+        if global_vars is not None:
+            self.set_global_vars(global_vars)
+
+    def receive_weights(
+        self, weights: Mapping[str, PackedWeights], global_vars: Mapping[str, Any] | None
+    ) -> None:
+        """`set_weights` for a sender that does not wait. If it fails, so does the next `sample`."""
+        try:
+            self.set_weights(weights, global_vars)
+            self._failed_update = None
+        except Exception as error:
+            self._failed_update = error
+
+    def set_global_vars(self, global_vars: Mapping[str, Any]) -> None:
+        self.global_vars = dict(global_vars)
+        for policy in self.policy_map.values():
+            policy.on_global_var_update(self.global_vars)
+
+    def get_global_vars(self) -> dict[str, Any]:
+        return self.global_vars
+
+    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Policy:
+        if policy_id not in self.policy_map:
+            raise ConfigError(
+                f"Unknown policy {policy_id!r}. {suggest(policy_id, self.policy_map)}"
+            )
+        return self.policy_map[policy_id]
+
+    def _policies(self, names: Collection[str] | None) -> dict[str, Policy]:
+        return {
+            name: self.get_policy(name) for name in (self.policy_map if names is None else names)
+        }
+
+    def is_policy_to_train(self, policy_id: str, batch: Batch | None = None) -> bool:
+        return policy_id in self.policies_to_train
+
+    def get_policies_to_train(self, batch: Batch | None = None) -> set[str]:
+        return set(self.policies_to_train)
+
+    def apply(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """`fn(worker, *args)`, wherever the worker is."""
+        return fn(self, *args, **kwargs)
+
+    def foreach_policy(self, fn: Callable[[Policy, str], T]) -> list[T]:
+        """`fn(policy, policy_id)` for each."""
+        return [fn(policy, name) for name, policy in self.policy_map.items()]
+
+    def foreach_trainable_policy(self, fn: Callable[[Policy, str], T]) -> list[T]:
+        return [fn(self.policy_map[name], name) for name in self.policies_to_train]
+
+    def foreach_env(self, fn: Callable[[Any], T]) -> list[T]:
+        """`fn(env)` for each environment, or once for a vector environment that has no parts."""
+        return [fn(env) for env in self._sampler.envs.members]
+
+    def stop(self) -> None:
+        """Closes the environments."""
+        global _latest_worker
+        if _latest_worker is self:
+            _latest_worker = None
+        if getattr(_this_thread, "worker", None) is self:
+            _this_thread.worker = None
+        if self._has_envs():
+            vars(self).pop("_source", None)
+            vars(self).pop("_sampler").envs.close()
+
+
+def _checked(batch: Any) -> SampleBatch:
+    if not isinstance(batch, SampleBatch):
+        raise TypeError(f"Postprocessing must return the SampleBatch, not {describe(batch)}.")
+    return batch
