@@ -1,0 +1,91 @@
+"""An experiment: which trainer to run, with what config, until when."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rollflow.cli.documents import parse_document, read_document
+from rollflow.cli.results import flattened
+from rollflow.core.errors import ConfigError, describe, suggest
+from rollflow.core.imports import import_object
+from rollflow.core.settings import merged
+
+if TYPE_CHECKING:
+    from rollflow.training import Trainer
+
+_KEYS = ("run", "env", "stop", "config")
+
+
+class Experiment(NamedTuple):
+    name: str
+    run: str
+    config: dict[str, Any]
+    stop: dict[str, Any]
+
+
+def read_experiments(
+    file: Path | None, run: str | None, env: str | None, config: str | None, stop: str | None
+) -> list[Experiment]:
+    """The experiments of a file with the flags laid over each, or the one that the flags give."""
+    flags: dict[str, Any] = {"run": run, "env": env}
+    for key, text in (("config", config), ("stop", stop)):
+        if text is not None:
+            flags[key] = parse_document(text, f"--{key}", is_json=True)
+    overrides = _checked({k: v for k, v in flags.items() if v is not None}, "the flags")
+    entries = {None: {}} if file is None else _entries(file)
+    return [_experiment(name, merged(entry, overrides)) for name, entry in entries.items()]
+
+
+def _entries(file: Path) -> dict[Any, dict[str, Any]]:
+    document = read_document(file)
+    if not isinstance(document, dict) or not document:
+        raise ConfigError(
+            f"{file} must hold experiments, as `name: {{run: ..., env: ..., stop: ..., "
+            f"config: ...}}`, but it holds {describe(document)}."
+        )
+    if any(isinstance(document.get(key), str) for key in ("run", "env")):
+        document = {file.stem: document}
+    return {str(name): _checked(entry, f"experiment {name!r}") for name, entry in document.items()}
+
+
+def _checked(entry: Any, where: str) -> dict[str, Any]:
+    """The entry, with its `env` moved into its `config`."""
+    if not isinstance(entry, dict):
+        raise ConfigError(f"{where} must have the keys {', '.join(_KEYS)}, not {describe(entry)}.")
+    for key, value in entry.items():
+        if key not in _KEYS:
+            raise ConfigError(f"Unknown key {key!r} in {where}. {suggest(key, _KEYS)}")
+        if key in ("config", "stop") and not isinstance(value, dict | None):
+            raise ConfigError(f"{key!r} in {where} must be a dictionary, not {describe(value)}.")
+    entry = {key: value for key, value in entry.items() if value is not None}
+    config = dict(entry.get("config", {}))
+    if "env" in entry:
+        env = entry.pop("env")
+        if config.setdefault("env", env) != env:
+            raise ConfigError(f"'env' is both {env!r} and {config['env']!r} in {where}.")
+    for key in flattened(config):
+        if key.endswith("/grid_search"):
+            raise ConfigError(f"{key!r} in {where} is a sweep. Run those with tune.run.")
+    return {**entry, "config": config}
+
+
+def _experiment(name: str | None, entry: dict[str, Any]) -> Experiment:
+    if not isinstance(run := entry.get("run"), str):
+        raise ConfigError("No algorithm is given. Set 'run', for example with --run PPO.")
+    config = entry["config"]
+    return Experiment(name or f"{run}-{config.get('env')}", run, config, entry.get("stop", {}))
+
+
+def trainer_class(run: str) -> "type[Trainer]":
+    from rollflow import algorithms
+    from rollflow.training import Trainer
+
+    if ":" in run:
+        found = import_object(run)
+        if not (isinstance(found, type) and issubclass(found, Trainer)):
+            raise ConfigError(f"{run!r} must be a Trainer class, not {describe(found)}.")
+        return found
+    names = [n.removesuffix("Trainer") for n in algorithms.__all__ if n.endswith("Trainer")]
+    for name in names:
+        if name.lower() == run.strip().lower():
+            return getattr(algorithms, f"{name}Trainer")
+    raise ConfigError(f"Unknown algorithm {run!r}. {suggest(run, names)}")

@@ -1,0 +1,13 @@
+"""Trainers: a config, a set of workers and a plan, as a Tune `Trainable`."""
+
+from typing import TYPE_CHECKING
+
+from rollflow.core.imports import lazy_exports
+from rollflow.training.config import with_common_config
+
+if TYPE_CHECKING:
+    from rollflow.training.trainer import Trainer, build_trainer
+
+__all__ = ["Trainer", "build_trainer", "with_common_config"]
+
+__getattr__ = lazy_exports(__name__, {"trainer": ["Trainer", "build_trainer"]})

@@ -1,0 +1,90 @@
+"""A trainer's config: its own keys, and how all the sections become one checked dictionary."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import field_validator
+
+from rollflow.core.errors import ConfigError, describe
+from rollflow.core.settings import (
+    Auto,
+    Config,
+    Count,
+    CountOrZero,
+    NonNegative,
+    Section,
+    Sections,
+    merged,
+    refuse_unknown_keys,
+)
+from rollflow.execution.metric_ops import ReportingConfig
+from rollflow.policies.config import PolicyConfig
+from rollflow.workers.config import SamplingConfig
+
+# RLlib's keys that cannot change a result here. They are accepted, and a plan can read them.
+INERT_KEYS = {
+    "simple_optimizer": False,
+    "log_level": "WARN",
+    "log_sys_usage": False,
+    "eager_tracing": False,
+    "disable_env_checking": False,
+    "collect_metrics_timeout": 180,
+    "metrics_episode_collection_timeout_s": 180,
+}
+
+_NOT_AVAILABLE = {
+    "num_gpus": "learning runs on the CPU",
+    "recreate_failed_workers": "a worker that fails ends the run",
+    "multiagent": "environments have one agent",
+}
+
+
+class RunConfig(Section):
+    env: Any = None
+    """A Gymnasium id, a registered name, `module:Class`, a class, or a function of `env_config`."""
+    num_workers: CountOrZero = 0
+    """Ray actors that sample. With 0, this process samples and Ray is not started."""
+    num_envs_per_worker: Count | Auto = "auto"
+    """`auto` is 8, or as many as a vector environment has."""
+    num_cpus_per_worker: NonNegative = 1
+    """What each worker reserves on a shared Ray, and how many threads it may use."""
+    train_batch_size: Count = 2048
+    """The fewest steps that are learned from at once."""
+    rollout_fragment_length: Count | Auto = "auto"
+    """Steps per environment in one `sample()`. `auto` makes one round fill a batch."""
+    num_gpus: NonNegative = 0
+    """Must be 0: learning runs on the CPU."""
+    recreate_failed_workers: bool = False
+    """Must be false: a worker that fails ends the run."""
+    multiagent: dict[str, Any] | None = None
+    """Must be empty: environments have one agent."""
+
+    @field_validator(*_NOT_AVAILABLE)
+    @classmethod
+    def _refuse_if_set(cls, value: Any, info: Any) -> Any:
+        if value:
+            raise ValueError(f"should be left out, since {_NOT_AVAILABLE[info.field_name]}")
+        return value
+
+
+COMMON_SECTIONS: Sections = (RunConfig, SamplingConfig, PolicyConfig, ReportingConfig)
+
+
+def with_common_config(extra_config: Config) -> dict[str, Any]:
+    """The defaults of the keys that every trainer has, with `extra_config` laid over them."""
+    return merged(resolve_config({}, {}, COMMON_SECTIONS), extra_config)
+
+
+def resolve_config(
+    given: Config, defaults: Config, sections: Sections, *, allow_unknown: bool = False
+) -> dict[str, Any]:
+    """Every key, checked. A key is known if a section has it or `defaults` declares it."""
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"A config is a dictionary, not {describe(given)}.")
+    if not allow_unknown:
+        typed = (key for section in sections for key in section.fields_by_key())
+        refuse_unknown_keys(given, [*typed, *defaults, *INERT_KEYS])
+    config = merged(merged(INERT_KEYS, defaults), given)
+    for section in dict.fromkeys(sections):
+        config.update(section.read(config))
+    return config
