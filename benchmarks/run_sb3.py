@@ -1,0 +1,38 @@
+"""Times one workload on Stable-Baselines3. Arguments: workload, seed, JSON options."""
+
+import json
+import sys
+import time
+
+from workloads import WORKLOADS, measure
+
+
+def main():
+    started = time.perf_counter()
+    import torch
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+
+    workload, seed = WORKLOADS[sys.argv[1]], int(sys.argv[2])
+    torch.set_num_threads(json.loads(sys.argv[3])["threads"])
+    model = PPO(
+        "MlpPolicy",
+        make_vec_env(workload.env, workload.envs, seed=seed),
+        learning_rate=workload.lr,
+        n_steps=workload.steps,
+        batch_size=workload.minibatch,
+        n_epochs=workload.epochs,
+        seed=seed,
+        device="cpu",
+    )
+
+    def iterate():
+        model.learn(workload.batch, reset_num_timesteps=False)
+        returns = [episode["r"] for episode in model.ep_info_buffer]
+        return model.num_timesteps, sum(returns) / len(returns)
+
+    measure(workload, started, iterate)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""The work that every system is given. Peers import this too, so it needs only Python."""
+
+import json
+import resource
+import sys
+import time
+from typing import NamedTuple
+
+
+class PPOWorkload(NamedTuple):
+    env: str
+    envs: int
+    steps: int
+    minibatch: int
+    epochs: int
+    iterations: int
+    lr: float = 1e-3
+
+    @property
+    def batch(self) -> int:
+        return self.envs * self.steps
+
+
+WORKLOADS = {"ppo-cartpole": PPOWorkload("CartPole-v1", 16, 128, 256, 4, iterations=50)}
+WARM_UP_ITERATIONS = 2
+
+
+def peak_memory_mib() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / 2**20 if sys.platform == "darwin" else peak / 2**10
+
+
+def measure(workload, started, iterate) -> None:
+    """Prints one system's figures. `iterate()` trains on a batch and gives (steps, return)."""
+    ready = time.perf_counter()
+    for _ in range(WARM_UP_ITERATIONS):
+        steps_before, _ = iterate()
+    warm = time.perf_counter()
+    for _ in range(workload.iterations):
+        steps, mean_return = iterate()
+    figures = {
+        "steps_per_s": (steps - steps_before) / (time.perf_counter() - warm),
+        "start_s": ready - started,
+        "warm_up_s": warm - ready,
+        "peak_mib": peak_memory_mib(),
+        "return": mean_return,
+    }
+    print(json.dumps(figures))
