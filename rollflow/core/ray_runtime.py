@@ -72,6 +72,7 @@ def _daemons_kept_local() -> Iterator[None]:
     from ray._private import ray_constants
 
     settings = {
+        **_token_settings(),
         "HOME": str(_scratch_home()),
         "PYTHONUSERBASE": site.getuserbase(),
         # Despite its name, this decides on Linux too whether Ray binds to a routable address.
@@ -100,11 +101,17 @@ def _scratch_home() -> Path:
     home = Path(tempfile.mkdtemp(prefix="rollflow-ray-home-"))
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    # Daemons and workers have different homes, yet must read one authentication token.
-    token_folder = Path.home() / ".ray"
-    token_folder.mkdir(mode=0o700, exist_ok=True)
-    (home / ".ray").symlink_to(token_folder)
     return home
+
+
+def _token_settings() -> dict[str, str]:
+    """Daemons and workers have different homes, yet must read the user's one token."""
+    from ray._private.authentication import authentication_token_setup
+
+    authentication_token_setup.ensure_token_if_auth_enabled()
+    token = Path.home() / ".ray" / "auth_token"
+    chosen_by_user = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
+    return {"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() and not chosen_by_user else {}
 
 
 @contextlib.contextmanager
