@@ -81,6 +81,9 @@ class RolloutWorker:
         self.policy_map = {DEFAULT_POLICY_ID: policy_spec(*spaces, self.config)}
         trained = self.policy_map if policies_to_train is None else policies_to_train
         self.policies_to_train = list(self._policies(trained))
+        self.become_global_worker()
+
+    def become_global_worker(self) -> None:
         global _latest_worker
         _latest_worker = _this_thread.worker = self
 
@@ -117,7 +120,7 @@ class RolloutWorker:
             raise RuntimeError(
                 f"Worker {self.worker_index} could not take the weights it was last sent."
             ) from self._failed_update
-        _this_thread.worker = self
+        self.become_global_worker()
         policy = self.get_policy()
         try:
             batch = self._source.sample(policy)

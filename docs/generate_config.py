@@ -1,0 +1,55 @@
+"""Writes config.md from the sections that declare the keys."""
+
+import json
+from pathlib import Path
+
+from rollflow import algorithms
+from rollflow.execution.metric_ops import ReportingConfig
+from rollflow.policies.actor_critic import ActorCriticConfig, PPOPolicyConfig
+from rollflow.policies.config import ModelConfig, PolicyConfig
+from rollflow.training.config import INERT_KEYS, RunConfig
+from rollflow.workers.config import SamplingConfig
+
+PAGE = Path(__file__).with_name("config.md")
+SECTIONS = {
+    "Run": RunConfig,
+    "Sampling": SamplingConfig,
+    "Policy": PolicyConfig,
+    "Model": ModelConfig,
+    "Reporting": ReportingConfig,
+    "A2C and PPO": ActorCriticConfig,
+    "PPO": PPOPolicyConfig,
+}
+INTRODUCTION = """\
+# Config keys
+
+<!-- Written by `make docs`. Change the keys' declarations, not this page. -->
+
+A config is a plain dictionary. An unknown or out-of-range key is a `ConfigError`. The keys under
+Model go inside `model`.
+"""
+
+
+def listed(items):
+    return ", ".join(f"`{item}`" for item in items)
+
+
+def page():
+    lines = [INTRODUCTION]
+    for title, section in SECTIONS.items():
+        lines += [f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        for key, field in section.fields_by_key().items():
+            default = json.dumps(field.get_default(call_default_factory=True))
+            lines.append(f"| `{key}` | `{default}` | {' '.join(field.description.split())} |")
+        lines.append("")
+    lines += ["## Other defaults", ""]
+    for name in algorithms.__all__:
+        if changed := getattr(getattr(algorithms, name), "default_config", None):
+            lines.append(f"- `{name}`: {listed(f'{k}={v}' for k, v in changed.items())}")
+    lines += ["", "## Accepted from RLlib", ""]
+    lines.append(f"These change nothing, but a plan can read them: {listed(INERT_KEYS)}.")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -1,0 +1,155 @@
+"""Stand-ins for testing operators and plans: no Ray, no PyTorch, and milliseconds to run."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollflow.batches import DEFAULT_POLICY_ID, Batch, MultiAgentBatch, SampleBatch
+from rollflow.dataflow import metrics_context
+from rollflow.envs import CountingEnv
+from rollflow.policies import Policy
+from rollflow.policies.actor_critic import add_advantages
+from rollflow.workers import RolloutWorker, WorkerSet
+
+__all__ = [
+    "StandInPolicy",
+    "StandInWorker",
+    "make_batch",
+    "make_multi_agent_batch",
+    "metrics_context",
+    "stand_in_workers",
+]
+
+
+def make_batch(rows: int | None = None, **columns: Any) -> SampleBatch:
+    """One episode of `rows` steps (4, or as many as `columns` have), with every usual column.
+
+    Observations count the steps, rewards are 1, and it terminates at its end. `columns` replace
+    or add to those. Giving `terminateds`, `truncateds` or `dones` makes several episodes.
+    """
+    given = SampleBatch(columns)
+    rows = (given.count if columns else 4) if rows is None else rows
+    steps = np.arange(rows)
+    truncateds = given.get(SampleBatch.TRUNCATEDS, np.zeros(rows)).astype(bool)
+    ended = given.get(SampleBatch.DONES, steps == rows - 1).astype(bool)
+    terminateds = given.get(SampleBatch.TERMINATEDS, ended & ~truncateds).astype(bool)
+    dones = terminateds | truncateds
+    zeros = (SampleBatch.VF_PREDS, SampleBatch.NEXT_VF_PREDS, SampleBatch.ADVANTAGES)
+    usual = {
+        SampleBatch.OBS: steps[:, None].astype(np.float32),
+        SampleBatch.NEXT_OBS: steps[:, None].astype(np.float32) + 1,
+        SampleBatch.ACTIONS: np.zeros(rows, np.int64),
+        SampleBatch.REWARDS: np.ones(rows, np.float32),
+        SampleBatch.SEGMENT_END: dones | (steps == rows - 1),
+        SampleBatch.EPS_ID: np.cumsum(dones) - dones,
+        SampleBatch.ACTION_LOGP: np.full(rows, np.log(0.5), np.float32),
+        SampleBatch.ACTION_DIST_INPUTS: np.zeros((rows, 2), np.float32),
+        **{name: np.zeros(rows, np.float32) for name in (*zeros, SampleBatch.VALUE_TARGETS)},
+    }
+    endings = {"terminateds": terminateds, "truncateds": truncateds, "dones": dones}
+    return SampleBatch({**usual, **given, **endings})
+
+
+def make_multi_agent_batch(**by_policy: int | SampleBatch) -> MultiAgentBatch:
+    """Each policy's batch, or its number of rows. The longest gives the environment steps."""
+    batches = {name: make_batch(b) if isinstance(b, int) else b for name, b in by_policy.items()}
+    return MultiAgentBatch(batches, max((batch.count for batch in batches.values()), default=0))
+
+
+class StandInPolicy(Policy):
+    """Always acts 0, and records what it is asked to do.
+
+    Its one weight, `w`, goes up by 1 with each update. Its gradient is a batch's mean reward.
+    `statistics` is what an update reports.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.w = 0.0
+        self.statistics: dict[str, Any] = {"total_loss": 0.0, "kl": 0.0}
+        self.learned: list[SampleBatch] = []
+        self.kls: list[float] = []
+        self.target_updates = 0
+        self.hyper["lr"] = self.config["lr"]
+
+    def compute_actions(
+        self, obs: Any, state: Sequence[Any] | None = None, explore: bool = True
+    ) -> tuple[Any, list[Any], dict[str, Any]]:
+        return np.zeros(len(obs), np.int64), [], {SampleBatch.VF_PREDS: self.compute_values(obs)}
+
+    def compute_values(self, obs: Any) -> np.ndarray:
+        return np.zeros(len(obs), np.float32)
+
+    def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
+        return add_advantages(self, batch)
+
+    def learn_on_batch(self, batch: SampleBatch) -> dict[str, Any]:
+        self.learned.append(batch)
+        self.w += 1
+        return {"learner_stats": dict(self.statistics), "custom_metrics": {}}
+
+    def compute_gradients(self, batch: SampleBatch) -> tuple[Any, dict[str, Any]]:
+        info = {"learner_stats": dict(self.statistics), "custom_metrics": {}}
+        return {"w": np.array(batch[SampleBatch.REWARDS].mean())}, info
+
+    def apply_gradients(self, gradients: Any) -> None:
+        self.w -= float(gradients["w"])
+        self.weights_version += 1
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        return {"w": np.array(self.w)}
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        self.w = float(weights["w"])
+
+    def update_target(self) -> None:
+        self.target_updates += 1
+
+    def update_kl(self, sampled_kl: float) -> None:
+        self.kls.append(sampled_kl)
+
+
+class StandInWorker(RolloutWorker):
+    """Samples copies of `batches` over and over, or else `rows` steps of a `CountingEnv`."""
+
+    def __init__(
+        self,
+        batches: Iterable[Batch] | None = None,
+        rows: int = 6,
+        policy_ids: Sequence[str] = (DEFAULT_POLICY_ID,),
+        worker_index: int = 0,
+    ) -> None:
+        super().__init__(
+            env_creator=CountingEnv,
+            policy_spec=StandInPolicy,
+            rollout_fragment_length=rows,
+            worker_index=worker_index,
+        )
+        first = self.get_policy()
+        spaces = first.observation_space, first.action_space
+        self.policy_map = {name: StandInPolicy(*spaces, self.config) for name in policy_ids}
+        self.policies_to_train = list(policy_ids)
+        self._rows = rows
+        self._batches = None if batches is None else itertools.cycle(batches)
+
+    def sample(self) -> Any:
+        self.become_global_worker()
+        if self._batches is not None:
+            return next(self._batches).copy()
+        if list(self.policy_map) == [DEFAULT_POLICY_ID]:
+            return super().sample()
+        return make_multi_agent_batch(**dict.fromkeys(self.policy_map, self._rows))
+
+
+def stand_in_workers(
+    num_remote: int = 0,
+    batches: Iterable[Batch] | None = None,
+    rows: int = 6,
+    policy_ids: Sequence[str] = (DEFAULT_POLICY_ID,),
+) -> WorkerSet:
+    """A real `WorkerSet` of `StandInWorker`s. Its "remote" ones run in this process."""
+    batches = None if batches is None else list(batches)
+    local, *remote = (StandInWorker(batches, rows, policy_ids, i) for i in range(num_remote + 1))
+    return WorkerSet.from_existing(local, remote)

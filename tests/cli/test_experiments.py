@@ -1,0 +1,98 @@
+import pytest
+
+from rollflow import ConfigError
+from rollflow.cli.documents import parse_document
+from rollflow.cli.experiments import Experiment, read_experiments, trainer_class
+from tests.helpers import ROOT
+
+YAML = """\
+# Café
+mine:
+  run: PPO  # The algorithm.
+  env: CartPole-v1
+  stop: {timesteps_total: 1_000_000}
+  config:
+    lr: 1e-4
+"""
+JSON = """\
+// A comment
+{"mine": {
+\t"run": "PPO", /* another */ "env": "CartPole-v1",
+\t"stop": {"timesteps_total": 1e6},
+\t"config": {"lr":1E-4,},
+}}
+"""
+EXPECTED = Experiment("mine", "PPO", {"env": "CartPole-v1", "lr": 1e-4}, {"timesteps_total": 10**6})
+
+
+def read(tmp_path, content, name="mine.yaml", **flags):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    flags = {"run": None, "env": None, "config": None, "stop": None} | flags
+    return read_experiments(tmp_path / name, **flags)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.yaml", YAML), ("a.JSON", JSON)], ids=["yaml", "json"]
+)
+def test_files_as_people_save_them(tmp_path, name, text, line_end, encoding):
+    assert read(tmp_path, text.replace("\n", line_end).encode(encoding), name) == [EXPECTED]
+
+
+def test_values_mean_what_they_look_like():
+    text = '[010, 1:30, 2020-01-01, "1e3", .5, -2e+3, None, 0x10, 1_0.5, "\\ud83d\\ude00", {<<: {a: 1}}]'
+    expected = [10, "1:30", "2020-01-01", "1e3", 0.5, -2000, None, 16, 10.5, "😀", {"a": 1}]
+    assert parse_document(text, "text", is_json=False) == expected
+    assert parse_document('{"a": "x//y/*z*/"}', "text", is_json=True) == {"a": "x//y/*z*/"}
+
+
+def test_flags_override_a_file_which_needs_no_name(tmp_path):
+    text = "run: A2C\nconfig: {env: Acrobot-v1, lr: 1}\nstop:\n"
+    flags = {"run": "PPO", "env": "CartPole-v1", "config": '{"lr": 1e-4}'}
+    assert read(tmp_path, text, stop='{"timesteps_total": 1_000_000}', **flags) == [EXPECTED]
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25))
+CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (YAML + "    lr: 1\n", "line 8: the key 'lr' is given twice .first on line 7"),
+        (YAML + "#" * 2**20, "over 1 MiB"),
+        (BOMB, "more than 20,000 values"),
+        (CHAIN, "32 levels"),
+        ("[" * 500_000, "32 levels"),
+        ("a: &a [*a]", "contains itself"),
+        ("a: *nowhere", "undefined alias"),
+        ("", "must hold experiments"),
+        ("- 1", "must hold experiments"),
+        ("a:\n\trun: PPO", "line 2.*spaces"),
+        ("a: \0", "cannot be read"),
+        (YAML + "---\n" + YAML, "single document"),
+        (YAML.replace("CartPole", "Café").encode("cp1252"), "line 4.*not UTF-8"),
+        (YAML.replace("stop", "stopp"), "Did you mean 'stop'"),
+        (YAML.replace("run: PPO", "run:"), "No algorithm"),
+        (YAML + "    env: Other-v0\n", "'env' is both"),
+        (YAML.replace("1e-4", "{grid_search: [1, 2]}"), "tune.run"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
+    with pytest.raises(ConfigError, match=message):
+        read(tmp_path, content)
+
+
+def test_parsing_runs_no_code(tmp_path):
+    with pytest.raises(ConfigError, match="only plain data"):
+        read(tmp_path, f"a: !!python/object/apply:os.mkdir ['{tmp_path}/made']")
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "experiments").iterdir()), ids=lambda f: f.stem)
+def test_the_shipped_experiments_are_valid(file):
+    [experiment] = read_experiments(file, None, None, None, None)
+    assert experiment.name == file.stem
+    trainer_class(experiment.run.lower()).check_config(experiment.config)

@@ -1,0 +1,19 @@
+import pytest
+from hypothesis import settings
+
+from rollflow.core import notices, start_ray, stop_ray
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    start_ray(num_cpus=2)
+    yield
+    stop_ray()
+
+
+@pytest.fixture(autouse=True)
+def _forget_notices():
+    notices._said.clear()

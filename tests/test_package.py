@@ -1,0 +1,60 @@
+import importlib
+import pkgutil
+import re
+import runpy
+
+import pytest
+
+import rollflow
+from tests.helpers import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.S | re.M)
+
+
+def public_names():
+    found = pkgutil.walk_packages(rollflow.__path__, "rollflow.")
+    names = ["rollflow", *(module.name for module in found if "__main__" not in module.name)]
+    for module in map(importlib.import_module, names):
+        for name in getattr(module, "__all__", ()):
+            getattr(module, name)
+            yield f"{module.__name__}.{name}"
+
+
+def test_the_public_names_are_those_on_record():
+    assert sorted(public_names()) == (ROOT / "tests/public_api.txt").read_text().split()
+
+
+def test_the_light_packages_import_no_framework():
+    loaded = run_python("""
+        import sys
+        import rollflow, rollflow.batches, rollflow.dataflow, rollflow.execution, rollflow.cli
+        print(*{"ray", "torch", "tensorflow"} & sys.modules.keys())
+    """)
+    assert loaded.split() == []
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if PYTHON_BLOCK.search(p.read_text())], ids=lambda page: page.name
+)
+def test_the_manuals_python_runs(page, tmp_path):
+    script = tmp_path / "page.py"
+    script.write_text("\n".join([*PYTHON_BLOCK.findall(page.read_text()), "print('reached')"]))
+    run = "import runpy; runpy.run_path('page.py', run_name='__main__')"
+    assert run_python(run, cwd=tmp_path).endswith("reached\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_links_lead_somewhere(page):
+    prose = PYTHON_BLOCK.sub("", page.read_text())
+    for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", prose):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_config_page_is_current():
+    generator = runpy.run_path(str(ROOT / "docs/generate_config.py"))
+    assert generator["PAGE"].read_text() == generator["page"](), "Run `make docs`."
