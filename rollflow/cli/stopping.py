@@ -44,7 +44,9 @@ class StopCriteria:
         for key in self.goals:
             known = key in _STANDARD_KEYS or key.startswith(_OPEN_GROUPS + _LATE_GROUPS)
             if not known and not has_own_keys:
-                raise ConfigError(f"Unknown stop key {key!r}. {suggest(key, _STANDARD_KEYS)}")
+                # Today's RLlib says "return", and nests the key.
+                meant = key.removeprefix("env_runners/").replace("return", "reward")
+                raise ConfigError(f"Unknown stop key {key!r}. {suggest(meant, _STANDARD_KEYS)}")
 
     def met_by(self, result: Mapping[str, Any]) -> str | None:
         """Why to stop, if there is a reason."""

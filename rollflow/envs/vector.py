@@ -38,6 +38,7 @@ class Envs(Protocol):
     observations: SpaceLayout
     actions: SpaceLayout
     members: list[Any]
+    spends_rows_on_resets: bool
 
     def reset(self, seed: int | None) -> Leaves: ...
 
@@ -59,6 +60,8 @@ def open_envs(creator: EnvCreator, context: EnvContext, *, only_first: bool = Fa
 
 class SerialEnvs:
     """Steps single environments one after another, and resets them in the step that ends them."""
+
+    spends_rows_on_resets = False
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self.members = list(envs)
@@ -135,6 +138,7 @@ class NativeEnvs:
         self.observations = SpaceLayout(env.single_observation_space, "obs")
         self.actions = SpaceLayout(env.single_action_space, "actions")
         self._mode = _autoreset_mode(env)
+        self.spends_rows_on_resets = self._mode is AutoresetMode.NEXT_STEP
         self._ended = np.zeros(self.num_envs, bool)
 
     def reset(self, seed: int | None) -> Leaves:
@@ -149,7 +153,7 @@ class NativeEnvs:
         )
         obs, resets = self._leaves(value), None
         ended = np.logical_or(terminateds, truncateds)
-        if self._mode is AutoresetMode.NEXT_STEP:
+        if self.spends_rows_on_resets:
             resets, self._ended = self._ended, ended
         last_obs = {i: self._last_obs(obs, infos, i) for i in np.flatnonzero(ended).tolist()}
         if last_obs and self._mode is AutoresetMode.DISABLED:

@@ -70,7 +70,9 @@ def _automatic_num_envs(config: dict[str, Any]) -> int:
 def _settle_sizes(config: dict[str, Any], envs: Envs) -> None:
     all_envs = config["num_envs_per_worker"] * max(config["num_workers"], 1)
     if config["rollout_fragment_length"] == "auto":
-        config["rollout_fragment_length"] = math.ceil(config["train_batch_size"] / all_envs)
+        # A round that fell just short would be joined to a second, and double the batch.
+        steps = config["train_batch_size"] * (1.25 if envs.spends_rows_on_resets else 1)
+        config["rollout_fragment_length"] = math.ceil(steps / all_envs)
     a_round = all_envs * config["rollout_fragment_length"]
     rows = a_round * math.ceil(config["train_batch_size"] / a_round)
     row_bytes = envs.observations.bytes_per_row() + 3 * envs.actions.bytes_per_row()

@@ -41,9 +41,10 @@ def test_files_as_people_save_them(tmp_path, name, text, line_end, encoding):
 
 
 def test_values_mean_what_they_look_like():
-    text = '[010, 1:30, 2020-01-01, "1e3", .5, -2e+3, None, 0x10, 1_0.5, "\\ud83d\\ude00", {<<: {a: 1}}]'
-    expected = [10, "1:30", "2020-01-01", "1e3", 0.5, -2000, None, 16, 10.5, "😀", {"a": 1}]
+    text = '[010, 1:30, 2020-01-01, "1e3", .5, -2e+3, None, 0x10, 1_0.5, "\\ud83d\\ude00"]'
+    expected = [10, "1:30", "2020-01-01", "1e3", 0.5, -2000, None, 16, 10.5, "😀"]
     assert parse_document(text, "text", is_json=False) == expected
+    assert parse_document("{<<: {a: 1, b: 1}, b: 2}", "text", is_json=False) == {"a": 1, "b": 2}
     assert parse_document('{"a": "x//y/*z*/"}', "text", is_json=True) == {"a": "x//y/*z*/"}
 
 

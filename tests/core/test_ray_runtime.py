@@ -75,7 +75,8 @@ def test_without_workers_nothing_starts(tmp_path):
         with PPOTrainer({"env": "CartPole-v1"}) as trainer:
             trainer.train()
             me = psutil.Process()
-            print(ray.is_initialized(), me.children(), me.net_connections(), threading.active_count())
+            print(ray.is_initialized(), me.children(), me.net_connections())
+            print(threading.active_count())
         """,
         cwd=tmp_path,
         HOME=str(tmp_path),

@@ -17,6 +17,7 @@ def eager_and_compiled(**arguments):
     """Both have moved on from the weights that sampled the batch, so that every term is at work."""
     eager, compiled = (make_worker(compile=c, **SETTINGS, **arguments) for c in (False, True))
     batch = eager.sample()
+    batch["vf_preds"][::2] = batch["value_targets"][::2]  # Or the value clip would stop every row.
     for _ in range(20):
         eager.learn_on_batch(batch)
     compiled.get_policy().set_state(eager.get_policy().get_state())
@@ -186,7 +187,7 @@ def test_what_cannot_be_traced_runs_eagerly_and_says_so_once(policy, reason, cap
         eager.learn_on_batch(batch)
         fallen_back.learn_on_batch(batch)
     assert_same(fallen_back.get_weights(), eager.get_weights())
-    [notice] = caplog.messages
+    [notice] = [record.message for record in caplog.records if record.name == "rollflow"]
     assert "eagerly" in notice and reason in notice
 
 

@@ -20,7 +20,7 @@ def test_merging_any_parts_gives_the_moments_of_the_whole(parts):
     merged = Moments.none(())
     for part in parts:
         merged = merged.merged(Moments.of(np.array(part)))
-    assert merged == pytest.approx(Moments.of(np.concatenate(parts)), abs=1e-6)
+    np.testing.assert_allclose(merged, Moments.of(np.concatenate(parts)), atol=1e-6)
 
 
 def test_every_workers_observations_are_merged_once_and_sent_back():
