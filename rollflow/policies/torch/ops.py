@@ -11,7 +11,6 @@ abs = torch.abs
 exp = torch.exp
 log = torch.log
 sqrt = torch.sqrt
-tanh = torch.tanh
 relu = torch.relu
 elu = functional.elu
 silu = functional.silu
@@ -22,6 +21,11 @@ mean = torch.mean
 reshape = torch.reshape
 transpose = torch.permute
 linear = functional.linear
+
+
+def tanh(x: Tensor) -> Tensor:
+    # The same function. PyTorch's CPU sigmoid is several times faster than its tanh.
+    return (2 * x).sigmoid_().mul(2).sub_(1) if x.is_cpu else x.tanh()
 
 
 def minimum(x: Tensor, y: Any) -> Tensor:

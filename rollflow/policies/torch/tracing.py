@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from rollflow.core.seeding import global_generators_kept
+from rollflow.policies.torch import ops
 
 _OPTIONS = {
     "cpp_wrapper": True,  # Calls the kernels from C++. In Python, that costs more than they do.
     "compile_threads": 1,  # No pool of compiler processes to outlive the run.
 }
-# The same function, and about a sixth off a small network's whole step.
-_DECOMPOSITIONS: dict[Any, Any] = {torch.ops.aten.tanh.default: lambda x: 2 * (2 * x).sigmoid() - 1}
+# So that users' models get the faster tanh too.
+_DECOMPOSITIONS: dict[Any, Any] = {torch.ops.aten.tanh.default: ops.tanh}
 
 
 def has_cpp_compiler() -> bool:
