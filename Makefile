@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-TEST_EXTRAS := dev,atari,envpool,gym
+TEST_EXTRAS := dev,atari,envpool,gym,mujoco
 
 .PHONY: demo test learning lint format bench docs
 
@@ -28,9 +28,10 @@ format: $(VENV)/.dev
 docs: $(VENV)/.core  ## Write docs/config.md from the code.
 	$(BIN)/python docs/generate_config.py
 
-bench: $(VENV)/.core .peers/sb3/.ready  ## Speed beside the peers, then memory. Run nothing else.
+bench: $(VENV)/.core .peers/sb3/.ready  ## Speed beside the peers, memory, plan overhead. Run nothing else.
 	$(BIN)/python benchmarks/speed.py --sb3-python .peers/sb3/bin/python
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/plan_overhead.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Rollflow needs Python 3.11 or later. Try: make PYTHON=python3.11")'

@@ -8,6 +8,7 @@ from rollflow.execution.metric_ops import ReportingConfig
 from rollflow.policies.actor_critic import ActorCriticConfig, PPOPolicyConfig
 from rollflow.policies.config import ModelConfig, PolicyConfig
 from rollflow.training.config import INERT_KEYS, RunConfig
+from rollflow.training.evaluation import EvaluationConfig
 from rollflow.workers.config import SamplingConfig
 
 PAGE = Path(__file__).with_name("config.md")
@@ -17,6 +18,7 @@ SECTIONS = {
     "Policy": PolicyConfig,
     "Model": ModelConfig,
     "Reporting": ReportingConfig,
+    "Evaluation": EvaluationConfig,
     "A2C and PPO": ActorCriticConfig,
     "PPO": PPOPolicyConfig,
 }

@@ -6,20 +6,24 @@ from rollflow.core.imports import lazy_exports
 
 if TYPE_CHECKING:
     from rollflow.batches import DEFAULT_POLICY_ID, MultiAgentBatch, SampleBatch
-    from rollflow.core import ConfigError, NonFiniteError, start_ray
+    from rollflow.core import CheckpointError, ConfigError, NonFiniteError, start_ray
     from rollflow.envs import register_env
-    from rollflow.training import Trainer, build_trainer, with_common_config
+    from rollflow.training import Trainer, build_trainer, load_policy, with_common_config
+    from rollflow.workers import Callbacks
 
 __version__ = "0.1.0"
 
 __all__ = [
     "DEFAULT_POLICY_ID",
+    "Callbacks",
+    "CheckpointError",
     "ConfigError",
     "MultiAgentBatch",
     "NonFiniteError",
     "SampleBatch",
     "Trainer",
     "build_trainer",
+    "load_policy",
     "register_env",
     "start_ray",
     "with_common_config",
@@ -29,8 +33,9 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "batches": ["DEFAULT_POLICY_ID", "MultiAgentBatch", "SampleBatch"],
-        "core": ["ConfigError", "NonFiniteError", "start_ray"],
+        "core": ["CheckpointError", "ConfigError", "NonFiniteError", "start_ray"],
         "envs": ["register_env"],
-        "training": ["Trainer", "build_trainer", "with_common_config"],
+        "training": ["Trainer", "build_trainer", "load_policy", "with_common_config"],
+        "workers": ["Callbacks"],
     },
 )

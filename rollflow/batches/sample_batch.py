@@ -49,14 +49,17 @@ class SampleBatch(dict[str, Any]):
     PREV_REWARDS = "prev_rewards"
 
     def __init__(self, mapping: Any = (), /, *, final_obs: Nest = None, **more: Any) -> None:
-        given = dict(mapping, **more)
+        is_batch = isinstance(mapping, SampleBatch)
+        given = dict(mapping) if is_batch else dict(mapping, **more)
         super().__init__({name: columns.as_column(name, value) for name, value in given.items()})
-        inherited = mapping._final_obs if isinstance(mapping, SampleBatch) and not more else None
+        inherited = mapping._final_obs if is_batch else None
         self._final_obs: Nest = inherited if final_obs is None else final_obs
         counts = {n: columns.row_counts(c) for n, c in self.items() if n != self.SEQ_LENS}
         if len(set().union(*counts.values())) > 1:
             listed = ", ".join(f"{n} has {'/'.join(map(str, c))}" for n, c in counts.items())
             raise ValueError(f"A batch's columns must have the same number of rows: {listed}.")
+        if is_batch:
+            self.update(more)
 
     @property
     def count(self) -> int:
@@ -120,6 +123,11 @@ class SampleBatch(dict[str, Any]):
         if name in (self.OBS, self.NEXT_OBS, self.SEGMENT_END):
             self._store_next_obs()
         super().__setitem__(name, column)
+        if (
+            name in (self.TERMINATEDS, self.TRUNCATEDS)
+            and {self.TERMINATEDS, self.DONES} <= self.keys()
+        ):
+            super().__setitem__(self.DONES, self.__missing__(self.DONES))
 
     def update(self, *mapping: Any, **more: Any) -> None:
         for name, value in dict(*mapping, **more).items():

@@ -9,7 +9,8 @@ from typing import Annotated
 
 import typer
 
-from rollflow.core.errors import ConfigError, NonFiniteError
+from rollflow.core.errors import ConfigError, NonFiniteError, check_choice
+from rollflow.core.notices import printable
 
 BAD_INPUT = 2
 
@@ -44,13 +45,59 @@ def train(
     out: Annotated[
         Path | None, typer.Option(help="The output folder. By default, a new one in runs/.")
     ] = None,
+    checkpoint_freq: Annotated[
+        int | None, typer.Option(help="Save every this many iterations, not every five minutes.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
+    plain: Annotated[bool, typer.Option("--plain", help="Print lines, not a live panel.")] = False,
 ) -> None:
     """Train from flags, or from a file whose values the flags override."""
     with _clean_exit():
         from rollflow.cli.experiments import read_experiments
+        from rollflow.cli.run_folder import saved_experiment
         from rollflow.cli.train import train_all
 
-        train_all(read_experiments(file, run, env, config, stop), out)
+        if resume:
+            if out is None:
+                raise ConfigError("--resume needs --out, the folder of the run to go on with.")
+            file = file or saved_experiment(out)
+        train_all(
+            read_experiments(file, run, env, config, stop, checkpoint_freq), out, resume, plain
+        )
+
+
+@app.command()
+def evaluate(
+    folder: Annotated[Path, typer.Argument(help="A checkpoint, or a run that holds one.")],
+    episodes: Annotated[int | None, typer.Option(help="By default, evaluation_duration.")] = None,
+    env: Env = None,
+    explore: Annotated[bool, typer.Option("--explore", help="Draw actions at random.")] = False,
+    seed: Annotated[int | None, typer.Option(help="Makes the episodes repeatable.")] = None,
+) -> None:
+    """Play episodes with a saved policy, and print their statistics as JSON."""
+    with _clean_exit():
+        from rollflow.cli.evaluate import evaluate_checkpoint
+
+        evaluate_checkpoint(folder, episodes, env, explore, seed)
+
+
+@app.command()
+def explain(
+    file: File = None,
+    run: Run = None,
+    env: Env = None,
+    config: Settings = None,
+    format: Annotated[str, typer.Option(help="text, mermaid or dot.")] = "text",
+) -> None:
+    """Print the stages of a trainer's plan."""
+    with _clean_exit():
+        from rollflow.cli.experiments import read_experiments, trainer_class
+        from rollflow.dataflow.explaining import FORMATS
+
+        check_choice("--format", format, FORMATS)
+        for experiment in read_experiments(file, run, env, config, None):
+            with trainer_class(experiment.run)(experiment.config) as trainer:
+                trainer.plan.explain(format)
 
 
 @contextlib.contextmanager
@@ -58,8 +105,6 @@ def _clean_exit() -> Iterator[None]:
     try:
         yield
     except (ConfigError, NonFiniteError) as error:
-        from rollflow.cli.progress import printable
-
         # From a worker, Ray wraps the error in one whose text is a whole traceback.
         cause = getattr(error, "cause", error)
         print(f"Error: {printable(str(cause))}", file=sys.stderr)

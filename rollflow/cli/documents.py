@@ -46,6 +46,11 @@ def read_document(path: Path) -> Any:
     return parse_document(text, str(path), is_json=path.suffix.lower() in (".json", ".jsonc"))
 
 
+def format_document(data: Any) -> str:
+    """YAML that `parse_document` reads back as the same data."""
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
 def parse_document(text: str, origin: str, is_json: bool) -> Any:
     """JSON is read as the YAML that it nearly is, once its comments and tabs are blanked."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
@@ -101,7 +106,7 @@ def _check_size(text: str) -> None:
             raise _refusal(problem, event.start_mark)
 
 
-class _Loader(yaml.SafeLoader):
+class _Scalars(yaml.resolver.Resolver):
     """Numbers as people mean them: `1e-4` is a float, `010` is ten, and `1:30` is text."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
@@ -115,6 +120,14 @@ class _Loader(yaml.SafeLoader):
         if value == "None":
             return f"{_TAG}null"
         return tag if tag.removeprefix(_TAG) in ("bool", "null", "merge") else f"{_TAG}str"
+
+
+class _Dumper(_Scalars, yaml.SafeDumper):
+    __init__ = yaml.SafeDumper.__init__
+
+
+class _Loader(_Scalars, yaml.SafeLoader):
+    __init__ = yaml.SafeLoader.__init__
 
     def construct_integer(self, node: yaml.ScalarNode) -> int:
         return int(node.value.replace("_", ""), 16 if "0x" in node.value else 10)

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rollflow.cli.documents import parse_document, read_document
 from rollflow.cli.results import flattened
-from rollflow.core.errors import ConfigError, describe, suggest
+from rollflow.core.errors import ConfigError, check_count, describe, suggest
 from rollflow.core.imports import import_object
 from rollflow.core.settings import merged
 
 if TYPE_CHECKING:
     from rollflow.training import Trainer
 
-_KEYS = ("run", "env", "stop", "config")
+_KEYS = ("run", "env", "stop", "config", "checkpoint_freq", "checkpoint_at_end")
 
 
 class Experiment(NamedTuple):
@@ -20,13 +20,22 @@ class Experiment(NamedTuple):
     run: str
     config: dict[str, Any]
     stop: dict[str, Any]
+    checkpoint_freq: int = 0
+
+    def as_document(self) -> dict[str, Any]:
+        return {self.name: {key: value for key, value in self._asdict().items() if key != "name"}}
 
 
 def read_experiments(
-    file: Path | None, run: str | None, env: str | None, config: str | None, stop: str | None
+    file: Path | None,
+    run: str | None,
+    env: str | None,
+    config: str | None,
+    stop: str | None,
+    checkpoint_freq: int | None = None,
 ) -> list[Experiment]:
     """The experiments of a file with the flags laid over each, or the one that the flags give."""
-    flags: dict[str, Any] = {"run": run, "env": env}
+    flags: dict[str, Any] = {"run": run, "env": env, "checkpoint_freq": checkpoint_freq}
     for key, text in (("config", config), ("stop", stop)):
         if text is not None:
             flags[key] = parse_document(text, f"--{key}", is_json=True)
@@ -50,7 +59,9 @@ def _entries(file: Path) -> dict[Any, dict[str, Any]]:
 def _checked(entry: Any, where: str) -> dict[str, Any]:
     """The entry, with its `env` moved into its `config`."""
     if not isinstance(entry, dict):
-        raise ConfigError(f"{where} must have the keys {', '.join(_KEYS)}, not {describe(entry)}.")
+        raise ConfigError(
+            f"{where} must be a dictionary with 'run' and 'env', not {describe(entry)}."
+        )
     for key, value in entry.items():
         if key not in _KEYS:
             raise ConfigError(f"Unknown key {key!r} in {where}. {suggest(key, _KEYS)}")
@@ -72,7 +83,11 @@ def _experiment(name: str | None, entry: dict[str, Any]) -> Experiment:
     if not isinstance(run := entry.get("run"), str):
         raise ConfigError("No algorithm is given. Set 'run', for example with --run PPO.")
     config = entry["config"]
-    return Experiment(name or f"{run}-{config.get('env')}", run, config, entry.get("stop", {}))
+    if entry.get("checkpoint_at_end", True) is not True:
+        raise ConfigError("'checkpoint_at_end' can only be true: a run is always saved at its end.")
+    every = check_count("'checkpoint_freq'", entry.get("checkpoint_freq", 0), least=0)
+    name = name or f"{run}-{config.get('env')}"
+    return Experiment(name, run, config, entry.get("stop", {}), every)
 
 
 def trainer_class(run: str) -> "type[Trainer]":

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import pdb
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,16 +18,11 @@ from rich.table import Table
 from rich.text import Text
 
 from rollflow.cli.results import numbers
-from rollflow.core.notices import logger
+from rollflow.core.notices import logger, printable
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 50
 _REWARD = "episode_reward_mean"
-
-
-def printable(text: str) -> str:
-    """Users' text must not be able to move the cursor or fake a line."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def say(text: str) -> None:
@@ -56,16 +52,29 @@ def notices_shown() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress_display(title: str, goals: Mapping[str, float]) -> Iterator[Callable[[Any], None]]:
+def progress_display(
+    title: str, goals: Mapping[str, float], plain: bool
+) -> Iterator[Callable[[Any], None]]:
     """Gives a function to call with each result."""
-    if not sys.stdout.isatty() or (console := Console()).is_dumb_terminal:
+    if plain or not sys.stdout.isatty() or (console := Console()).is_dumb_terminal:
         yield lambda result: say(
             "  ".join(f"{k} {v}" for k, v in _headline(numbers(result)).items())
         )
         return
     panel = _LivePanel(printable(title), goals)
     with Live(panel.render({}), console=console, refresh_per_second=4) as live:
-        yield lambda result: live.update(panel.render(numbers(result)))
+        enter_debugger = sys.breakpointhook
+
+        def stop_drawing_first(*args: Any, **kwargs: Any) -> None:
+            live.stop()
+            pdb.Pdb().set_trace(sys._getframe(1))
+
+        if enter_debugger is sys.__breakpointhook__ and "PYTHONBREAKPOINT" not in os.environ:
+            sys.breakpointhook = stop_drawing_first
+        try:
+            yield lambda result: live.update(panel.render(numbers(result)))
+        finally:
+            sys.breakpointhook = enter_debugger
 
 
 def _headline(values: Mapping[str, float]) -> dict[str, str]:

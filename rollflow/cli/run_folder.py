@@ -1,5 +1,7 @@
-"""A run's output folder: `params.json`, `result.json` and TensorBoard's events."""
+"""A run's output folder: its settings, `result.json`, TensorBoard's events and checkpoint."""
 
+import contextlib
+import fcntl
 import itertools
 import json
 import math
@@ -10,11 +12,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rollflow.cli.documents import format_document
+from rollflow.cli.experiments import Experiment
 from rollflow.cli.results import as_json_data, numbers
 from rollflow.core.errors import ConfigError
+from rollflow.training.checkpoints.files import FOLDER_IN_A_RUN, MANIFEST, write_atomically
 
 RESULTS = "result.json"
+SUPERSEDED = "result.superseded.json"
 PARAMS = "params.json"
+EXPERIMENT = "run.yaml"
 
 
 def folder_name(experiment_name: str) -> str:
@@ -30,7 +37,12 @@ def new_default_folder(experiment_name: str) -> Path:
 
 def check_is_free(path: Path) -> None:
     try:
-        if any(os.path.lexists(path / name) for name in (RESULTS, PARAMS)):
+        # A run that failed before its first result leaves nothing worth keeping.
+        never_began = (path / RESULTS).is_file() and not holds_run(path)
+        if not never_began and any(
+            os.path.lexists(path / name)
+            for name in (RESULTS, PARAMS, EXPERIMENT, FOLDER_IN_A_RUN, MANIFEST)
+        ):
             raise ConfigError(_taken(path))
         existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
     except OSError as error:
@@ -42,25 +54,84 @@ def check_is_free(path: Path) -> None:
 
 
 def _taken(path: Path) -> str:
-    return f"{path} already holds a run, and is never overwritten. Choose another --out."
+    return (
+        f"{path} already holds a run, and is never overwritten. "
+        "Choose another --out, or add --resume to go on with it."
+    )
+
+
+def holds_run(path: Path) -> bool:
+    return (path / RESULTS).is_file() and (path / RESULTS).stat().st_size > 0
+
+
+def saved_experiment(path: Path) -> Path:
+    if not (path / EXPERIMENT).is_file():
+        raise ConfigError(f"{path} holds no run to resume: it has no {EXPERIMENT}.")
+    return path / EXPERIMENT
 
 
 class RunFolder:
-    def __init__(self, path: Path, params: Mapping[str, Any]) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
+    """Opens a new run, or with `resume` one that is there. Only one process can have it open."""
 
+    def __init__(self, path: Path, resume: bool) -> None:
         self.path = path
+        self.checkpoint = path / FOLDER_IN_A_RUN
+        self._events: Any = None
         try:
             path.mkdir(parents=True, exist_ok=True)
-            # Exclusive, in case another run has claimed the folder since it was checked.
-            self._results = (path / RESULTS).open("xb", buffering=0)
-            (path / PARAMS).write_text(json.dumps(as_json_data(params), indent=2) + "\n")
-        except FileExistsError:
-            raise ConfigError(_taken(path)) from None
+            (path / RESULTS).touch()
+            self._results = (path / RESULTS).open("r+b", buffering=0)
         except OSError as error:
             raise ConfigError(f"Cannot write to {path}: {error.strerror}.") from None
+        try:
+            fcntl.flock(self._results, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._results.close()
+            raise ConfigError(f"The run in {path} is still going, in another process.") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        if holds_run(path) and not resume:  # Another run has come and gone since it was checked.
+            self._results.close()
+            raise ConfigError(_taken(path))
+
+    def begin(self, experiment: Experiment, config: Mapping[str, Any], iteration: int) -> Any:
+        """Readies the files for the results after `iteration`, and returns that one's, if any."""
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        params = {"run": experiment.run, "stop": experiment.stop, "config": config}
+        write_atomically(self.path / EXPERIMENT, format_document(experiment.as_document()).encode())
+        write_atomically(self.path / PARAMS, json.dumps(as_json_data(params), indent=2).encode())
+        last = self._rewind(iteration)
         # An absolute path, or tensorboardX would take a name like `s3:...` for a bucket.
-        self._events = EventsWriter(str(path.absolute() / "events"))
+        self._events = EventsWriter(
+            str(self.path.absolute() / "events"), f".{os.getpid()}.{iteration}"
+        )
+        if last is not None:
+            # Tells TensorBoard to forget what was logged after the checkpoint.
+            restart = SessionLog(status=SessionLog.START)
+            self._events.write_event(
+                Event(wall_time=time.time(), step=_step(last) + 1, session_log=restart)
+            )
+        return last
+
+    def _rewind(self, iteration: int) -> Any:
+        """Results from after the checkpoint are about to be had again, so they are set aside."""
+        lines, kept, last = self._results.readall().splitlines(keepends=True), 0, None
+        for line in lines:
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                if (
+                    line.endswith(b"\n")
+                    and (result := json.loads(line))["training_iteration"] <= iteration
+                ):
+                    kept, last = kept + 1, result
+                    continue
+            break
+        if lines[kept:]:
+            with (self.path / SUPERSEDED).open("ab") as file:
+                file.write(b"".join(lines[kept:]).rstrip(b"\n") + b"\n")
+            self._results.seek(self._results.truncate(sum(map(len, lines[:kept]))))
+        return last
 
     def write(self, result: Mapping[str, Any]) -> None:
         line = memoryview((json.dumps(as_json_data(result)) + "\n").encode())
@@ -76,8 +147,7 @@ class RunFolder:
     def _write_events(self, result: Mapping[str, Any]) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
-        step = result.get("timesteps_total", result["training_iteration"])
-        event = Event(wall_time=time.time(), step=int(step))
+        event = Event(wall_time=time.time(), step=_step(result))
         for tag, value in numbers(result).items():
             if math.isfinite(value):
                 event.summary.value.add(tag=tag, simple_value=float(value))
@@ -86,4 +156,9 @@ class RunFolder:
 
     def close(self) -> None:
         self._results.close()
-        self._events.close()
+        if self._events is not None:
+            self._events.close()
+
+
+def _step(result: Mapping[str, Any]) -> int:
+    return int(result.get("timesteps_total", result["training_iteration"]))

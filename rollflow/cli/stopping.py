@@ -30,9 +30,9 @@ _STANDARD_KEYS = (
     "info/num_agent_steps_trained",
 )
 # Which keys lie under these depends on the plan and the loss, so the first result decides.
-_OPEN_GROUPS = ("info/learner/", "timers/")
+_OPEN_GROUPS = ("info/learner/", "timers/", "evaluation/")
 # These may first turn up at any time.
-_LATE_GROUPS = ("custom_metrics/",)
+_LATE_GROUPS = ("custom_metrics/", "evaluation/custom_metrics/")
 
 
 class StopCriteria:
@@ -48,13 +48,17 @@ class StopCriteria:
                 meant = key.removeprefix("env_runners/").replace("return", "reward")
                 raise ConfigError(f"Unknown stop key {key!r}. {suggest(meant, _STANDARD_KEYS)}")
 
+    def reached_by(self, result: Mapping[str, Any]) -> str | None:
+        values = numbers(result)
+        reached = (key for key, goal in self.goals.items() if values.get(key, math.nan) >= goal)
+        return next((f"{key} reached {self.goals[key]:,.10g}" for key in reached), None)
+
     def met_by(self, result: Mapping[str, Any]) -> str | None:
         """Why to stop, if there is a reason."""
+        if reason := self.reached_by(result):
+            return reason
         values = numbers(result)
         self._seen |= values.keys()
-        for key, goal in self.goals.items():
-            if key in values and values[key] >= goal:
-                return f"{key} reached {goal:,.10g}"
         for key in self.goals.keys() - self._seen:
             if not key.startswith(_LATE_GROUPS):
                 raise ConfigError(f"No result has the stop key {key!r}. {suggest(key, values)}")

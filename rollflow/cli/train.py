@@ -2,30 +2,39 @@
 
 import contextlib
 import signal
+import time
 from pathlib import Path
+from typing import Any
 
 from rollflow.cli import run_folder
 from rollflow.cli.experiments import Experiment, trainer_class
 from rollflow.cli.interrupts import Interrupts
 from rollflow.cli.progress import notices_shown, progress_display, say
+from rollflow.cli.run_folder import RunFolder
 from rollflow.cli.stopping import StopCriteria
 from rollflow.core.errors import ConfigError
+from rollflow.core.notices import logger
 from rollflow.core.ray_runtime import stop_ray
+from rollflow.training.checkpoints.files import FOLDER_IN_A_RUN, MANIFEST
+
+SECONDS_BETWEEN_CHECKPOINTS = 300
 
 
-def train_all(experiments: list[Experiment], out: Path | None) -> None:
+def train_all(experiments: list[Experiment], out: Path | None, resume: bool, plain: bool) -> None:
     """Checks every experiment, then runs one after another."""
     with Interrupts() as interrupts, notices_shown():
         try:
             runs = [
-                _Run(e, path)
+                _Run(e, path, resume)
                 for e, path in zip(experiments, _folders(experiments, out), strict=True)
             ]
+            if resume and not any(run.resume for run in runs):
+                raise ConfigError(f"{out} holds no checkpoint to resume from.")
             for run in runs[1:]:
                 run.trainer_class.check_config(run.experiment.config)
             for run in runs:
                 if interrupts.received is None:
-                    run.train(interrupts)
+                    run.train(interrupts, plain)
         except KeyboardInterrupt:
             interrupts.received = interrupts.received or signal.SIGINT
         finally:
@@ -44,28 +53,75 @@ def _folders(experiments: list[Experiment], out: Path | None) -> list[Path]:
 
 
 class _Run:
-    def __init__(self, experiment: Experiment, path: Path) -> None:
+    def __init__(self, experiment: Experiment, path: Path, resume: bool) -> None:
         self.experiment = experiment
         self.path = path
-        self.stop = StopCriteria(experiment.stop, has_own_keys=":" in experiment.run)
-        run_folder.check_is_free(path)
+        self.resume = resume and (path / FOLDER_IN_A_RUN / MANIFEST).exists()
+        has_own_keys = ":" in experiment.run or bool(experiment.config.get("callbacks"))
+        self.stop = StopCriteria(experiment.stop, has_own_keys)
+        if any(key.startswith("evaluation/") for key in self.stop.goals) and not (
+            has_own_keys or experiment.config.get("evaluation_interval")
+        ):
+            raise ConfigError(
+                "A stop key under 'evaluation' needs 'evaluation_interval' to be set."
+            )
+        if not self.resume:
+            run_folder.check_is_free(path)
         self.trainer_class = trainer_class(experiment.run)
 
-    def train(self, interrupts: Interrupts) -> None:
-        experiment, reason = self.experiment, None
+    def train(self, interrupts: Interrupts, plain: bool) -> None:
+        experiment = self.experiment
         with contextlib.ExitStack() as stack:
+
+            def open_folder() -> RunFolder:
+                return stack.enter_context(contextlib.closing(RunFolder(self.path, self.resume)))
+
+            # A new folder is made last, so that a refused config leaves none behind.
+            resumed = open_folder() if self.resume else None
             trainer = stack.enter_context(self.trainer_class(experiment.config))
-            params = {"run": experiment.run, "stop": experiment.stop, "config": trainer.config}
-            folder = stack.enter_context(
-                contextlib.closing(run_folder.RunFolder(self.path, params))
-            )
-            say(f"Training {experiment.name} into {self.path}")
-            show = stack.enter_context(progress_display(experiment.name, self.stop.goals))
             interrupts.deferring = True
-            while reason is None and interrupts.received is None:
-                result = trainer.train()
-                folder.write(result)
-                show(result)
-                reason = self.stop.met_by(result)
+            folder = resumed or open_folder()
+            if resumed:
+                trainer.restore(folder.checkpoint)
+            last = folder.begin(experiment, trainer.config, trainer.iteration)
+            saver = _Saver(trainer, folder.checkpoint, experiment.checkpoint_freq)
+            if resumed:
+                say(
+                    f"Resuming {experiment.name} in {self.path} after iteration {trainer.iteration}"
+                )
+            else:
+                saver.save()
+                say(f"Training {experiment.name} into {self.path}")
+            reason = last and self.stop.reached_by(last)
+            with progress_display(experiment.name, self.stop.goals, plain) as show:
+                while reason is None and interrupts.received is None:
+                    result = trainer.train()
+                    folder.write(result)
+                    show(result)
+                    saver.save_if_due()
+                    reason = self.stop.met_by(result)
+            saver.save()
         interrupts.deferring = False
-        say(f"Stopped: {reason or 'interrupted'}. Results are in {self.path / run_folder.RESULTS}")
+        say(f"Stopped: {reason or 'interrupted'}. The results and checkpoint are in {self.path}")
+
+
+class _Saver:
+    def __init__(self, trainer: Any, folder: Path, every: int) -> None:
+        self._trainer = trainer
+        self._folder = folder
+        self._every = every
+        self._saved_at = time.monotonic()
+
+    def save(self) -> None:
+        self._trainer.save(self._folder)
+        self._saved_at = time.monotonic()
+
+    def save_if_due(self) -> None:
+        """A periodic save that fails does not end the run. The last one may yet succeed."""
+        waited = time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS
+        if self._trainer.iteration % self._every == 0 if self._every else waited:
+            try:
+                self.save()
+            except OSError as error:
+                self._saved_at = time.monotonic()
+                logger.warning("Cannot save a checkpoint, so the one before stands: %s", error)

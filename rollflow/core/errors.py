@@ -12,6 +12,10 @@ class ConfigError(ValueError):
     """A setting, environment or file cannot be used. The message says what to change."""
 
 
+class CheckpointError(ConfigError):
+    """A checkpoint cannot be used. The message says why, and nothing has been changed."""
+
+
 class NonFiniteError(FloatingPointError):
     """A NaN or an infinity turned up. The message names where it came from."""
 

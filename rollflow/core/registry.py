@@ -1,16 +1,27 @@
 """Names that users give to their environments, models and distributions."""
 
+import contextlib
+import pickle
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from rollflow.core.errors import ConfigError, describe, suggest
 from rollflow.core.imports import import_object
 
+_TUNES_REGISTRY = "ray.tune.registry"
+
 
 class Registry:
-    def __init__(self, kind: str) -> None:
+    """Entries also go into Tune's registry, if Tune is in use, since that one reaches trials."""
+
+    _all: ClassVar[list["Registry"]] = []
+
+    def __init__(self, kind: str, shared_prefix: str | None = None) -> None:
         self.kind = kind
+        self._prefix = f"rollflow {kind} " if shared_prefix is None else shared_prefix
         self._entries: dict[str, Callable[..., Any]] = {}
+        self._all.append(self)
 
     def register(self, name: str, entry: Callable[..., Any]) -> None:
         if not isinstance(name, str) or not callable(entry):
@@ -19,11 +30,28 @@ class Registry:
                 f"not {describe(name)} and {describe(entry)}."
             )
         self._entries[name] = entry
+        self.share(name, entry)
+
+    def share(self, name: str, entry: Callable[..., Any]) -> None:
+        if tune := sys.modules.get(_TUNES_REGISTRY):
+            # What cannot be pickled still works in this process.
+            with contextlib.suppress(TypeError, pickle.PicklingError):
+                tune.register_env(self._prefix + name, entry)
+
+    @classmethod
+    def share_all(cls) -> None:
+        for registry in cls._all:
+            for name, entry in registry._entries.items():
+                registry.share(name, entry)
 
     def names(self) -> list[str]:
         return list(self._entries)
 
-    def find(self, name: str) -> Callable[..., Any] | None:
+    def find(self, name: str, shared: bool = True) -> Callable[..., Any] | None:
+        if name not in self._entries and shared and (tune := sys.modules.get(_TUNES_REGISTRY)):
+            key = tune.ENV_CREATOR, self._prefix + name
+            if tune._global_registry.contains(*key):
+                return tune._global_registry.get(*key)
         return self._entries.get(name)
 
     def resolve(self, reference: Any) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from rollflow.dataflow.parallel import (
     from_iterators,
     from_range,
 )
+from rollflow.dataflow.profiling import Profile, StageProfile
 from rollflow.dataflow.waiting import NotReady, PlanStalledError
 
 _NextValueNotReady = NotReady
@@ -19,7 +20,9 @@ __all__ = [
     "NotReady",
     "ParallelIterator",
     "PlanStalledError",
+    "Profile",
     "SharedMetrics",
+    "StageProfile",
     "Timer",
     "_NextValueNotReady",
     "from_actors",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -45,6 +46,8 @@ class Fork(Stage):
 
 
 class Branch(Stage):
+    has_state = True
+
     def __init__(self, fork: Fork, index: int) -> None:
         super().__init__(f"branch {index}", [fork])
         self._fork = fork
@@ -68,6 +71,12 @@ class Branch(Stage):
         item, current_metrics().current_actor = self.backlog.popleft()
         return item
 
+    def get_state(self) -> list[Any]:
+        return list(self.backlog)
+
+    def set_state(self, state: list[Any]) -> None:
+        self.backlog = deque(state)
+
     def close(self) -> None:
         if self in self._fork.branches:
             self._fork.branches.remove(self)
@@ -78,6 +87,8 @@ class Branch(Stage):
 
 class Union(Stage):
     """Takes from its inputs in turn. One that is not ready loses its turn."""
+
+    has_state = True
 
     def __init__(
         self,
@@ -98,6 +109,8 @@ class Union(Stage):
     def produce(self) -> Any:
         stalled: dict[int, NotReady] = {}
         while len(self._ended) + len(stalled) < len(self.inputs):
+            if self._ended and self._ended.issuperset(self._outputs):
+                return END
             index = self._turn
             if index in self._ended or index in stalled:
                 self._next_turn()
@@ -112,14 +125,21 @@ class Union(Stage):
                 self._next_turn()
             else:
                 self._taken += 1
-                if self._taken == self._weights[index]:
+                if self._taken >= self._weights[index]:
                     self._next_turn()
                 if index in self._outputs:
                     return item
                 stalled.clear()
-        if not stalled:
+        if self._ended.issuperset(self._outputs):
             return END
         return NotReady(*(wait for signal in stalled.values() for wait in signal.waits))
+
+    def get_state(self) -> dict[str, int]:
+        return {"turn": self._turn, "taken": self._taken}
+
+    def set_state(self, state: Any) -> None:
+        self._turn, self._taken = state["turn"] % len(self.inputs), state["taken"]
+        self._ended.clear()
 
     def _next_turn(self) -> None:
         self._turn = (self._turn + 1) % len(self.inputs)
@@ -128,7 +148,7 @@ class Union(Stage):
 
 def _checked_weights(
     weights: Sequence[int | str] | None, branches: int, deterministic: bool
-) -> list[int | str]:
+) -> list[float]:
     if weights is None:
         return [1] * branches
     if not deterministic:
@@ -139,7 +159,9 @@ def _checked_weights(
         raise ConfigError(f"There are {len(weights)} round_robin_weights for {branches} branches.")
     if all(weight == DRAIN for weight in weights):
         raise ConfigError(f"At least one of round_robin_weights must be a number, not {DRAIN!r}.")
-    return [w if w == DRAIN else check_count("Each of round_robin_weights", w) for w in weights]
+    return [
+        math.inf if w == DRAIN else check_count("Each of round_robin_weights", w) for w in weights
+    ]
 
 
 def _checked_outputs(outputs: Collection[int] | None, branches: int) -> Collection[int]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollflow.core.errors import check_count
-from rollflow.dataflow.metrics import current_metrics
+from rollflow.dataflow.metrics import MetricsContext, current_metrics
 from rollflow.dataflow.shards import Shard, ShardLine
 from rollflow.dataflow.stage import Stage
 from rollflow.dataflow.waiting import END, ActorCall, ActorWait, NotReady, Signal, Wait
@@ -14,10 +14,19 @@ _Request = tuple[ShardLine, ActorCall | None]
 
 
 class _Gather(Stage):
+    waits_on_stages = True
+    has_state = True
+
     def __init__(self, name: str, shards: Sequence[Shard]) -> None:
         super().__init__(name, list(dict.fromkeys(shard.stages[-1] for shard in shards)))
         self.lines = [ShardLine(shard, index) for index, shard in enumerate(shards)]
         self._requests: list[_Request] = []
+
+    def bind(self, metrics: MetricsContext, consumer: Stage | None) -> None:
+        metrics.root.gatherers.add(self)
+
+    def awaits(self, actor: Any) -> bool:
+        return any(line.actor is actor for line, _ in self._requests)
 
     def _take_answered(self) -> _Request | None:
         """The oldest request that can be received without blocking."""
@@ -36,6 +45,18 @@ class _Gather(Stage):
         shards = ", ".join(map(str, sorted({line.index for line, _ in self._requests})))
         calls = [call for _, call in self._requests if call is not None]
         return ActorWait(f"an item from shard {shards} of {self.inputs[0].name}", calls)
+
+    def get_state(self) -> dict[str, Any]:
+        """The state of each shard's stages. Items still on their way are not part of it."""
+        return {"shards": [line.ask("get_state") for line in self.lines]}
+
+    def set_state(self, state: Any) -> list[str]:
+        self._requests.clear()
+        notices = []
+        for line, saved in zip(self.lines, state["shards"], strict=False):
+            line.ended = False
+            notices += line.ask("set_state", saved)
+        return notices
 
     def close(self) -> None:
         self._requests.clear()
@@ -56,6 +77,10 @@ class GatherRounds(_Gather):
             return arrivals
         current_metrics().current_actor = arrivals[0][1] if len(self.lines) == 1 else None
         return [item for item, _ in arrivals]
+
+    def set_state(self, state: Any) -> list[str]:
+        self._arrived = {}
+        return super().set_state(state)
 
     def _next_round(self) -> Signal | list[tuple[Any, Any]]:
         asked = {line.index for line, _ in self._requests} | self._arrived.keys()
@@ -87,6 +112,13 @@ class GatherSync(GatherRounds):
             self._pending.extend(arrivals)
         item, current_metrics().current_actor = self._pending.popleft()
         return item
+
+    def get_state(self) -> dict[str, Any]:
+        return {**super().get_state(), "pending": list(self._pending)}
+
+    def set_state(self, state: Any) -> list[str]:
+        self._pending = deque(state["pending"])
+        return super().set_state(state)
 
 
 class GatherAsync(_Gather):

@@ -1,11 +1,14 @@
 """Stages with at most one input."""
 
+import itertools
+import numbers
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import greenlet
+import numpy as np
 
 from rollflow.core.errors import check_count, describe
 from rollflow.dataflow.metrics import MetricsContext, current_metrics, metrics_context
@@ -16,6 +19,8 @@ _WANTS_INPUT = Signal()
 
 
 class Source(Stage):
+    """A sequence resumes from its position. A source with `resumable = True` keeps no position."""
+
     def __init__(self, source: Iterable[Any] | Callable[[Any], Iterable[Any]], name: str) -> None:
         if not isinstance(source, Iterable) and not callable(source):
             raise TypeError(
@@ -24,12 +29,29 @@ class Source(Stage):
         super().__init__(name)
         self._source = source
         self._iterator: Iterator[Any] | None = None
+        self._position = 0
+        self.has_state = isinstance(source, Sequence)
 
     def produce(self) -> Any:
         if self._iterator is None:
             source = self._source
-            self._iterator = iter(source if isinstance(source, Iterable) else source(None))
+            items = source if isinstance(source, Iterable) else source(None)
+            self._iterator = (
+                itertools.islice(items, self._position, None) if self.has_state else iter(items)
+            )
+        self._position += 1
         return next(self._iterator, END)
+
+    def get_state(self) -> int:
+        return self._position
+
+    def set_state(self, state: int) -> None:
+        self._position, self._iterator = state, None
+
+    def unsaved(self) -> list[str]:
+        if self.has_state or getattr(self._source, "resumable", False):
+            return []
+        return [f"{self} reads a generator or a queue, which cannot be saved. It starts fresh."]
 
     def close(self) -> None:
         getattr(self._iterator, "close", lambda: None)()
@@ -46,6 +68,31 @@ class _Calling(Stage):
         super().__init__(f"{self.method}({name_of(operator)})", [source], operator)
         self._on_fetch_start = getattr(operator, "_on_fetch_start", None)
         self._fetching = False
+        # For a method, the state is its object's.
+        self._owner: Any = getattr(operator, "__self__", operator)
+        self._saves = hasattr(self._owner, "get_state") and hasattr(self._owner, "set_state")
+        self._at_first = _fingerprint(self._owner)
+        self.has_state = self._saves
+
+    def get_state(self) -> dict[str, Any]:
+        return {"operator": self._owner.get_state()} if self._saves else {}
+
+    def set_state(self, state: Any) -> list[str] | None:
+        if self._saves and "operator" not in state:
+            return [f"The checkpoint has no state for {self.state_key}, so it starts fresh."]
+        if self._saves:
+            self._owner.set_state(state["operator"])
+        return None
+
+    def unsaved(self) -> list[str]:
+        now = _fingerprint(self._owner)
+        changed = [name for name in now if now[name] != self._at_first.get(name)]
+        if self._saves or not changed or getattr(self._owner, "resumable", False):
+            return []
+        return [
+            f"{self} changes its {changed[0]!r}, but has no get_state and set_state. "
+            "It starts fresh."
+        ]
 
     def _fetch(self) -> Any:
         if self._on_fetch_start is None:
@@ -57,9 +104,23 @@ class _Calling(Stage):
         return item
 
 
+def _fingerprint(operator: Any) -> dict[str, Any]:
+    """Enough of an operator's attributes to notice that it keeps count of something."""
+    marks: dict[str, Any] = {}
+    for name, value in getattr(operator, "__dict__", {}).items():
+        if isinstance(value, numbers.Number | str | np.ndarray):
+            marks[name] = repr(value)
+        elif isinstance(value, list | dict | set | deque):
+            marks[name] = len(value)
+    return marks
+
+
 def check_operator(method: str, operator: Any) -> None:
     if not callable(operator):
         raise TypeError(f"{method} wants a function or an operator, not {describe(operator)}.")
+    if isinstance(operator, type) and any("__call__" in vars(cls) for cls in operator.__mro__):
+        name = operator.__name__
+        raise TypeError(f"{method} was given the class {name}. Give it an instance: {name}(...).")
 
 
 class ForEach(_Calling):
@@ -77,6 +138,10 @@ class ForEach(_Calling):
         if isinstance(result, NotReady):
             self._refused = item, current_metrics().current_actor
         return result
+
+    def unsaved(self) -> list[str]:
+        waiting = [f"{self} holds an item that is waiting for room. It is not saved."]
+        return super().unsaved() + (waiting if self._refused else [])
 
 
 class Filter(_Calling):
@@ -96,6 +161,14 @@ class Combine(_Calling):
         super().__init__(source, operator)
         self._pending: deque[Any] = deque()
         self._actor: Any = None
+        self.has_state = True
+
+    def get_state(self) -> dict[str, Any]:
+        return {**super().get_state(), "pending": list(self._pending), "actor": self._actor}
+
+    def set_state(self, state: Any) -> list[str] | None:
+        self._pending, self._actor = deque(state["pending"]), state["actor"]
+        return super().set_state(state)
 
     def produce(self) -> Any:
         if self._pending:
@@ -121,6 +194,8 @@ class Flatten(Combine):
 
 
 class Batch(Stage):
+    has_state = True
+
     def __init__(self, source: Stage, n: int) -> None:
         self._size = check_count("The size of a batch", n)
         super().__init__(f"batch({n})", [source])
@@ -137,8 +212,16 @@ class Batch(Stage):
         full, self._held = self._held, []
         return full
 
+    def get_state(self) -> list[Any]:
+        return list(self._held)
+
+    def set_state(self, state: list[Any]) -> None:
+        self._held = list(state)
+
 
 class Shuffle(Stage):
+    has_state = True
+
     def __init__(self, source: Stage, size: int, seed: int | None) -> None:
         self._size = check_count("The size of a shuffle", size)
         super().__init__(f"shuffle({size})", [source])
@@ -159,6 +242,13 @@ class Shuffle(Stage):
         held[chosen], held[-1] = held[-1], held[chosen]
         item, metrics.current_actor = held.pop()
         return item
+
+    def get_state(self) -> dict[str, Any]:
+        return {"held": list(self._held), "random": self._random.getstate()}
+
+    def set_state(self, state: Any) -> None:
+        self._held = list(state["held"])
+        self._random.setstate(state["random"])
 
 
 class Transform(Stage):
@@ -204,6 +294,9 @@ class Transform(Stage):
         runner: Any = self._runner
         return runner.parent.switch([value])[0]
 
+    def unsaved(self) -> list[str]:
+        return [f"{self} is a generator, which cannot be saved. It starts fresh."]
+
     def close(self) -> None:
         if self._runner:
             self._runner.parent = greenlet.getcurrent()
@@ -217,6 +310,7 @@ class Scope(Stage):
             raise TypeError(f"A scope's name is a non-empty string, not {describe(name)}.")
         super().__init__(f"scope({name})", [source])
         self.scope_name = name
+        self.key_prefix = f"{name}/"
         self._metrics: MetricsContext | None = None
 
     def bind(self, metrics: MetricsContext, consumer: Stage | None) -> None:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from rollflow.core.errors import check_count, describe
 from rollflow.dataflow import linear_stages
 from rollflow.dataflow.branching_stages import Fork, Union
+from rollflow.dataflow.explaining import explain
 from rollflow.dataflow.metrics import RUNNING, MetricsContext, SharedMetrics, current_metrics
+from rollflow.dataflow.profiling import Profile
 from rollflow.dataflow.stage import Stage, name_of
+from rollflow.dataflow.state import get_plan_state, set_plan_state
 from rollflow.dataflow.waiting import END, NotReady, Sleeper
 
 T = TypeVar("T")
@@ -152,6 +155,28 @@ class LocalIterator(Generic[T]):
         """Prints the next `n` items."""
         for item in itertools.islice(self, n):
             print(item)
+
+    def explain(self, format: str = "text", *, show: bool = True) -> str:
+        """Prints the graph of stages as `text`, `mermaid` or `dot`, and returns what it printed."""
+        explained = explain(self.stage, format)
+        if show:
+            print(explained)
+        return explained
+
+    def profile(self, *, reset: bool = False) -> Profile:
+        """Each stage's time and items so far. With `reset`, counting then starts again."""
+        profile = Profile(self.stage)
+        for stage in self.stage.upstream() if reset else ():
+            stage.reset_figures()
+        return profile
+
+    def get_state(self) -> dict[str, Any]:
+        """The metrics, and the state of each stage that has any, remote ones too."""
+        return get_plan_state(self.stage, self.shared_metrics.get())
+
+    def set_state(self, state: Mapping[str, Any]) -> list[str]:
+        """Returns a notice for each stage that starts fresh, and each state that has no stage."""
+        return set_plan_state(self.stage, self.shared_metrics.get(), state)
 
     def close(self) -> None:
         """Ends the stream, and frees the generators and actors that only it uses."""

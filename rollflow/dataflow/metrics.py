@@ -97,6 +97,7 @@ class MetricsContext:
         self.scopes: dict[str, MetricsContext] = {}
         self._current_actor: Any = None
         self._held_actors: set[Any] = set()
+        self.gatherers: set[Any] = set()
 
     @property
     def current_actor(self) -> Any:
@@ -116,6 +117,10 @@ class MetricsContext:
 
     def is_held(self, actor: Any) -> bool:
         return actor in self.root._held_actors
+
+    def is_busy(self, actor: Any) -> bool:
+        """Whether the plan has asked `actor` for an item that it has yet to receive."""
+        return any(gatherer.awaits(actor) for gatherer in self.root.gatherers)
 
     def scope(self, name: str) -> MetricsContext:
         if name not in self.scopes:

@@ -125,6 +125,8 @@ def from_range(n: int, num_shards: int = 2, repeat: bool = False) -> ParallelIte
 class _Calls:
     """Not a generator, because one of those would end for good at the first exception."""
 
+    resumable = True
+
     def __init__(self, actor: Any, method: str) -> None:
         self._call = getattr(actor, method)
 
@@ -156,7 +158,11 @@ def _on_new_actors(name: str, sources: Sequence[Any], repeat: bool) -> ParallelI
     )
 
 
-def _items_of(source: Any, repeat: bool, actor: Any) -> Iterator[Any]:
+def _items_of(source: Any, repeat: bool, actor: Any) -> Iterable[Any]:
+    return source if isinstance(source, Iterable) and not repeat else _made(source, repeat)
+
+
+def _made(source: Any, repeat: bool) -> Iterator[Any]:
     while True:
         empty = True
         for item in source if isinstance(source, Iterable) else source():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -18,8 +19,8 @@ class RemoteStage(Stage):
 
     def __init__(self, name: str, inputs: Sequence[Stage], actors: Sequence[Any]) -> None:
         super().__init__(name, inputs)
-        self.copies = len(actors)
         if any(map(is_actor, actors)):
+            self.copies = len(actors)
             self.place = f"{len(actors)} actor{'s' if len(actors) > 1 else ''}"
 
 
@@ -52,7 +53,7 @@ class _Runner:
     def __init__(
         self, source: Iterable[Any], steps: Sequence[Step], labels: Sequence[tuple[str, Site]]
     ) -> None:
-        self.iterator: LocalIterator[Any] = LocalIterator(lambda _: source)
+        self.iterator: LocalIterator[Any] = LocalIterator(source)
         for step in steps:
             self.iterator = getattr(self.iterator, step.method)(*step.arguments)
         self.stages = self.iterator.stage.upstream()
@@ -64,11 +65,19 @@ class _Runner:
         items = self.iterator.take(1)
         figures = [(stage.own_s, stage.waiting_s, stage.items) for stage in self.stages]
         for stage in self.stages:
-            stage.own_s, stage.waiting_s, stage.items = 0.0, 0.0, 0
+            stage.reset_figures()
         counters = dict(self.iterator.shared_metrics.get().counters)
         changes = {key: n - self._counters_sent.get(key, 0) for key, n in counters.items()}
         self._counters_sent = counters
         return Reply(items, figures, changes)
+
+    def get_state(self) -> dict[str, Any]:
+        return self.iterator.get_state()
+
+    def set_state(self, state: dict[str, Any]) -> list[str]:
+        notices = self.iterator.set_state(copy.deepcopy(state))
+        self._counters_sent = dict(self.iterator.shared_metrics.get().counters)
+        return notices
 
 
 # The runners of this process, when it is an actor. One actor may serve several iterators.
@@ -79,8 +88,9 @@ def _open(actor: Any, key: str, open_source: Callable[[Any], Iterable[Any]], *pl
     _runners[key] = _Runner(open_source(actor), *plan)
 
 
-def _reply(actor: Any, key: str, opened: None) -> Reply:
-    return _runners[key].reply()
+def _run(actor: Any, key: str, opened: None, method: str, *arguments: Any) -> Any:
+    """Taking `opened` makes a failure to send the stages surface here."""
+    return getattr(_runners[key], method)(*arguments)
 
 
 def _close(actor: Any, key: str) -> None:
@@ -100,8 +110,7 @@ class ShardLine:
         self._key = uuid.uuid4().hex
         self._opened: Any = None
 
-    def request(self) -> ActorCall | None:
-        """Asks for the next item. In this process nothing happens until `receive`."""
+    def _open(self) -> Any:
         shard = self._shard
         if self._opened is None:
             plan = shard.steps, [(stage.name, stage.site) for stage in shard.stages]
@@ -109,8 +118,21 @@ class ShardLine:
                 self._opened = self._call(_open, shard.open_source, *plan)
             else:
                 self._opened = _Runner(shard.open_source(self.actor), *plan)
-        # Passing `_opened` makes a failure to send the stages surface in the reply.
-        return ActorCall(self._call(_reply, self._opened)) if self._remote else None
+        return self._opened
+
+    def request(self) -> ActorCall | None:
+        """Asks for the next item. In this process nothing happens until `receive`."""
+        opened = self._open()
+        return ActorCall(self._call(_run, opened, "reply")) if self._remote else None
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of the shard's runner, and waits for it."""
+        if not self._remote:
+            return getattr(self._open(), method)(*arguments)
+        import ray
+
+        # A copy, since what Ray delivers is read-only.
+        return copy.deepcopy(ray.get(self._call(_run, self._open(), method, *arguments)))
 
     def receive(self, call: ActorCall | None, gatherer: Stage) -> Any:
         """The item that a finished call brought, or `END`."""
@@ -120,7 +142,11 @@ class ShardLine:
         else:
             import ray
 
-            reply = ray.get(call.ref)
+            try:
+                reply = ray.get(call.ref)
+            except ray.exceptions.RayActorError as error:
+                error.add_note(f"The actor is remote worker {self.index + 1}, counting from 1.")
+                raise
         for stage, (own_s, waiting_s, items) in zip(self._shard.stages, reply.figures, strict=True):
             stage.own_s += own_s
             stage.waiting_s += waiting_s

@@ -46,12 +46,19 @@ class Stage:
     """
 
     place = "driver"
+    copies = 1
+    waits_on_stages = False
+    has_state = False
+    key_prefix = ""
 
     def __init__(self, name: str, inputs: Sequence[Stage] = (), operator: Any = None) -> None:
         self.name = name
         self.inputs = list(inputs)
         self.operator = operator
         self.site = calling_site()
+        self.reset_figures()
+
+    def reset_figures(self) -> None:
         self.own_s = 0.0
         self.waiting_s = 0.0
         self.items = 0
@@ -83,6 +90,21 @@ class Stage:
 
     def produce(self) -> Any:
         raise NotImplementedError
+
+    @property
+    def state_key(self) -> str:
+        return getattr(self.operator, "state_key", self.name)
+
+    def get_state(self) -> Any:
+        raise NotImplementedError
+
+    def set_state(self, state: Any) -> list[str] | None:
+        """May return notices for the user."""
+        raise NotImplementedError
+
+    def unsaved(self) -> list[str]:
+        """A notice for each thing about this stage that `get_state` cannot capture."""
+        return []
 
     def bind(self, metrics: MetricsContext, consumer: Stage | None) -> None:
         """Tells the stages upstream whose metrics they record into, before the first pull."""

@@ -15,7 +15,9 @@ from rollflow.core.errors import ConfigError, describe, suggest
 from rollflow.core.imports import import_extra, import_object
 from rollflow.core.registry import Registry
 
-ENVS = Registry("environment")
+# No prefix, so that names given to Tune's own `register_env` are found too.
+ENVS = Registry("environment", shared_prefix="")
+_NAMES_OF_A_CONFIG = ("config", "env_config", "cfg", "env_context", "")
 
 
 class EnvContext(dict[str, Any]):
@@ -72,7 +74,7 @@ def env_creator_for(env: Any) -> EnvCreator:
 
 
 def _creator_named(name: str) -> EnvCreator:
-    if registered := ENVS.find(name) or _registered_with_tune(name):
+    if registered := ENVS.find(name):
         return env_creator_for(registered)
     if ":" in name:
         module, _, attribute = name.partition(":")
@@ -96,7 +98,9 @@ def _creator_named(name: str) -> EnvCreator:
         if old_spec is not None:
             return functools.partial(_make_old_gym, old_spec)
     _refuse_unknown(name, [*gymnasium.registry, *ENVS.names()])
-    return functools.partial(_make_atari if is_atari(name) else _make, gymnasium.registry[name])
+    return functools.partial(
+        _make_atari if is_atari(name) else make_from_spec, gymnasium.registry[name]
+    )
 
 
 def _refuse_unknown(name: str, known: list[str]) -> None:
@@ -104,35 +108,28 @@ def _refuse_unknown(name: str, known: list[str]) -> None:
         raise ConfigError(f"Unknown environment {name!r}. {suggest(name, known)}")
 
 
-def _registered_with_tune(name: str) -> EnvCreator | None:
-    tune = sys.modules.get("ray.tune.registry")
-    if tune is not None and tune._global_registry.contains(tune.ENV_CREATOR, name):
-        return tune._global_registry.get(tune.ENV_CREATOR, name)
-    return None
-
-
 def _call_users_creator(creator: Callable[..., Any], context: EnvContext) -> Any:
     """Passes `env_config` whole, or as keywords to a class written in Gymnasium's style."""
     signature = inspect.signature(creator)
+    name = f"{getattr(creator, '__name__', creator)}{signature}"
+    is_class = inspect.isclass(creator)
     first = next(iter(signature.parameters.values()), None)
-    takes_it_whole = first is not None and (
-        first.kind is first.VAR_POSITIONAL
-        or (
-            first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
-            and (
-                not inspect.isclass(creator)
-                or any(word in first.name for word in ("config", "cfg", "context"))
-                or (first.default is first.empty and first.name not in context)
-            )
-        )
-    )
-    if takes_it_whole:
-        return creator(context)
+    if first is not None and first.kind <= first.VAR_POSITIONAL:
+        is_named = first.name.strip("_") in _NAMES_OF_A_CONFIG or first.kind is first.VAR_POSITIONAL
+        if is_named or not is_class:
+            return creator(context)
+        if first.default is first.empty and first.name not in context:
+            try:
+                return creator(context)
+            except Exception as error:
+                raise ConfigError(
+                    f"{name} failed when it was given all of 'env_config' as {first.name!r}: "
+                    f"{error!r}. If that is a setting, add it to 'env_config'."
+                ) from error
     try:
         signature.bind(**context)
     except TypeError as error:
-        name = getattr(creator, "__name__", creator)
-        raise ConfigError(f"'env_config' does not fit {name}{signature}: {error}.") from None
+        raise ConfigError(f"'env_config' does not fit {name}: {error}.") from None
     return creator(**context)
 
 
@@ -141,13 +138,13 @@ def _made_by(make: Callable[..., Any], name: str, context: EnvContext, **default
         return make(**{**defaults, **context})
     except (gymnasium.error.Error, ImportError) as error:
         raise ConfigError(f"Cannot make the environment {name!r}: {error}") from error
-    except (TypeError, KeyError) as error:
+    except Exception as error:
         if not context:
             raise
         raise ConfigError(f"'env_config' does not fit {name!r}: {error}") from error
 
 
-def _make(spec: EnvSpec, context: EnvContext) -> Any:
+def make_from_spec(spec: EnvSpec, context: EnvContext) -> Any:
     return _made_by(functools.partial(gymnasium.make, spec), spec.id, context)
 
 

@@ -41,7 +41,7 @@ class SpaceLayout:
         try:
             return [functools.reduce(operator.getitem, path, value) for path in self.paths]
         except (KeyError, IndexError, TypeError) as error:
-            raise ValueError(
+            raise ConfigError(
                 f"Wanted a value with the parts {', '.join(self.names)}, but got {error!r} "
                 f"from a {type(value).__name__}."
             ) from None
@@ -60,11 +60,19 @@ class SpaceLayout:
             try:
                 array = np.array(part, leaf.dtype)
             except (ValueError, TypeError) as error:
-                raise ValueError(f"A value of {name} does not fit {leaf}: {error}") from None
+                raise ConfigError(f"A value of {name} does not fit {leaf}: {error}") from None
             if array.shape[1:] != leaf.shape:
-                raise ValueError(f"{name} has shape {array.shape[1:]}, but its space is {leaf}.")
+                raise ConfigError(f"{name} has shape {array.shape[1:]}, but its space is {leaf}.")
             stacked.append(array)
         return stacked
+
+    def check_categories(self, leaves: Sequence[np.ndarray]) -> None:
+        """A category outside its space would be one-hot in no column, and go unnoticed."""
+        for name, leaf, array in zip(self.names, self.leaves, leaves, strict=True):
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+                size: Any = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+                if (outside := (array < leaf.start) | (array >= leaf.start + size)).any():
+                    raise ConfigError(f"{name} holds {array[outside][0]}, which is outside {leaf}.")
 
     def row(self, leaves: Sequence[np.ndarray], index: int) -> Nest:
         return self.unflatten([leaf[index] for leaf in leaves])

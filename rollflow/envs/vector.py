@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 from rollflow.core.errors import ConfigError
 from rollflow.core.seeding import derive_seed
 from rollflow.envs.creation import EnvContext, EnvCreator
+from rollflow.envs.snapshots import restore_snapshot, take_snapshot
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.envs.wrappers import as_gymnasium_env
 
@@ -39,10 +40,19 @@ class Envs(Protocol):
     actions: SpaceLayout
     members: list[Any]
     spends_rows_on_resets: bool
+    copies_infos: bool
+    """Set it before `infos_by_env` is used: an environment may reuse what is in its info."""
 
     def reset(self, seed: int | None) -> Leaves: ...
 
-    def step(self, actions: Leaves) -> Steps: ...
+    def step(self, actions: Leaves, resetting: bool = True) -> Steps:
+        """Without `resetting`, those that allow it stay as they ended until `reset_ended`."""
+
+    def reset_ended(self, steps: Steps) -> None: ...
+
+    def get_state(self) -> dict[str, Any]: ...
+
+    def set_state(self, state: dict[str, Any]) -> None: ...
 
     def infos_by_env(self, steps: Steps) -> list[dict[str, Any]]: ...
 
@@ -62,6 +72,7 @@ class SerialEnvs:
     """Steps single environments one after another, and resets them in the step that ends them."""
 
     spends_rows_on_resets = False
+    copies_infos = False
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self.members = list(envs)
@@ -77,7 +88,7 @@ class SerialEnvs:
             self._store(obs, index, _first_obs(env, derive_seed(seed, "env", index)))
         return obs
 
-    def step(self, actions: Leaves) -> Steps:
+    def step(self, actions: Leaves, resetting: bool = True) -> Steps:
         count = self.num_envs
         each_action: Any
         if self.actions.nested:
@@ -97,11 +108,11 @@ class SerialEnvs:
                 )
             value, reward, terminated, truncated, info = result
             rewards.append(reward)
-            infos.append(info)
+            infos.append(_copied(info) if self.copies_infos else info)
             if terminated or truncated:
                 terminateds[index], truncateds[index] = bool(terminated), bool(truncated)
                 last_obs[index] = self.observations.stack([value])
-                value = _first_obs(env, None)
+                value = _first_obs(env, None) if resetting else value
             # Stored at once, since environments may all return one and the same array.
             if only is not None and getattr(value, "shape", None) == shape:
                 only[index] = value
@@ -109,16 +120,34 @@ class SerialEnvs:
                 self._store(obs, index, value)
         return Steps(obs, rewards, terminateds, truncateds, last_obs, infos)
 
+    def reset_ended(self, steps: Steps) -> None:
+        for index in steps.last_obs:
+            self._store(steps.obs, index, _first_obs(self._envs[index], None))
+
+    def get_state(self) -> dict[str, Any]:
+        return {"snapshot": take_snapshot(self.members)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        restore_snapshot(self.members, state["snapshot"])
+
     def _store(self, obs: Leaves, index: int, value: Any) -> None:
         for leaf, row in zip(obs, self.observations.stack([value]), strict=True):
             leaf[index] = row[0]
 
     def infos_by_env(self, steps: Steps) -> list[dict[str, Any]]:
-        return [dict(info) for info in steps.infos]
+        return steps.infos
 
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+
+def _copied(info: Any) -> Any:
+    if isinstance(info, dict):
+        return {key: _copied(value) for key, value in info.items()}
+    if type(info) is list:
+        return [_copied(value) for value in info]
+    return info.copy() if isinstance(info, np.ndarray) else info
 
 
 def _first_obs(env: gymnasium.Env, seed: int | None) -> Any:
@@ -130,6 +159,8 @@ def _first_obs(env: gymnasium.Env, seed: int | None) -> Any:
 
 class NativeEnvs:
     """A vector environment of Gymnasium's, ale-py's or EnvPool's, in any autoreset mode."""
+
+    copies_infos = False
 
     def __init__(self, env: Any) -> None:
         self._env = env
@@ -147,11 +178,12 @@ class NativeEnvs:
         obs, _ = self._env.reset(seed=None if is_envpool else seed)
         return self._leaves(obs)
 
-    def step(self, actions: Leaves) -> Steps:
+    def step(self, actions: Leaves, resetting: bool = True) -> Steps:
         value, rewards, terminateds, truncateds, infos = self._env.step(
             self.actions.unflatten(actions)
         )
         obs, resets = self._leaves(value), None
+        infos = _copied(infos) if self.copies_infos else infos
         ended = np.logical_or(terminateds, truncateds)
         if self.spends_rows_on_resets:
             resets, self._ended = self._ended, ended
@@ -160,6 +192,16 @@ class NativeEnvs:
             rewards, terminateds, truncateds = map(np.copy, (rewards, terminateds, truncateds))
             obs = self._reset_only(ended, obs)
         return Steps(obs, rewards, terminateds, truncateds, last_obs, infos, resets)
+
+    def reset_ended(self, steps: Steps) -> None:
+        """A vector environment does not let its resets be put off."""
+
+    def get_state(self) -> dict[str, Any]:
+        return {"snapshot": take_snapshot([self._env]), "ended": self._ended.copy()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        restore_snapshot([self._env], state["snapshot"])
+        self._ended = state["ended"].copy()
 
     def _leaves(self, value: Any) -> Leaves:
         parts = zip(self.observations.flatten(value), self.observations.leaves, strict=True)

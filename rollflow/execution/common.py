@@ -32,7 +32,14 @@ def get_shared_metrics() -> MetricsContext:
 
 
 def get_global_vars() -> dict[str, Any]:
-    return {"timestep": current_metrics().counters[STEPS_SAMPLED_COUNTER]}
+    """The whole plan's, whatever the scope: a policy has one schedule, whoever trains it."""
+    return {"timestep": current_metrics().root.counters[STEPS_SAMPLED_COUNTER]}
+
+
+def steps_so_far(counter: str) -> int:
+    """From the nearest scope that counts them. One that only trains has sampled none itself."""
+    counting = (scope for scope in current_metrics().lineage() if counter in scope.counters)
+    return next((scope.counters[counter] for scope in counting), 0)
 
 
 _get_shared_metrics = get_shared_metrics

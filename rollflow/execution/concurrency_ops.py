@@ -65,6 +65,10 @@ class _QueueReader:
         self._queue = queue
         self._check = check
 
+    @property
+    def resumable(self) -> bool:
+        return self._queue.empty()
+
     def __iter__(self) -> "_QueueReader":
         return self
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollflow.batches import DEFAULT_POLICY_ID
-from rollflow.core.errors import check_count, describe
+from rollflow.core.errors import ConfigError, check_count, describe
 from rollflow.core.settings import Config, Count, CountOrZero, NonNegative, Section, merged
 from rollflow.dataflow import LocalIterator, MetricsContext
 from rollflow.execution.common import (
@@ -17,6 +17,7 @@ from rollflow.execution.common import (
     STEPS_TRAINED_COUNTER,
     STEPS_TRAINED_THIS_ITER_COUNTER,
     get_shared_metrics,
+    steps_so_far,
 )
 from rollflow.execution.protocols import Workers
 from rollflow.workers import EpisodeSummary
@@ -114,6 +115,10 @@ def summarize_episodes(episodes: Sequence[EpisodeSummary]) -> dict[str, Any]:
     by_name: dict[str, list[float]] = {}
     for episode in episodes:
         for name, value in (episode.custom_metrics or {}).items():
+            if np.shape(value) != () or np.asarray(value).dtype.kind not in "biuf":
+                raise TypeError(
+                    f"The custom metric {name!r} must be a number, not {describe(value)}."
+                )
             by_name.setdefault(name, []).append(value)
     custom = {k: v for name, values in by_name.items() for k, v in _spread(name, values).items()}
     return rewards | {
@@ -140,6 +145,8 @@ def _timers(metrics: MetricsContext) -> dict[str, Any]:
 
 def _info(metrics: MetricsContext) -> dict[str, Any]:
     scopes = {name: _info(scope) for name, scope in metrics.scopes.items()}
+    for name in scopes.keys() & {*metrics.info, *metrics.counters}:
+        raise ConfigError(f"The scope {name!r} would hide info[{name!r}]. Give it another name.")
     return {**merged(metrics.info, {}), **metrics.counters, **scopes}
 
 
@@ -152,6 +159,8 @@ def _start_iteration(metrics: MetricsContext) -> None:
 
 class OncePerTimeInterval:
     """For `filter`: true when `delay` seconds have passed since it last was, or since the start."""
+
+    resumable = True
 
     def __init__(self, delay: float) -> None:
         self.delay = delay
@@ -178,7 +187,7 @@ class OncePerTimestepsElapsed:
         self._last = 0
 
     def __call__(self, item: Any = None) -> bool:
-        now = get_shared_metrics().counters[self._counter]
+        now = steps_so_far(self._counter)
         if now - self._last < self.steps:
             return False
         self._last = now

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
-from rollflow.batches import Batch
+from rollflow.batches import Batch, SampleBatch
 
 
 class LocalWorker(Protocol):
@@ -12,11 +12,11 @@ class LocalWorker(Protocol):
 
     def is_policy_to_train(self, policy_id: str) -> bool: ...
 
+    def before_learning(self, policy_id: str, batch: SampleBatch) -> tuple[SampleBatch, Any]: ...
+
     def compute_gradients(self, samples: Batch) -> tuple[Any, dict[str, Any]]: ...
 
     def apply_gradients(self, gradients: Any) -> None: ...
-
-    def set_global_vars(self, global_vars: Mapping[str, Any]) -> None: ...
 
 
 class Workers(Protocol):

@@ -50,7 +50,7 @@ def ParallelRollouts(workers: Workers, *, mode: str = "bulk_sync", num_async: in
 def synchronous_parallel_sample(*, worker_set: WorkerSet, max_env_steps: int = 1) -> Batch:
     """Whole rounds of fragments, until they hold `max_env_steps`. For plans written as a loop."""
     fragments: list[Batch] = []
-    with get_shared_metrics().timers[SAMPLE_TIMER]:
+    with worker_set.counting() as metrics, metrics.timers[SAMPLE_TIMER]:
         while sum(fragment.count for fragment in fragments) < max(max_env_steps, 1):
             fragments += map(count_sampled, worker_set.sample())
     return concat_samples(fragments)
@@ -67,6 +67,8 @@ def _compute_gradients(batch: Batch) -> tuple[Any, dict[str, Any], int]:
 
 
 class _RecordGradients:
+    resumable = True
+
     def __init__(self) -> None:
         self._asked_at = time.perf_counter()
 

@@ -23,9 +23,11 @@ from rollflow.execution.common import (
     get_global_vars,
     get_shared_metrics,
     record_learner_info,
+    steps_so_far,
 )
 from rollflow.execution.protocols import LocalWorker, Workers
 from rollflow.execution.rollout_ops import StandardizeFields
+from rollflow.policies.sgd import with_custom_metrics
 
 Info = dict[str, Any]
 
@@ -42,16 +44,20 @@ def do_minibatch_sgd(
     timers = get_shared_metrics().timers
     batches = _rows_for(policies, samples)
     rows = sum(batch.count for batch in batches.values())
+    custom: dict[str, Any] = {}
     with timers[LOAD_BATCH_TIMER] as timer:
         timer.push_units_processed(rows)
         for name, batch in batches.items():
-            ready = StandardizeFields(standardize_fields)(batch) if standardize_fields else batch
+            ready: Any = (
+                StandardizeFields(standardize_fields)(batch) if standardize_fields else batch
+            )
+            if local_worker is not None:
+                ready, custom[name] = local_worker.before_learning(name, ready)
             policies[name].load_batch_into_buffer(ready)
     with timers[LEARN_ON_BATCH_TIMER] as timer:
         timer.push_units_processed(rows)
-        return {
-            name: policies[name].learn_epochs(num_sgd_iter, sgd_minibatch_size) for name in batches
-        }
+        info = {n: policies[n].learn_epochs(num_sgd_iter, sgd_minibatch_size) for n in batches}
+    return {name: with_custom_metrics(info[name], custom.get(name, {})) for name in info}
 
 
 def _rows_for(policies: Collection[str], samples: Batch) -> dict[str, SampleBatch]:
@@ -105,10 +111,7 @@ class TrainOneStep(_OnPolicies):
         agent_steps = sum(rows.count for rows in _rows_for(policies, batch).values())
         count_trained(batch.count if agent_steps else 0, agent_steps)
         record_learner_info(info)
-        if self.sync_weights:
-            self._send_weights(policies)
-        else:
-            local.set_global_vars(get_global_vars())
+        self._send_weights(policies, None if self.sync_weights else [])
         return batch, info
 
 
@@ -118,7 +121,8 @@ def train_one_step(trainer: Any, batch: Batch) -> Info:
         trainer.config.get("num_sgd_iter", 1),
         trainer.config.get("sgd_minibatch_size", 0),
     )
-    return TrainOneStep(trainer.workers, None, epochs, size)(batch)[1]
+    with trainer.workers.counting():
+        return TrainOneStep(trainer.workers, None, epochs, size)(batch)[1]
 
 
 class ComputeGradients:
@@ -212,11 +216,11 @@ class UpdateTargetNetwork(_OnPolicies):
         self._updated_at = 0
 
     def __call__(self, item: Any = None) -> Any:
-        counters = get_shared_metrics().counters
-        if counters[self._counter] - self._updated_at >= self.target_update_freq:
+        counters, now = get_shared_metrics().counters, steps_so_far(self._counter)
+        if now - self._updated_at >= self.target_update_freq:
             for policy in self._chosen().values():
                 policy.update_target()
-            counters[LAST_TARGET_UPDATE_TS] = self._updated_at = counters[self._counter]
+            counters[LAST_TARGET_UPDATE_TS] = self._updated_at = now
             counters[NUM_TARGET_UPDATES] += 1
         return item
 

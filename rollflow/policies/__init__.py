@@ -3,12 +3,14 @@
 from rollflow.policies import ops
 from rollflow.policies.actor_critic import A2CPolicy, PPOPolicy, add_advantages
 from rollflow.policies.backend import register_model
+from rollflow.policies.building import build_policy_class
 from rollflow.policies.distributions import (
     Bernoulli,
     Categorical,
     DiagGaussian,
     Distribution,
     MultiCategorical,
+    register_distribution,
 )
 from rollflow.policies.gradient_policy import GradientPolicy
 from rollflow.policies.hyper import pure
@@ -27,8 +29,10 @@ __all__ = [
     "Policy",
     "a2c_loss",
     "add_advantages",
+    "build_policy_class",
     "ops",
     "ppo_loss",
     "pure",
+    "register_distribution",
     "register_model",
 ]

@@ -12,7 +12,6 @@ from rollflow.core.settings import Config, Count, Fraction, NonNegative, Positiv
 from rollflow.policies.config import PolicyConfig
 from rollflow.policies.gradient_policy import GradientPolicy
 from rollflow.policies.losses import a2c_loss, ppo_loss
-from rollflow.policies.schedules import Schedule
 
 _SMALLEST_KL_COEFF = 1e-6
 
@@ -24,15 +23,11 @@ class ActorCriticConfig(Section):
     """The weight of the value loss."""
     entropy_coeff: NonNegative = 0.0
     """The weight of the entropy bonus."""
-    entropy_coeff_schedule: Schedule | None = None
-    """Replaces `entropy_coeff`, as `lr_schedule` does `lr`."""
 
 
 class PPOPolicyConfig(Section):
     clip_param: Positive = 0.2
     """How far a probability ratio may move from 1 and still gain."""
-    clip_param_schedule: Schedule | None = None
-    """Replaces `clip_param`, as `lr_schedule` does `lr`."""
     vf_clip_param: Positive | None = None
     """How far a value may move from its sampled one and still gain, in units of return."""
     kl_coeff: NonNegative = 0.0
@@ -42,13 +37,15 @@ class PPOPolicyConfig(Section):
     num_sgd_iter: Count = 10
     """Epochs over each batch."""
     sgd_minibatch_size: Count = 256
-    """Rows per gradient step."""
+    """Rows per gradient step. Unless it is set, at most `train_batch_size`."""
 
 
 def add_advantages(
     policy: Any, batch: SampleBatch, other_agent_batches: Any = None, episode: Any = None
 ) -> SampleBatch:
     """Adds `advantages`, `value_targets` and `next_vf_preds`, by GAE. A valid `postprocess_fn`."""
+    if SampleBatch.VF_PREDS not in batch:
+        raise ConfigError("Advantages need 'vf_preds', so the model needs a value_function().")
     ends = np.flatnonzero(batch.segment_ends())
     next_values = np.roll(batch[SampleBatch.VF_PREDS], -1)
     next_values[ends] = 0
@@ -64,7 +61,7 @@ def add_advantages(
 
 class A2CPolicy(GradientPolicy):
     config_sections: ClassVar[Sections] = (PolicyConfig, ActorCriticConfig)
-    hyper_keys: tuple[str, ...] = ("lr", "vf_loss_coeff", "entropy_coeff")
+    hyper_keys: tuple[str, ...] = ("vf_loss_coeff", "entropy_coeff")
     loss = a2c_loss
 
     def __init__(
@@ -90,7 +87,7 @@ class PPOPolicy(A2CPolicy):
         """Raises the KL penalty if the last update went too far, and lowers it if it was timid."""
         target = self.config["kl_target"]
         factor = 1.5 if sampled_kl > 2 * target else 0.5 if sampled_kl < target / 2 else 1.0
-        if coefficient := self.hyper.value("kl_coeff"):
+        if (coefficient := self.hyper.value("kl_coeff")) and not self.config["kl_coeff_schedule"]:
             # The floor keeps a long quiet spell from halving it beyond recovery.
             self.hyper["kl_coeff"] = max(factor * coefficient, _SMALLEST_KL_COEFF)
         return self.hyper.value("kl_coeff")

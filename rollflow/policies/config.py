@@ -45,6 +45,8 @@ class ModelConfig(Section):
     """A model class, a name given to `register_model`, or `module:Class`."""
     custom_model_config: dict[str, Any] = Field(default_factory=dict)
     """Settings of your own for `custom_model`."""
+    custom_action_dist: Any = None
+    """A distribution class, a name given to `register_distribution`, or `module:Class`."""
     use_lstm: bool = False
     """Must be false: there are no recurrent models."""
     use_attention: bool = False
@@ -78,7 +80,8 @@ class PolicyConfig(Section):
     lr: NonNegative = 1e-3
     """Adam's learning rate."""
     lr_schedule: Schedule | None = None
-    """[timestep, value] pairs, joined by straight lines. Replaces `lr`."""
+    """[timestep, value] pairs, joined by straight lines. Replaces `lr`. Each of a policy's
+    `hyper_keys` takes one too, as in `clip_param_schedule`."""
     adam_epsilon: Positive = 1e-5
     """Added to the denominator of Adam's step."""
     grad_clip: Positive | None = 0.5

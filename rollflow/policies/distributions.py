@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -14,11 +15,20 @@ from gymnasium import Space, spaces
 
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
+from rollflow.core.registry import Registry
+from rollflow.core.settings import Config
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.policies import ops
 from rollflow.policies.ops import Tensor
 
+DISTRIBUTIONS = Registry("distribution")
+
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def register_distribution(name: str, dist_class: Callable[..., Any]) -> None:
+    """Lets `name` be used as `model.custom_action_dist`."""
+    DISTRIBUTIONS.register(name, dist_class)
 
 
 class Distribution:
@@ -245,3 +255,14 @@ def distribution_for(actions: SpaceLayout) -> Callable[..., Distribution]:
     if actions.nested:
         return functools.partial(Nested, layout=actions)
     return functools.partial(_class_for(actions.space), space=actions.space)
+
+
+def custom_distribution(action_space: Space, model: Config) -> tuple[Callable[..., Any], int]:
+    """The `dist_class` that `custom_action_dist` names, and how many inputs it needs."""
+    found: Any = DISTRIBUTIONS.resolve(model["custom_action_dist"])
+    for method in ("required_model_output_shape", "sample", "logp"):
+        if getattr(found, method, None) in (None, getattr(Distribution, method)):
+            raise ConfigError(f"The distribution {found.__name__} must define {method}.")
+    size = int(np.prod(found.required_model_output_shape(action_space, model)))
+    takes_space = "space" in inspect.signature(found).parameters
+    return functools.partial(found, space=action_space) if takes_space else found, size

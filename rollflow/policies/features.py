@@ -78,7 +78,7 @@ def flat_observations(layout: SpaceLayout, obs: Nest) -> Tensor:
     return ops.concat([as_vector(leaf, value) for leaf, value in pairs])
 
 
-def check_action_mask(observations: SpaceLayout, actions: SpaceLayout) -> None:
+def check_action_mask(observations: SpaceLayout, actions: SpaceLayout, choices: int) -> None:
     if not has_action_mask(observations.space):
         return
     if not all(isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) for leaf in actions.leaves):
@@ -86,7 +86,7 @@ def check_action_mask(observations: SpaceLayout, actions: SpaceLayout) -> None:
             f"An 'action_mask' needs Discrete or MultiDiscrete actions, not {actions.space}."
         )
     size = sum(math.prod(leaf.shape) for leaf in leaves(observations.nest[ACTION_MASK]))
-    if size != (choices := sum(map(input_size, actions.leaves))):
+    if size != choices:
         raise ConfigError(
             f"The 'action_mask' has {size} entries, but {actions.space} has {choices} choices."
         )

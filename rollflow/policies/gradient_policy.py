@@ -1,8 +1,7 @@
 """A policy made of a model, an action distribution and a loss."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from gymnasium import Space
@@ -12,46 +11,62 @@ from rollflow.core.errors import ConfigError, NonFiniteError
 from rollflow.core.memory import check_fits_in_memory
 from rollflow.core.nests import Nest
 from rollflow.core.seeding import derive_seed
-from rollflow.core.settings import Config
+from rollflow.core.settings import Config, Sections
 from rollflow.envs.spaces import has_action_mask
 from rollflow.policies import checks, features
-from rollflow.policies.backend import MODELS, NonFiniteGradient, load_backend
-from rollflow.policies.distributions import Distribution, distribution_for, input_size
+from rollflow.policies.backend import NonFiniteGradient, custom_model, load_backend
+from rollflow.policies.distributions import (
+    Distribution,
+    custom_distribution,
+    distribution_for,
+    input_size,
+)
 from rollflow.policies.hyper import Hyper, is_pure, pure
 from rollflow.policies.network import Network, resolve_model_config
 from rollflow.policies.ops import Tensor
 from rollflow.policies.policy import Policy, Weights
-from rollflow.policies.sgd import learner_info
+from rollflow.policies.schedules import schedule_section
+from rollflow.policies.sgd import flat_statistics, learner_info
+from rollflow.policies.subclassing import updated_policy_class
 
 # The weights, Adam's two moments, a gradient, and the copies kept in case an update fails.
 _BYTES_PER_WEIGHT = 4 * 8
+# For `learn_on_batch` and `compute_gradients`, so that they leave loaded batches alone.
+_OWN_BUFFER = -1
 
 
 class GradientPolicy(Policy):
     """Subclasses define `loss`. Batches hold raw observations; the model sees normalised ones."""
 
     uses_normalizers = True
-    hyper_keys: tuple[str, ...] = ("lr",)
-    """The config keys that become scalars in `hyper`, unless they are None."""
+    hyper_keys: tuple[str, ...] = ()
+    """The config keys besides `lr` that become scalars in `hyper`, unless they are None."""
 
     def __init__(
         self, observation_space: Space, action_space: Space, config: Config | None = None
     ) -> None:
         super().__init__(observation_space, action_space, config)
-        features.check_action_mask(self.observation_layout, self.action_layout)
         self._masked = has_action_mask(self.observation_space)
         self.config["model"] = resolve_model_config(self.config["model"], self.observation_layout)
         self.dist_class = distribution_for(self.action_layout)
         self.num_outputs = sum(map(input_size, self.action_layout.leaves))
+        if self.config["model"]["custom_action_dist"] is not None:
+            self.dist_class, self.num_outputs = custom_distribution(
+                self.action_space, self.config["model"]
+            )
+        features.check_action_mask(self.observation_layout, self.action_layout, self.num_outputs)
         self.backend = load_backend(self.config["framework"])
         self.hyper = Hyper(self.backend.scalar)
-        for key in self.hyper_keys:
-            if self.config[key] is not None:
-                self.hyper[key] = self.config[key]
+        for key in ("lr", *self.hyper_keys):
+            if key not in self.config:
+                raise ConfigError(f"{key!r} is in hyper_keys, so it needs a default in the config.")
+            if self.config[key] is not None or self.config[f"{key}_schedule"]:
+                self.hyper[key] = self.config[key] or 0
         self.on_global_var_update({})
 
         seed = self.config["seed"]
         self.backend.seed_generator(derive_seed(seed, "weights"))
+        self.before_init()
         self.model = self.make_model()
         self.backend.prepare_model(self.model, self.observation_layout)
         self.backend.seed_generator(
@@ -68,9 +83,24 @@ class GradientPolicy(Policy):
             self.config,
             self.make_optimizer(),
         )
-        self._weights = self.backend.weight_views(self.model)
         is_default = type(self.model) is self.backend.DefaultModel
         self._in_numpy = is_default and not self.model.network.has_images
+        self._acts_in_backend = (
+            self.config["model"]["custom_action_dist"] is not None
+            or type(self).extra_action_out is not GradientPolicy.extra_action_out
+        )
+        self.after_init()
+        self.on_global_var_update({})
+
+    @classmethod
+    def all_sections(cls) -> Sections:
+        return *cls.config_sections, schedule_section(tuple(cls.hyper_keys))
+
+    def before_init(self) -> None:
+        """Called when `config` and `hyper` are ready, before the model is made."""
+
+    def after_init(self) -> None:
+        """Called when the model and the optimizer are ready."""
 
     def loss(
         self, model: Any, dist_class: Callable[..., Distribution], batch: Mapping[str, Any], /
@@ -86,10 +116,10 @@ class GradientPolicy(Policy):
     def make_model(self) -> Any:
         settings = self.config["model"]
         if settings["custom_model"] is not None:
-            model_class = MODELS.resolve(settings["custom_model"])
-            arguments = self.observation_space, self.action_space, self.num_outputs, settings
-            return model_class(*arguments, **_keywords_for(model_class, settings))
-        network = Network(self.observation_layout, self.action_layout, settings)
+            return custom_model(
+                self.observation_space, self.action_space, self.num_outputs, settings
+            )
+        network = Network(self.observation_layout, self.action_layout, self.num_outputs, settings)
         check_fits_in_memory(
             _BYTES_PER_WEIGHT * network.num_weights(),
             f"A model of {network.num_weights():,} weights",
@@ -105,16 +135,24 @@ class GradientPolicy(Policy):
     def compute_actions(
         self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
+        if self._acts_in_backend:
+            with self.backend.no_gradients():
+                batch, inputs, values = self._run_in_backend(obs)
+                distribution = self.dist_class(inputs, self.model)
+                actions = distribution.sample() if explore else distribution.deterministic_sample()
+                extras = _extras(distribution, actions, inputs, values)
+                extras |= self.extra_action_out(batch, [], self.model, distribution)
+            return self.backend.to_arrays(actions), [], self.backend.to_arrays(extras)
         inputs, values = self._run_model(obs)
         distribution = self.dist_class(inputs, self.model)
         actions = distribution.sample(self.rng) if explore else distribution.deterministic_sample()
-        extras = {
-            SampleBatch.ACTION_LOGP: distribution.logp(actions),
-            SampleBatch.ACTION_DIST_INPUTS: inputs,
-        }
-        if values is not None:
-            extras[SampleBatch.VF_PREDS] = values
-        return actions, [], extras
+        return actions, [], _extras(distribution, actions, inputs, values)
+
+    def extra_action_out(
+        self, input_dict: Mapping[str, Any], state: list[Any], model: Any, action_dist: Any
+    ) -> dict[str, Tensor]:
+        """More columns, from the model as it stands after choosing these actions."""
+        return {}
 
     def compute_values(self, obs: Nest) -> np.ndarray:
         values = self._run_model(obs)[1]
@@ -123,21 +161,28 @@ class GradientPolicy(Policy):
         return values
 
     def _run_model(self, obs: Nest) -> tuple[np.ndarray, np.ndarray | None]:
-        obs = self.normalizers.normalize(np.asarray(obs) if type(obs) is list else obs)
         if self._in_numpy:
-            inputs, values = self.model.network(self._weights, obs)
+            obs = self._normalized(obs)
+            inputs, values = self.model.network(self.model.arrays(), obs)
             return features.masked_logits(inputs, obs) if self._masked else inputs, values
         with self.backend.no_gradients():
-            inputs, _ = self.model({SampleBatch.OBS: self.backend.to_tensors(obs)})
-            has_value = hasattr(self.model, "value_function")
-            values = self.backend.to_arrays(self.model.value_function()) if has_value else None
-        return self.backend.to_arrays(inputs), values
+            _, inputs, values = self._run_in_backend(obs)
+        return self.backend.to_arrays(inputs), self.backend.to_arrays(values)
+
+    def _run_in_backend(self, obs: Nest) -> tuple[dict[str, Any], Tensor, Tensor | None]:
+        batch = {SampleBatch.OBS: self.backend.to_tensors(self._normalized(obs))}
+        inputs, _ = self.model(batch)
+        has_value = hasattr(self.model, "value_function")
+        return batch, inputs, self.model.value_function() if has_value else None
+
+    def _normalized(self, obs: Nest) -> Nest:
+        return self.normalizers.normalize(np.asarray(obs) if type(obs) is list else obs)
 
     def _objective(self, train_batch: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
         result = self.loss(self.model, self.dist_class, train_batch)
         loss, statistics = result if isinstance(result, tuple) else (result, {})
         checks.check_loss(self, loss)
-        return loss, {"total_loss": loss, **statistics, **self.stats(train_batch)}
+        return loss, flat_statistics({"total_loss": loss, **statistics, **self.stats(train_batch)})
 
     def load_batch_into_buffer(self, batch: SampleBatch, buffer_index: int = 0) -> int:
         count = super().load_batch_into_buffer(batch, buffer_index)
@@ -209,9 +254,10 @@ class GradientPolicy(Policy):
         """Takes all of them, or raises and takes none."""
         views = self.backend.weight_views(self.model)
         checks.check_same_arrays(weights, views | self.normalizers.get_weights(), "weights")
-        for name, view in views.items():
-            view[...] = weights[name]
+        arrays = {name: np.asarray(weights[name], view.dtype) for name, view in views.items()}
         self.normalizers.set_weights(weights)
+        for name, view in views.items():
+            view[...] = arrays[name]
         self.weights_version += 1
 
     def get_state(self) -> dict[str, Any]:
@@ -221,15 +267,17 @@ class GradientPolicy(Policy):
         super().set_state(state)
         self.learner.set_state(state["learner"])
 
+    @classmethod
+    def with_updates(cls, name: str | None = None, **changes: Any) -> type[Self]:
+        """A subclass with other values for any of `build_policy_class`'s arguments."""
+        return updated_policy_class(cls, name, changes)
 
-# For `learn_on_batch` and `compute_gradients`, so that they leave loaded batches alone.
-_OWN_BUFFER = -1
 
-
-def _keywords_for(model_class: Callable[..., Any], settings: Config) -> dict[str, Any]:
-    """The `custom_model_config` entries that the constructor names. It can read the rest."""
-    parameters = inspect.signature(model_class).parameters
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    keywords = {"name": "model"} if "name" in parameters else {}
-    own = settings["custom_model_config"]
-    return keywords | {key: value for key, value in own.items() if takes_any or key in parameters}
+def _extras(distribution: Any, actions: Nest, inputs: Tensor, values: Any) -> dict[str, Any]:
+    extras = {
+        SampleBatch.ACTION_LOGP: distribution.logp(actions),
+        SampleBatch.ACTION_DIST_INPUTS: inputs,
+    }
+    if values is not None:
+        extras[SampleBatch.VF_PREDS] = values
+    return extras

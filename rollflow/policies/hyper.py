@@ -76,8 +76,8 @@ class Hyper(Mapping[str, Tensor]):
         return {name: [self._first_values[name], now] for name, now in self._values.items()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Takes each saved value, unless the config now gives it a different starting value."""
+        """Takes each saved value, unless the config now gives it another starting value."""
         for name, (first, saved) in state.items():
-            if self._first_values.get(name, first) == first:
-                self[name] = saved
-                self._first_values[name] = first
+            configured = self._first_values.get(name, first)
+            self[name] = saved if configured == first else configured
+            self._first_values[name] = configured

@@ -115,7 +115,9 @@ class Network:
     A Gaussian's log standard deviation is a weight of its own, not a function of the observation.
     """
 
-    def __init__(self, observations: SpaceLayout, actions: SpaceLayout, config: Config) -> None:
+    def __init__(
+        self, observations: SpaceLayout, actions: SpaceLayout, num_outputs: int, config: Config
+    ) -> None:
         self._observations = observations
         self._log_std_init = config["log_std_init"]
         is_image = _which_are_images(observations, config)
@@ -128,14 +130,15 @@ class Network:
         self._trunks = [_Trunk(name, observations.leaves, is_image, config) for name in names]
         self._slices: list[tuple[slice, slice | None]] = []
         outputs = self._num_stds = 0
-        for leaf in actions.leaves:
+        # What a user's distribution makes of its inputs is unknown, so the head gives them all.
+        for leaf in () if config["custom_action_dist"] else actions.leaves:
             stds = input_size(leaf) // 2 if isinstance(leaf, spaces.Box) else 0
             of_head = slice(outputs, outputs + input_size(leaf) - stds)
             of_log_std = slice(self._num_stds, self._num_stds + stds) if stds else None
             self._slices.append((of_head, of_log_std))
             outputs, self._num_stds = of_head.stop, self._num_stds + stds
         width = self._trunks[0].width
-        self._policy_head = _layer("policy.head", (outputs, width), gain=0.01)
+        self._policy_head = _layer("policy.head", (num_outputs - self._num_stds, width), gain=0.01)
         self._value_head = _layer("value.head", (1, width), gain=1.0)
 
     def _layers(self) -> list[_Layer]:

@@ -110,6 +110,12 @@ class Normalizers:
         pending, self._pending = self._pending, {}
         return pending
 
+    def get_pending(self) -> dict[str, list[np.ndarray]]:
+        return {name: list(moments) for name, moments in self._pending.items()}
+
+    def set_pending(self, pending: Mapping[str, list[np.ndarray]]) -> None:
+        self._pending = {name: Moments(*fields) for name, fields in pending.items()}
+
     def merge(self, pending: Mapping[str, Moments]) -> None:
         for name, moments in pending.items():
             self.moments[name] = self.moments[name].merged(moments)
@@ -123,7 +129,10 @@ class Normalizers:
         }
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        for name in self.moments:
-            fields = (weights[f"{PREFIX}{name}.{field}"] for field in Moments._fields)
-            self.moments[name] = Moments(*(np.array(value, np.float64) for value in fields))
+        self.moments = {
+            name: Moments(
+                *(np.array(weights[f"{PREFIX}{name}.{f}"], float) for f in Moments._fields)
+            )
+            for name in self.moments
+        }
         self._refresh()

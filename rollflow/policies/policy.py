@@ -39,7 +39,7 @@ class Policy:
         self.observation_layout = SpaceLayout(self.observation_space, "obs")
         self.action_layout = SpaceLayout(self.action_space, "actions")
         self.config = merged(self.get_default_config(), config or {})
-        for section in self.config_sections:
+        for section in self.all_sections():
             self.config.update(section.read(self.config))
         self.normalizers = Normalizers(self.observation_layout, self.config)
         if self.normalizers.moments and not self.uses_normalizers:
@@ -51,6 +51,7 @@ class Policy:
         self.rng = np.random.default_rng(derive_seed(seed, "actions", worker_index))
         self._shuffling = np.random.default_rng(derive_seed(seed, "minibatches", worker_index))
         self.model: Any = None
+        self.backend: Any = None
         self.hyper = Hyper()
         self.weights_version = 0
         self.global_timestep = 0
@@ -60,6 +61,10 @@ class Policy:
     def get_default_config(cls) -> dict[str, Any]:
         """Keys of this policy's own, and other defaults for the standard ones."""
         return {}
+
+    @classmethod
+    def all_sections(cls) -> Sections:
+        return cls.config_sections
 
     def compute_actions(
         self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
@@ -162,7 +167,13 @@ class Policy:
         """All that training changes: the weights, and what it takes to go on from them."""
         return {
             "weights": self.get_weights(),
-            "hyper": self.hyper.get_state(),
+            # A scheduled value is a setting, and follows the schedule of whoever restores it.
+            "hyper": {
+                name: values
+                for name, values in self.hyper.get_state().items()
+                if not self.config.get(f"{name}_schedule")
+            },
+            "pending_moments": self.normalizers.get_pending(),
             "weights_version": self.weights_version,
             "global_timestep": self.global_timestep,
             "generators": [rng.bit_generator.state for rng in (self.rng, self._shuffling)],
@@ -170,7 +181,10 @@ class Policy:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.set_weights(state["weights"])
-        self.hyper.set_state(state["hyper"])
+        turned_off = {key for key, value in self.config.items() if value is None} - set(self.hyper)
+        self.hyper.set_state({k: v for k, v in state["hyper"].items() if k not in turned_off})
         self.weights_version = state["weights_version"]
-        self.rng.bit_generator.state, self._shuffling.bit_generator.state = state["generators"]
+        self.normalizers.set_pending(state["pending_moments"])
+        for rng, saved in zip((self.rng, self._shuffling), state["generators"], strict=False):
+            rng.bit_generator.state = saved
         self.on_global_var_update({"timestep": state["global_timestep"]})

@@ -1,13 +1,14 @@
 """Settings that change as steps are sampled."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, create_model
 
-from rollflow.core.settings import NonNegative
+from rollflow.core.settings import NonNegative, Section
 
 
 def _shaped_like_points(points: Any) -> Any:
@@ -35,3 +36,10 @@ def scheduled_value(points: Sequence[Sequence[float]], timestep: float) -> float
     """Linear between the points, and constant before the first and after the last."""
     timesteps, values = zip(*points, strict=True)
     return float(np.interp(timestep, timesteps, values))
+
+
+@functools.cache
+def schedule_section(names: tuple[str, ...]) -> type[Section]:
+    """Declares the key `<name>_schedule` for each name."""
+    fields: dict[str, Any] = {f"{name}_schedule": (Schedule | None, None) for name in names}
+    return create_model("Schedules", __base__=Section, **fields)

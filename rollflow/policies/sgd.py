@@ -11,6 +11,7 @@ from rollflow.core.errors import check_count
 LEARNER_STATS_KEY = "learner_stats"
 CUSTOM_METRICS_KEY = "custom_metrics"
 TD_ERROR = "td_error"
+_CUSTOM = f"{CUSTOM_METRICS_KEY}/"
 
 
 def minibatch_rows(
@@ -29,7 +30,7 @@ def reduce_statistic(name: str, values: Sequence[float], rows: Sequence[int]) ->
     known = [(float(v), n) for v, n in zip(values, rows, strict=True) if not math.isnan(v)]
     if not known:
         return math.nan
-    if name.startswith(("min_", "max_")):
+    if (name := name.removeprefix(_CUSTOM)).startswith(("min_", "max_")):
         return (min if name.startswith("min_") else max)(value for value, _ in known)
     if len({value for value, _ in known}) == 1:
         return known[0][0]  # Exactly, so that a learning rate reads as it was set.
@@ -57,17 +58,12 @@ def learner_info(
     order, with the latest value for each.
     """
     rows = [len(minibatch) for minibatch in minibatches]
-    statistics = [
-        update.get(LEARNER_STATS_KEY)
-        or {k: v for k, v in update.items() if k not in _NOT_STATISTICS}
-        for update in updates
-    ]
-    info: dict[str, Any] = {
-        LEARNER_STATS_KEY: reduce_statistics(statistics, rows),
-        CUSTOM_METRICS_KEY: reduce_statistics(
-            [update.get(CUSTOM_METRICS_KEY, {}) for update in updates], rows
-        ),
-    }
+    reduced = reduce_statistics([flat_statistics(update) for update in updates], rows)
+    reduced.pop(TD_ERROR, None)
+    info: dict[str, Any] = {LEARNER_STATS_KEY: {}, CUSTOM_METRICS_KEY: {}}
+    for name, value in reduced.items():
+        group = CUSTOM_METRICS_KEY if name.startswith(_CUSTOM) else LEARNER_STATS_KEY
+        info[group][name.removeprefix(_CUSTOM)] = value
     if all(TD_ERROR in update for update in updates):
         trained = np.unique(np.concatenate(minibatches))
         info[TD_ERROR] = np.empty(len(trained), np.float32)
@@ -76,4 +72,14 @@ def learner_info(
     return info
 
 
-_NOT_STATISTICS = (LEARNER_STATS_KEY, CUSTOM_METRICS_KEY, TD_ERROR)
+def with_custom_metrics(info: dict[str, Any], custom: Mapping[str, Any]) -> dict[str, Any]:
+    if not custom:
+        return info
+    return {**info, CUSTOM_METRICS_KEY: {**info.get(CUSTOM_METRICS_KEY, {}), **custom}}
+
+
+def flat_statistics(update: Mapping[str, Any]) -> dict[str, Any]:
+    """One level of names. Custom metrics keep their place by a prefix."""
+    flat = dict(update)
+    custom = {_CUSTOM + name: value for name, value in flat.pop(CUSTOM_METRICS_KEY, {}).items()}
+    return {**flat.pop(LEARNER_STATS_KEY, {}), **flat, **custom}

@@ -19,6 +19,7 @@ from rollflow.core.settings import (
 )
 from rollflow.execution.metric_ops import ReportingConfig
 from rollflow.policies.config import PolicyConfig
+from rollflow.training.evaluation import EvaluationConfig
 from rollflow.workers.config import SamplingConfig
 
 # RLlib's keys that cannot change a result here. They are accepted, and a plan can read them.
@@ -48,6 +49,8 @@ class RunConfig(Section):
     """`auto` is 8, or as many as a vector environment has."""
     num_cpus_per_worker: NonNegative = 1
     """What each worker reserves on a shared Ray, and how many threads it may use."""
+    num_cpus_for_driver: NonNegative | Auto = "auto"
+    """What the trainer itself reserves under Tune. `auto` is 1, or 0 if only then a trial fits."""
     train_batch_size: Count = 2048
     """The fewest steps that are learned from at once."""
     rollout_fragment_length: Count | Auto = "auto"
@@ -67,12 +70,42 @@ class RunConfig(Section):
         return value
 
 
-COMMON_SECTIONS: Sections = (RunConfig, SamplingConfig, PolicyConfig, ReportingConfig)
+COMMON_SECTIONS: Sections = (
+    RunConfig,
+    SamplingConfig,
+    PolicyConfig,
+    ReportingConfig,
+    EvaluationConfig,
+)
 
 
 def with_common_config(extra_config: Config) -> dict[str, Any]:
     """The defaults of the keys that every trainer has, with `extra_config` laid over them."""
-    return merged(resolve_config({}, {}, COMMON_SECTIONS), extra_config)
+    config = _WithCommonDefaults(merged(resolve_config({}, {}, COMMON_SECTIONS), extra_config))
+    config.extra = declared(extra_config)
+    return config
+
+
+class _WithCommonDefaults(dict[str, Any]):
+    extra: Config
+
+
+def declared(config: Config) -> dict[str, Any]:
+    """What its author chose. Common defaults that only fill gaps must not override a policy's."""
+    if not isinstance(config, _WithCommonDefaults):
+        return merged(config, {})
+    return merged(config.extra, _differences(config, with_common_config(config.extra)))
+
+
+def _differences(config: Config, original: Config) -> dict[str, Any]:
+    changed = {}
+    for key, value in config.items():
+        if isinstance(value, dict) and isinstance(original.get(key), dict):
+            if inner := _differences(value, original[key]):
+                changed[key] = inner
+        elif key not in original or repr(value) != repr(original[key]):
+            changed[key] = value
+    return changed
 
 
 def resolve_config(
@@ -84,7 +117,7 @@ def resolve_config(
     if not allow_unknown:
         typed = (key for section in sections for key in section.fields_by_key())
         refuse_unknown_keys(given, [*typed, *defaults, *INERT_KEYS])
-    config = merged(merged(INERT_KEYS, defaults), given)
+    config = merged(merged(INERT_KEYS, defaults), declared(given))
     for section in dict.fromkeys(sections):
         config.update(section.read(config))
     return config

@@ -5,12 +5,13 @@ from typing import Any
 
 from rollflow.core.errors import ConfigError
 from rollflow.core.memory import check_fits_in_memory
+from rollflow.core.notices import say_once
 from rollflow.core.seeding import derive_seed
 from rollflow.envs.creation import EnvContext, EnvCreator, env_creator_for
 from rollflow.envs.vector import Envs, NativeEnvs, open_envs
 from rollflow.policies import Policy
 from rollflow.policies.backend import MODELS
-from rollflow.workers import WorkerSet
+from rollflow.policies.distributions import DISTRIBUTIONS
 
 DEFAULT_NUM_ENVS = 8
 # A batch exists as fragments, joined, and on the learner's device.
@@ -18,20 +19,16 @@ _COPIES_OF_A_BATCH = 3
 _BYTES_OF_SMALL_COLUMNS = 80
 
 
-def start_workers(config: dict[str, Any], policy_class: type[Policy]) -> WorkerSet:
-    arguments = worker_arguments(config, policy_class)
-    return WorkerSet.start(config["num_workers"], config["num_cpus_per_worker"], **arguments)
-
-
 def worker_arguments(config: dict[str, Any], policy_class: type[Policy]) -> dict[str, Any]:
     """`RolloutWorker`'s arguments. Replaces the sizes that are `auto` in `config` as well."""
     creator = env_creator_for(config["env"])
     envs = _look_at_env(creator, config)
     _settle_sizes(config, envs)
-    model = config["model"]
-    if model["custom_model"] is not None:
-        # Looked up here, since a worker has none of this process's registrations.
-        model = {**model, "custom_model": MODELS.resolve(model["custom_model"])}
+    model = dict(config["model"])
+    # Looked up here, since a worker has none of this process's registrations.
+    for key, registry in (("custom_model", MODELS), ("custom_action_dist", DISTRIBUTIONS)):
+        if model[key] is not None:
+            model[key] = registry.resolve(model[key])
     return {
         "env_creator": creator,
         "policy_spec": policy_class,
@@ -82,3 +79,8 @@ def _settle_sizes(config: dict[str, Any], envs: Envs) -> None:
         f"A batch of {rows:,} steps",
         lambda share: f"Lower {key!r} to {int(share * config[key]):,} or less.",
     )
+    if rows > 1.3 * config["train_batch_size"]:
+        say_once(
+            f"Batches will have {rows:,} steps, not {config['train_batch_size']:,}, because a "
+            f"round of fragments has {a_round:,}. Change 'rollout_fragment_length'."
+        )

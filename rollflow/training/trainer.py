@@ -1,32 +1,44 @@
-"""The trainer: runs a plan, one result at a time."""
+"""The trainer: runs a plan, one result at a time, alone or under Tune."""
 
 from __future__ import annotations
 
-import inspect
+import os
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self
+from pathlib import Path
+from typing import Any, Self
 
-from ray.tune import Trainable
+from ray import tune
 from ray.tune.result import TRIAL_INFO
 
 from rollflow.batches import DEFAULT_POLICY_ID, SampleBatch
-from rollflow.core.errors import ConfigError, describe, suggest
-from rollflow.core.imports import calling_module
-from rollflow.core.settings import Config, Sections, merged
-from rollflow.dataflow import LocalIterator, ParallelIterator, metrics_context
+from rollflow.core.errors import ConfigError, describe
+from rollflow.core.seeding import derive_seed
+from rollflow.core.settings import Config, merged
+from rollflow.dataflow import LocalIterator, metrics_context
+from rollflow.execution.metric_ops import summarize_episodes
 from rollflow.policies import Policy
-from rollflow.training.config import COMMON_SECTIONS, resolve_config
-from rollflow.training.setup import start_workers, worker_arguments
-from rollflow.workers import RolloutWorker, WorkerSet
+from rollflow.training import tuning
+from rollflow.training.checkpoints import trainer_state
+from rollflow.training.checkpoints.descriptions import describe_value
+from rollflow.training.config import declared
+from rollflow.training.definition import TrainerDefinition
+from rollflow.training.evaluation import evaluate_policy
+from rollflow.training.setup import worker_arguments
+from rollflow.workers import WorkerSet
 
 
-class Trainer(Trainable):
+class SavedCheckpoint(str):
+    """A checkpoint's folder. Like what Tune's `save` returns, it has `.checkpoint.path`."""
+
+    @property
+    def checkpoint(self) -> tune.Checkpoint:
+        return tune.Checkpoint(str(self))
+
+
+class Trainer(TrainerDefinition, tune.Trainable):
     """Subclasses give `default_policy` and a static `execution_plan`, or use `build_trainer`."""
-
-    default_policy: ClassVar[type[Policy] | None] = None
-    default_config: ClassVar[Config] = {}
-    config_sections: ClassVar[Sections] = ()
 
     workers: WorkerSet
     plan: LocalIterator[dict[str, Any]]
@@ -34,8 +46,9 @@ class Trainer(Trainable):
     def __init__(self, config: Config | None = None, env: Any = None, storage: Any = None) -> None:
         if not isinstance(config, Mapping | None):
             raise ConfigError(f"A config is a dictionary, not {describe(config)}.")
-        given = dict(config or {}) | ({} if env is None else {"env": env})
+        given = declared(config or {}) | ({} if env is None else {"env": env})
         self._under_tune = storage is not None or TRIAL_INFO in given
+        self._starting_over = False
         if self._under_tune:
             super().__init__(given, storage)
         else:
@@ -44,111 +57,90 @@ class Trainer(Trainable):
             self._trial_info = self._logdir = None
             self.setup(given)
 
-    @staticmethod
-    def execution_plan(*args: Any, **kwargs: Any) -> Iterable[dict[str, Any]]:
-        """Takes `(workers, config)` or `(trainer, workers, config)`, and gives result dicts."""
-        raise ConfigError("This trainer has no execution_plan. See build_trainer.")
-
     @classmethod
-    def get_default_config(cls) -> Config:
-        """Keys of this trainer's own, and other defaults for the standard ones."""
-        return cls.default_config
-
-    @classmethod
-    def get_policy_class(cls, config: Config) -> type[Policy] | None:
-        """The policy for this config. None means `default_policy`."""
-        return None
-
-    @classmethod
-    def validate_config(cls, config: dict[str, Any]) -> None:
-        """Raises `ConfigError` if keys do not go together. It may also change them."""
-
-    def before_init(self) -> None:
-        """Called when `config` is ready, before any worker starts."""
-
-    def after_init(self) -> None:
-        """Called when `workers` and `plan` are ready."""
-
-    @classmethod
-    def resolve_config(cls, given: Config) -> dict[str, Any]:
-        """`given` with defaults for what it leaves out, checked. Nothing is started."""
-        policy = cls._policy_class(given)
-        config = cls._config_for(policy, given, allow_unknown=False)
-        size = config.get("sgd_minibatch_size")
-        if isinstance(size, int) and size > config["train_batch_size"]:
-            raise ConfigError(
-                f"'sgd_minibatch_size' ({size}) is larger than 'train_batch_size' "
-                f"({config['train_batch_size']}). Lower the first, or raise the second."
-            )
-        cls.validate_config(config)
-        return config
-
-    @classmethod
-    def check_config(cls, given: Config) -> None:
-        """Raises if the keys, the environment or the model will not do. Starts no actor."""
-        RolloutWorker(
-            **worker_arguments(cls.resolve_config(given), cls._policy_class(given))
-        ).stop()
-
-    @classmethod
-    def with_defaults(cls, given: Config) -> dict[str, Any]:
-        """`given` with this trainer's defaults filled in. It may hold other trainers' keys."""
-        return cls._config_for(cls.default_policy or Policy, given, allow_unknown=True)
-
-    @classmethod
-    def _policy_class(cls, given: Config) -> type[Policy]:
-        policy = cls.get_policy_class(cls.with_defaults(given)) or cls.default_policy
-        if not (isinstance(policy, type) and issubclass(policy, Policy)):
-            raise ConfigError(f"{cls.__name__} needs a Policy class, not {describe(policy)}.")
-        return policy
-
-    @classmethod
-    def _config_for(
-        cls, policy: type[Policy], given: Config, allow_unknown: bool
-    ) -> dict[str, Any]:
-        defaults = merged(policy.get_default_config(), cls.get_default_config())
-        sections = (*COMMON_SECTIONS, *policy.config_sections, *cls.config_sections)
-        return resolve_config(given, defaults, sections, allow_unknown=allow_unknown)
+    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory | None:
+        config = merged(cls.get_default_config(), config)
+        # Tune calls this on the driver before each trial, which nothing else of ours is.
+        tuning.share_registrations(config)
+        return tuning.trial_resources(config)
 
     def setup(self, config: dict[str, Any]) -> None:
-        self.config = self.resolve_config(config)
-        self._stopped = False
+        self._start(config, reusing=None)
+
+    def _start(self, given: Config, reusing: WorkerSet | None) -> None:
+        self.config = self.resolve_config(given)
+        self._given = merged(given, {})
+        self._evaluation = summarize_episodes([]) | {"episodes_this_iter": 0}
         self.before_init()
-        self.workers = start_workers(self.config, self._policy_class(config))
+        arguments = worker_arguments(self.config, self._policy_class(given))
+        self._env_creator = arguments["env_creator"]
+        if reusing is None:
+            size = self.config["num_workers"], self.config["num_cpus_per_worker"]
+            self.workers = WorkerSet.start(*size, **arguments)
+        else:
+            reusing.rebuild(**arguments)
         try:
-            self.plan = self._build_plan()
+            self.plan = self._build_plan(self.workers, self.config)
+            self.workers.metrics = self.plan.shared_metrics.get()
+            self._stopped = False
             self.after_init()
         except BaseException:
             self.workers.stop()
             raise
 
-    def _build_plan(self) -> LocalIterator[dict[str, Any]]:
-        build = self.execution_plan
-        parameters = inspect.signature(build).parameters.values()
-        positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        required = sum(p.default is p.empty for p in positional)
-        if required > 3 or len(positional) == 1:
-            raise ConfigError(
-                "An execution_plan takes (workers, config) or (trainer, workers, config), "
-                f"not {inspect.signature(build)}."
-            )
-        plan = build(*([self] if required == 3 else []), self.workers, self.config)
-        if isinstance(plan, LocalIterator):
-            return plan
-        if isinstance(plan, ParallelIterator | Mapping | str) or not isinstance(plan, Iterable):
-            raise ConfigError(
-                "An execution_plan must return an iterator of results, such as "
-                f"StandardMetricsReporting gives, not {describe(plan)}."
-            )
-        return LocalIterator(plan)
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        """Takes other settings, keeping its actors and, outside Tune, what it has learned."""
+        given = (
+            {"env": self._given.get("env"), **new_config} if "env" in self._given else new_config
+        )
+        if self._starting_over:
+            self._restart(given)
+            return True
+        self.check_config(given)
+        old, described = self._given, describe_value(self.config)
+        state = trainer_state.get_trainer_state(self)
+        try:
+            self._restart(given)
+            trainer_state.set_trainer_state(self, state, described)
+        except Exception:
+            self._restart(old)
+            trainer_state.set_trainer_state(self, state, described)
+            raise
+        return True
+
+    def _restart(self, given: Config) -> None:
+        same_actors = self.resolve_config(given)["num_workers"] == len(
+            self.workers.remote_workers()
+        )
+        self.plan.close()
+        if not same_actors:
+            self.workers.stop()
+        self._start(given, self.workers if same_actors else None)
+
+    def reset(self, *args: Any, **kwargs: Any) -> bool:
+        """Tune hands this actor to another trial, which must not inherit the last one's weights."""
+        self._starting_over = True
+        try:
+            return super().reset(*args, **kwargs)
+        finally:
+            self._starting_over = False
 
     def train(self) -> dict[str, Any]:
         """Runs the plan until its next result, and returns that."""
         with metrics_context(self.plan.shared_metrics.get()):
-            if self._under_tune:
-                return super().train()
-            started = time.perf_counter()
-            result = self.step()
+            result = super().train() if self._under_tune else self._train_alone()
+        if interval := self.config["evaluation_interval"]:
+            if self.iteration % interval == 0:
+                self._evaluation = self.evaluate()["evaluation"]
+            # In every result, since Tune refuses one that lacks its metric.
+            result["evaluation"] = merged(self._evaluation, {})
+        if hook := self.workers.local_worker().hooks.train_result:
+            hook(trainer=self, result=result)
+        return result
+
+    def _train_alone(self) -> dict[str, Any]:
+        started = time.perf_counter()
+        result = self.step()
         seconds = time.perf_counter() - started
         self._iteration += 1
         self._time_total += seconds
@@ -156,8 +148,7 @@ class Trainer(Trainable):
         return {"done": False, "training_iteration": self._iteration, **result, **timing}
 
     def step(self) -> dict[str, Any]:
-        if self._stopped:
-            raise RuntimeError("This trainer has been stopped.")
+        self._check_is_running()
         try:
             result = next(self.plan)
         except StopIteration:
@@ -170,6 +161,63 @@ class Trainer(Trainable):
                 "trainer wants a result dictionary. End the plan with StandardMetricsReporting."
             )
         return dict(result)
+
+    def _check_is_running(self) -> None:
+        if self._stopped:
+            raise RuntimeError("This trainer has been stopped.")
+
+    def evaluate(self, episodes: int | None = None) -> dict[str, Any]:
+        """`{"evaluation": episode keys}`, over `evaluation_duration` episodes. Changes nothing."""
+        episodes = self.config["evaluation_duration"] if episodes is None else episodes
+        seed = derive_seed(self.config["seed"], "evaluation", self.iteration)
+        measured = evaluate_policy(
+            self.get_policy(), self._env_creator, self.config, episodes, seed
+        )
+        return {"evaluation": measured}
+
+    def save(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> Any:
+        """Writes a checkpoint, replacing one that is there only once the new one is whole."""
+        if self._under_tune:
+            return super().save(os.fspath(checkpoint_dir) if checkpoint_dir else None)
+        folder = os.path.abspath(checkpoint_dir or tempfile.mkdtemp(prefix="rollflow-checkpoint-"))
+        self.save_checkpoint(folder)
+        return SavedCheckpoint(folder)
+
+    def restore(self, checkpoint_path: Any) -> None:
+        """Goes on from a folder, what `save` returned, or a Tune result or checkpoint.
+
+        Settings stay this trainer's. If the checkpoint is refused, so does everything else.
+        """
+        if isinstance(checkpoint_path, str | os.PathLike):
+            self.load_checkpoint(os.fspath(checkpoint_path))
+        elif self._under_tune:
+            super().restore(checkpoint_path)
+        else:
+            checkpoint = getattr(checkpoint_path, "checkpoint", checkpoint_path)
+            if not isinstance(checkpoint, tune.Checkpoint):
+                raise ConfigError(f"Wanted a checkpoint or its folder, not {describe(checkpoint)}.")
+            with checkpoint.as_directory() as folder:
+                self.load_checkpoint(folder)
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        self._check_is_running()
+        trainer_state.save_trainer(self, Path(checkpoint_dir))
+
+    def load_checkpoint(self, checkpoint: Any) -> None:
+        self._check_is_running()
+        trainer_state.restore_trainer(self, checkpoint)
+
+    def get_own_state(self) -> dict[str, Any]:
+        """What the trainer itself adds to a checkpoint. A subclass may add to it."""
+        return {
+            "iteration": self._iteration,
+            "seconds": self._time_total,
+            "evaluation": self._evaluation,
+        }
+
+    def set_own_state(self, state: Mapping[str, Any]) -> None:
+        self._iteration, self._time_total = state["iteration"], state["seconds"]
+        self._evaluation = state["evaluation"]
 
     def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Policy:
         return self.workers.local_worker().get_policy(policy_id)
@@ -209,34 +257,6 @@ class Trainer(Trainable):
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
-
-    @classmethod
-    def with_updates(cls, name: str | None = None, **changes: Any) -> type[Self]:
-        """A subclass with other values for any of `build_trainer`'s arguments."""
-        members: dict[str, Any] = {"__module__": calling_module()}
-        for key, value in changes.items():
-            if key not in _AS_MEMBER:
-                raise ConfigError(f"A trainer has no part {key!r}. {suggest(key, _AS_MEMBER)}")
-            if value is not None:
-                members[key] = _AS_MEMBER[key](value)
-        if "default_config" in members:
-            defaults = merged(cls.get_default_config(), members["default_config"])
-            members |= {
-                "default_config": defaults,
-                "get_default_config": staticmethod(defaults.copy),
-            }
-        return type(name or cls.__name__, (cls,), members)
-
-
-_AS_MEMBER: dict[str, Callable[[Any], Any]] = {
-    "default_policy": lambda policy: policy,
-    "default_config": dict,
-    "execution_plan": staticmethod,
-    "get_policy_class": staticmethod,
-    "validate_config": staticmethod,
-    "before_init": lambda hook: lambda trainer: hook(trainer),
-    "after_init": lambda hook: lambda trainer: hook(trainer),
-}
 
 
 def build_trainer(

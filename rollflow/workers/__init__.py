@@ -1,7 +1,17 @@
 """Workers that sample, in this process or as Ray actors, and how weights reach them."""
 
+from rollflow.workers.callbacks import Callbacks
 from rollflow.workers.episodes import EpisodeSummary, FinishedEpisodes
+from rollflow.workers.observer import Episode
 from rollflow.workers.rollout_worker import RolloutWorker, get_global_worker
 from rollflow.workers.worker_set import WorkerSet
 
-__all__ = ["EpisodeSummary", "FinishedEpisodes", "RolloutWorker", "WorkerSet", "get_global_worker"]
+__all__ = [
+    "Callbacks",
+    "Episode",
+    "EpisodeSummary",
+    "FinishedEpisodes",
+    "RolloutWorker",
+    "WorkerSet",
+    "get_global_worker",
+]

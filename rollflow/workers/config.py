@@ -14,6 +14,10 @@ class SamplingConfig(Section):
     """`complete_episodes` holds an episode's rows back until it has ended."""
     clip_rewards: StrictBool | Positive | None = None
     """True keeps a reward's sign; a number clips to ± that. Unset, it is true for `ALE/` ids."""
+    explore: bool = True
+    """False samples the most likely action instead of drawing one."""
+    callbacks: Any = None
+    """A subclass of `Callbacks`, or `module:Class`."""
     extra_columns: list[Literal["infos", "prev_actions", "prev_rewards"]] = Field(
         default_factory=list
     )

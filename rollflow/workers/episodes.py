@@ -1,8 +1,9 @@
 """Numbering episodes and adding up their returns, a fragment at a time."""
 
+import itertools
 from collections import deque
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ class EpisodeSummary(NamedTuple):
 
     reward: float
     length: int
+    env_index: int = 0
     custom_metrics: Mapping[str, float] | None = None
 
 
@@ -39,10 +41,19 @@ class EpisodeTracker:
         self._rewards[:] = 0
         self._lengths[:] = 0
 
-    def advance(self, rewards: np.ndarray, dones: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    def current_ids(self) -> np.ndarray:
+        return self._first_ids + len(self._numbers) * self._numbers
+
+    def advance(
+        self,
+        rewards: np.ndarray,
+        dones: np.ndarray,
+        valid: np.ndarray,
+        custom_metrics: Sequence[Mapping[str, float]] | None,
+    ) -> np.ndarray:
         """Takes in a fragment, as [envs, steps] arrays, and returns each row's episode id."""
         envs, ended_before = len(dones), np.cumsum(dones, axis=1) - dones
-        ids = self._first_ids[:, None] + envs * (self._numbers[:, None] + ended_before)
+        ids = self.current_ids()[:, None] + envs * ended_before
         # A slot for each episode that an environment touches, and one for its next.
         ended = dones.sum(axis=1)
         first_slots = np.cumsum(ended + 1) - (ended + 1)
@@ -54,8 +65,9 @@ class EpisodeTracker:
         self._rewards, self._lengths = totals[first_slots + ended], lengths[first_slots + ended]
         self._numbers += ended
         in_order = slots.T[dones.T]
+        fields = [a.tolist() for a in (totals[in_order], lengths[in_order], np.nonzero(dones.T)[1])]
         self._finished.extend(
-            map(EpisodeSummary, totals[in_order].tolist(), lengths[in_order].tolist())
+            map(EpisodeSummary, *fields, custom_metrics or itertools.repeat(None))
         )
         self._total += len(in_order)
         return ids
@@ -65,3 +77,22 @@ class EpisodeTracker:
         self._finished.clear()
         self._total = 0
         return finished
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "numbers": self._numbers.copy(),
+            "rewards": self._rewards.copy(),
+            "lengths": self._lengths.copy(),
+            "finished": [tuple(summary) for summary in self._finished],
+            "total": self._total,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._finished.clear()
+        self._finished.extend(EpisodeSummary(*fields) for fields in state["finished"])
+        self._total = state["total"]
+        if len(state["numbers"]) == len(self._numbers):
+            self._numbers[:], self._rewards[:] = state["numbers"], state["rewards"]
+            self._lengths[:] = state["lengths"]
+        else:  # Past every id that has been used.
+            self._numbers[:] = (state["numbers"].max() + 1) * len(state["numbers"])

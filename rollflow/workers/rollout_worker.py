@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -18,10 +20,16 @@ from rollflow.envs.creation import EnvContext, env_creator_for, is_atari
 from rollflow.envs.vector import open_envs
 from rollflow.policies import Policy
 from rollflow.policies.normalizers import Moments
+from rollflow.policies.randomness import get_global_generators, set_global_generators
+from rollflow.policies.sgd import with_custom_metrics
+from rollflow.workers.callbacks import Hooks
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.episodes import FinishedEpisodes
-from rollflow.workers.sampler import Sampler, WholeEpisodes
+from rollflow.workers.observer import EpisodeObserver
+from rollflow.workers.postprocessing import postprocess, works_per_trajectory
+from rollflow.workers.sampler import Sampler
 from rollflow.workers.weights import PackedWeights
+from rollflow.workers.whole_episodes import WholeEpisodes
 
 T = TypeVar("T")
 
@@ -35,6 +43,16 @@ def get_global_worker() -> RolloutWorker:
     if worker is None:
         raise RuntimeError("This process has no RolloutWorker.")
     return worker
+
+
+@contextlib.contextmanager
+def global_worker_kept() -> Iterator[None]:
+    global _latest_worker
+    before = _latest_worker, getattr(_this_thread, "worker", None)
+    try:
+        yield
+    finally:
+        _latest_worker, _this_thread.worker = before
 
 
 class RolloutWorker:
@@ -74,6 +92,8 @@ class RolloutWorker:
         self._length = check_count("rollout_fragment_length", rollout_fragment_length)
         self._num_envs = check_count("num_envs", num_envs)
         self._failed_update: Exception | None = None
+        self.hooks = Hooks(self.config["callbacks"])
+        self._per_trajectory = works_per_trajectory(policy_spec, self.hooks)
 
         seed_global_generators(derive_seed(self.seed, "globals", worker_index))
         if spaces is None:
@@ -105,12 +125,21 @@ class RolloutWorker:
             raise ConfigError(
                 f"num_envs is {self._num_envs}, but the vector environment has {envs.num_envs}."
             )
-        return Sampler(envs, self._length, self.config, seed, self.worker_index)
+        hooks = self.hooks
+        follows = (
+            self._per_trajectory or hooks.episode_start or hooks.episode_step or hooks.episode_end
+        )
+        observer = EpisodeObserver(envs, hooks, self) if follows else None
+        return Sampler(envs, self._length, self.config, seed, self.worker_index, observer)
 
     @cached_property
     def _source(self) -> Sampler | WholeEpisodes:
         whole = self.config["batch_mode"] == "complete_episodes"
         return WholeEpisodes(self._sampler) if whole else self._sampler
+
+    @property
+    def num_envs(self) -> int:
+        return self._sampler.envs.num_envs
 
     def _has_envs(self) -> bool:
         return "_sampler" in vars(self)
@@ -121,19 +150,12 @@ class RolloutWorker:
                 f"Worker {self.worker_index} could not take the weights it was last sent."
             ) from self._failed_update
         self.become_global_worker()
-        policy = self.get_policy()
         try:
-            batch = self._source.sample(policy)
-            return self._postprocessed(policy, batch) if batch.count else batch
+            batch = self._source.sample(self.get_policy())
+            return postprocess(self, batch, self._sampler.observer) if batch.count else batch
         except Exception as error:
             error.add_note(f"While worker {self.worker_index} was sampling")
             raise
-
-    def _postprocessed(self, policy: Policy, batch: SampleBatch) -> SampleBatch:
-        if type(policy).postprocess_trajectory is Policy.postprocess_trajectory:
-            return _checked(policy.postprocess_fragment(batch))
-        parts = [policy.postprocess_trajectory(part, {}, None) for part in batch.split_by_segment()]
-        return SampleBatch.concat_samples([_checked(part) for part in parts])
 
     def take_episodes(self) -> FinishedEpisodes:
         """The episodes that have ended since the last call."""
@@ -146,14 +168,29 @@ class RolloutWorker:
         return {name: policy.normalizers.take_pending() for name, policy in self.policy_map.items()}
 
     def learn_on_batch(self, samples: Batch) -> dict[str, Any]:
-        batches = self._trainable(samples)
-        return {name: self.get_policy(name).learn_on_batch(b) for name, b in batches.items()}
+        info = {}
+        for name, batch in self._trainable(samples).items():
+            batch, custom = self.before_learning(name, batch)
+            info[name] = with_custom_metrics(self.get_policy(name).learn_on_batch(batch), custom)
+        return info
+
+    def before_learning(
+        self, policy_id: str, batch: SampleBatch
+    ) -> tuple[SampleBatch, dict[str, Any]]:
+        """The batch and the custom metrics that `on_learn_on_batch` leaves."""
+        custom: dict[str, Any] = {}
+        if self.hooks.learn is not None:
+            batch = batch.copy(shallow=True)
+            self.hooks.learn(policy=self.get_policy(policy_id), train_batch=batch, result=custom)
+        return batch, custom
 
     def compute_gradients(self, samples: Batch) -> tuple[dict[str, Any], dict[str, Any]]:
         """Gradients and `info`, each by policy id."""
         gradients, info = {}, {}
         for name, batch in self._trainable(samples).items():
-            gradients[name], info[name] = self.get_policy(name).compute_gradients(batch)
+            batch, custom = self.before_learning(name, batch)
+            gradients[name], computed = self.get_policy(name).compute_gradients(batch)
+            info[name] = with_custom_metrics(computed, custom)
         return gradients, info
 
     def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
@@ -239,6 +276,44 @@ class RolloutWorker:
         """`fn(env)` for each environment, or once for a vector environment that has no parts."""
         return [fn(env) for env in self._sampler.envs.members]
 
+    def get_state(self) -> dict[str, Any]:
+        """All that this worker needs to go on exactly."""
+        whole = vars(self).get("_source")
+        return {
+            "policies": {name: policy.get_state() for name, policy in self.policy_map.items()},
+            "global_vars": self.global_vars,
+            "callbacks": self.hooks.get_state(),
+            "sampler": self._sampler.get_state() if self._has_envs() else None,
+            "unfinished": list(whole.unfinished) if isinstance(whole, WholeEpisodes) else [],
+            "generators": get_global_generators(self.policy_map.values()),
+        }
+
+    def set_learned_state(self, state: Mapping[str, Any]) -> None:
+        """The part of `get_state` that can be refused, and undone."""
+        for name, policy in self.policy_map.items():
+            policy.set_state(copy.deepcopy(state["policies"][name]))
+        self.global_vars = dict(state["global_vars"])
+        self.hooks.set_state(copy.deepcopy(state["callbacks"]))
+        self._failed_update = None
+
+    def set_sampling_state(self, state: Mapping[str, Any]) -> str | None:
+        """The rest. Returns the reason, if the environments have to start new episodes."""
+        reason, sampler = None, copy.deepcopy(state["sampler"])
+        if sampler is not None:
+            reason = self._sampler.set_state(sampler)
+            if isinstance(self._source, WholeEpisodes):
+                self._source.unfinished = [] if reason else list(state["unfinished"])
+        elif self._has_envs():
+            self._close_envs()
+        if state["generators"] is not None:
+            set_global_generators(self.policy_map.values(), state["generators"])
+        return reason
+
+    def rebuild(self, **arguments: Any) -> None:
+        """Becomes a new worker with these arguments, which spares an actor its start-up."""
+        self.stop()
+        RolloutWorker.__init__(self, **arguments, worker_index=self.worker_index)
+
     def stop(self) -> None:
         """Closes the environments."""
         global _latest_worker
@@ -247,11 +322,8 @@ class RolloutWorker:
         if getattr(_this_thread, "worker", None) is self:
             _this_thread.worker = None
         if self._has_envs():
-            vars(self).pop("_source", None)
-            vars(self).pop("_sampler").envs.close()
+            self._close_envs()
 
-
-def _checked(batch: Any) -> SampleBatch:
-    if not isinstance(batch, SampleBatch):
-        raise TypeError(f"Postprocessing must return the SampleBatch, not {describe(batch)}.")
-    return batch
+    def _close_envs(self) -> None:
+        vars(self).pop("_source", None)
+        vars(self).pop("_sampler").envs.close()

@@ -1,6 +1,6 @@
 """Steps all of a worker's environments with one policy call a step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,24 +9,35 @@ from rollflow.batches import SampleBatch
 from rollflow.batches.columns import non_finite_rows
 from rollflow.core.errors import NonFiniteError
 from rollflow.core.nests import Nest, map_leaves
+from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config
+from rollflow.envs.snapshots import CannotSnapshot
 from rollflow.envs.spaces import has_action_mask
 from rollflow.envs.vector import Envs, Leaves
 from rollflow.policies import Policy
 from rollflow.policies.features import check_something_is_legal
 from rollflow.workers.episodes import EpisodeTracker
 from rollflow.workers.fragment import Fragment
+from rollflow.workers.observer import EpisodeObserver
 
 
 class Sampler:
     def __init__(
-        self, envs: Envs, length: int, config: Config, seed: int | None, worker_index: int
+        self,
+        envs: Envs,
+        length: int,
+        config: Config,
+        seed: int | None,
+        worker_index: int,
+        observer: EpisodeObserver | None,
     ) -> None:
         self.envs = envs
+        self.observer = observer
+        envs.copies_infos = observer is not None or SampleBatch.INFOS in config["extra_columns"]
         self.length = length
         self.episodes = EpisodeTracker(envs.num_envs, worker_index)
         self._config = config
-        self._seed = seed
+        self._seed = self._next_seed = seed
         self._worker_index = worker_index
         self._floats = [i for i, s in enumerate(envs.observations.leaves) if s.dtype.kind == "f"]
         self._obs: Leaves | None = None
@@ -39,18 +50,25 @@ class Sampler:
         self._obs = None
         envs, fragment = self.envs, Fragment(self.envs, self.length)
         infos = np.empty(fragment.shape, object) if self._wants(SampleBatch.INFOS) else None
+        observer, explore = self.observer, self._config["explore"]
         for step in range(self.length):
             fragment.store_obs(step, obs)
-            actions, _, extras = policy.compute_actions(envs.observations.unflatten(obs))
+            actions, _, extras = policy.compute_actions(
+                envs.observations.unflatten(obs), None, explore
+            )
             chosen = fragment.store_choice(step, actions, extras)
-            steps = envs.step(envs.actions.clipped(chosen))
+            steps = envs.step(envs.actions.clipped(chosen), observer is None)
+            fragment.store_outcome(step, steps)
+            if observer is not None:
+                observer.after_step(chosen, steps, fragment.rewards[:, step])
+                envs.reset_ended(steps)
+                observer.after_resets(steps)
             obs = steps.obs
             # Checked on every step, so that a simulator is never sent a NaN action in return.
             for index in self._floats:
                 if not np.isfinite(obs[index]).all():
                     self._check_finite("The policy", envs.actions.names, chosen)
                     self._check_finite("The environment", envs.observations.names, obs)
-            fragment.store_outcome(step, steps)
             if infos is not None:
                 infos[:, step] = envs.infos_by_env(steps)
         if infos is not None:
@@ -63,12 +81,52 @@ class Sampler:
         return column in self._config["extra_columns"]
 
     def _reset(self) -> Leaves:
-        seed, self._seed = self._seed, None
+        seed, self._next_seed = self._next_seed, None
         self.episodes.abandon()
         self._previous = {}
         obs = self.envs.reset(seed)
         self._check_finite("The environment", self.envs.observations.names, obs)
+        if self.observer is not None:
+            self.observer.start_all(self.episodes.current_ids(), obs)
         return obs
+
+    def get_state(self) -> dict[str, Any]:
+        """If the environments cannot give their state, `envs` is the reason why."""
+        try:
+            envs: Any = None if self._obs is None else self.envs.get_state()
+        except CannotSnapshot as reason:
+            envs = str(reason)
+        return {
+            "envs": envs,
+            "obs": self._obs and [leaf.copy() for leaf in self._obs],
+            "episodes": self.episodes.get_state(),
+            "observed": self.observer and self.observer.get_state(),
+            "discounted_returns": self._discounted_returns,
+            "previous": dict(self._previous),
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> str | None:
+        """Returns the reason, if episodes that were under way have to start afresh."""
+        self.episodes.set_state(state["episodes"])
+        self._obs, envs = None, state["envs"]
+        # Not the first seed again, or the run would repeat its first episodes.
+        episodes = int(state["episodes"]["numbers"].sum())
+        self._next_seed = derive_seed(self._seed, "resumed", episodes) if episodes else self._seed
+        if len(state["discounted_returns"]) != self.envs.num_envs:
+            return "their number has changed"
+        self._discounted_returns = state["discounted_returns"]
+        if not isinstance(envs, dict):
+            return envs
+        if self.observer is not None and not state["observed"]:
+            return "callbacks now follow episodes from their start"
+        try:
+            self.envs.set_state(envs)
+        except CannotSnapshot as reason:
+            return str(reason)
+        if self.observer is not None:
+            self.observer.set_state(state["observed"])
+        self._obs, self._previous, self._next_seed = state["obs"], dict(state["previous"]), None
+        return None
 
     def _check_finite(
         self, source: str, names: Sequence[str], leaves: Leaves, env_ids: Any = None
@@ -91,6 +149,8 @@ class Sampler:
         self._check_finite("The environment", [SampleBatch.REWARDS], [fragment.rewards])
         ending_envs = np.nonzero(ends & fragment.valid)[0]
         self._check_finite("The environment", observations.names, final_obs, ending_envs)
+        observations.check_categories(fragment.obs)
+        custom = self.observer.take_custom_metrics() if self.observer else None
         grids = {
             SampleBatch.OBS: observations.unflatten(fragment.obs),
             SampleBatch.ACTIONS: self.envs.actions.unflatten(fragment.actions),
@@ -99,7 +159,9 @@ class Sampler:
             SampleBatch.TRUNCATEDS: fragment.truncateds,
             SampleBatch.DONES: dones,
             SampleBatch.SEGMENT_END: ends,
-            SampleBatch.EPS_ID: self.episodes.advance(fragment.rewards, dones, fragment.valid),
+            SampleBatch.EPS_ID: self.episodes.advance(
+                fragment.rewards, dones, fragment.valid, custom
+            ),
             SampleBatch.ENV_ID: np.indices(shape, np.int32)[0],
             SampleBatch.WORKER_INDEX: np.full(shape, self._worker_index, np.int32),
             SampleBatch.WEIGHTS_VERSION: np.full(shape, policy.weights_version),
@@ -144,38 +206,3 @@ class Sampler:
         before = self._previous.get(name, map_leaves(lambda g: np.zeros_like(g[:, :1]), column))
         self._previous[name] = map_leaves(lambda grid: grid[:, -1:], column)
         return map_leaves(lambda b, grid: np.concatenate([b, grid[:, :-1]], 1), before, column)
-
-
-class WholeEpisodes:
-    """Samples until enough rows belong to finished episodes, and keeps the rest for next time."""
-
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
-        self._unfinished: list[SampleBatch] = []
-
-    def sample(self, policy: Policy) -> SampleBatch:
-        envs = self._sampler.envs.num_envs
-        parts, self._unfinished = self._unfinished, []
-        open_rows, finished_rows = np.zeros(envs, np.int64), 0
-        for part in parts:
-            open_rows += np.bincount(part[SampleBatch.ENV_ID], minlength=envs)
-        while finished_rows < envs * self._sampler.length:
-            parts.append(part := self._sampler.sample(policy))
-            env_ids, closed = part[SampleBatch.ENV_ID], _in_finished_episode(part)
-            closing = np.unique(env_ids[closed])
-            finished_rows += closed.sum() + open_rows[closing].sum()
-            open_rows[closing] = 0
-            open_rows += np.bincount(env_ids[~closed], minlength=envs)
-        pool = SampleBatch.concat_samples(parts)
-        order = np.argsort(pool[SampleBatch.ENV_ID], kind="stable")
-        closed = _in_finished_episode(pool)[order]
-        self._unfinished = [pool.take(order[~closed])]
-        batch = pool.take(order[closed])
-        ends = batch[SampleBatch.DONES]
-        final_obs = batch.next_obs_at(np.flatnonzero(ends))
-        return SampleBatch({**batch, SampleBatch.SEGMENT_END: ends.copy()}, final_obs=final_obs)
-
-
-def _in_finished_episode(batch: SampleBatch) -> np.ndarray:
-    episodes = batch[SampleBatch.EPS_ID]
-    return np.isin(episodes, episodes[batch[SampleBatch.DONES]])

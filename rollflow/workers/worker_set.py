@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from rollflow.core.errors import ConfigError
 from rollflow.core.ray_runtime import is_actor, ray_is_ours, ray_is_running
+from rollflow.dataflow.metrics import RUNNING, MetricsContext, current_metrics, metrics_context
 from rollflow.workers.episodes import FinishedEpisodes
 from rollflow.workers.rollout_worker import RolloutWorker
 
@@ -24,6 +26,12 @@ class WorkerSet:
     def __init__(self, local_worker: Any, remote_workers: Sequence[Any] | None = None) -> None:
         self._local = local_worker
         self._remotes = list(remote_workers or ())
+        self._awaited: dict[tuple[Any, str], Any] = {}
+        self.metrics = MetricsContext()
+
+    def counting(self) -> AbstractContextManager[MetricsContext]:
+        """The running plan's metrics. Outside a plan this set's own, so that steps still add up."""
+        return metrics_context(RUNNING.get() or self.metrics)
 
     @classmethod
     def from_existing(
@@ -74,7 +82,7 @@ class WorkerSet:
         if global_vars is not None:
             local.set_global_vars(global_vars)
         if any(policy.normalizers.moments for policy in local.policy_map.values()):
-            for seen in _call([local, *targets], "take_moments"):
+            for seen in self._collect([local, *targets], "take_moments"):
                 for policy_id, moments in seen.items():
                     local.policy_map[policy_id].normalizers.merge(moments)
         if not targets:
@@ -97,9 +105,27 @@ class WorkerSet:
     def take_episodes(self, remote_workers: Sequence[Any] | None = None) -> FinishedEpisodes:
         """The episodes that have ended since the last call, on all workers or on these."""
         chosen = self._all() if remote_workers is None else remote_workers
-        each = _call(chosen, "take_episodes")
+        each = self._collect(chosen, "take_episodes")
         summaries = [summary for finished in each for summary in finished.latest]
         return FinishedEpisodes(sum(finished.total for finished in each), summaries)
+
+    def _collect(self, workers: Sequence[Any], method: str) -> list[Any]:
+        """What the workers have gathered since the last call.
+
+        An actor that is in the middle of a fragment is not waited for, or an asynchronous plan
+        would run at its slowest worker's pace. Its answer is part of a later collection.
+        """
+        busy = [w for w in workers if is_actor(w) and current_metrics().is_busy(w)]
+        answers = []
+        for worker in filter(is_actor, workers):
+            import ray
+
+            ref = self._awaited.get((worker, method))
+            if ref is not None and (worker not in busy or ray.wait([ref], timeout=0)[0]):
+                answers.append(ray.get(self._awaited.pop((worker, method))))
+            if worker in busy and (worker, method) not in self._awaited:
+                self._awaited[worker, method] = getattr(worker, method).remote()
+        return answers + _call([worker for worker in workers if worker not in busy], method)
 
     def foreach_worker(self, fn: Callable[[RolloutWorker], T]) -> list[T]:
         """`fn(worker)` on the local worker, then on each remote one."""
@@ -113,6 +139,17 @@ class WorkerSet:
         return [
             x for results in _call(self._all(), "foreach_trainable_policy", fn) for x in results
         ]
+
+    def rebuild(self, **arguments: Any) -> None:
+        """Makes every worker a new one with these arguments, on the actors that are running."""
+        self._awaited.clear()
+        self.foreach_worker(lambda worker: worker.rebuild(**arguments))
+        self.sync_weights()
+
+    def call_each(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        """Calls a method with one argument per worker, the local worker's first."""
+        pairs = zip(self._all(), arguments, strict=False)
+        return [_call([worker], method, argument)[0] for worker, argument in pairs]
 
     def _all(self) -> list[Any]:
         return self._remotes if self._local is None else [self._local, *self._remotes]
@@ -162,6 +199,14 @@ def _actor_class(num_workers: int, cpus_each: float) -> Any:
         return actor_class.options(
             num_cpus=0, runtime_env={"env_vars": threads} if threads else None
         )
+    if (group := ray.util.get_current_placement_group()) is not None:
+        room = [bundle.get("CPU", 0) for bundle in group.bundle_specs]
+        own = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
+        if num_workers * cpus_each > sum(room) - own + 1e-6:
+            raise ConfigError(
+                f"{num_workers} workers with {cpus_each:g} CPUs each would wait for ever in a "
+                f"trial that has {sum(room) - own:g} to spare. Let the trainer declare them."
+            )
     cpus = ray.cluster_resources().get("CPU", 0)
     if num_workers * cpus_each > cpus:
         raise ConfigError(

@@ -126,3 +126,14 @@ def test_many_agents_count_environment_and_agent_steps_apart():
     assert (joined.count, joined.agent_steps()) == (5, 7)
     rows = {name: batch["x"].tolist() for name, batch in per_policy(joined).items()}
     assert rows == {"a": [1, 2, 1, 2], "b": [3, 3], "default_policy": [9]}
+
+
+@given(batches())
+def test_adding_a_column_keeps_the_next_observations(batch):
+    assert_next_obs_is_right(SampleBatch(batch, bonus=np.zeros(batch.count)))
+
+
+def test_dones_follow_their_two_causes():
+    batch = SampleBatch(terminateds=[False, False], truncateds=[False, True], dones=[False, True])
+    batch["terminateds"] = [True, False]
+    assert batch["dones"].tolist() == [True, True]

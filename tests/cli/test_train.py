@@ -131,7 +131,7 @@ def test_a_terminal_gets_the_live_panel():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_leaves_whole_lines_and_no_process(tmp_path, number):
+def test_an_interrupt_leaves_whole_lines_a_checkpoint_and_no_process(tmp_path, number):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     arguments = [*FLAGS, "--config", '{"num_workers": 2}', "--out", "out"]
     with start(*arguments, start_new_session=True, **pipes) as process:
@@ -141,7 +141,8 @@ def test_an_interrupt_leaves_whole_lines_and_no_process(tmp_path, number):
         (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
         _, errors = process.communicate(timeout=60)
     assert (process.returncode, "Traceback" in errors) == (128 + number, False), errors
-    assert len(results(tmp_path / "out")) >= 2
+    saved = json.loads((tmp_path / "out/checkpoint/checkpoint.json").read_text())
+    assert len(results(tmp_path / "out")) == saved["training_iteration"] >= 2
     assert len(children) > 2
     _, alive = psutil.wait_procs(children, timeout=10)
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []

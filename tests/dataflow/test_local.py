@@ -23,6 +23,11 @@ def stuttering(items):
     return LocalIterator(NotReady() if item is None else item for item in items)
 
 
+class Concatenator:
+    def __call__(self, item):
+        return item
+
+
 def running_sum(items):
     yield from itertools.accumulate(items)
 
@@ -171,6 +176,7 @@ def test_stop_iteration_from_an_operator_is_not_the_end_of_the_plan():
     ("build", "error", "message"),
     [
         (lambda it: it.for_each(3), TypeError, "for_each wants a function"),
+        (lambda it: it.for_each(Concatenator), TypeError, r"instance: Concatenator\(...\)"),
         (lambda it: it.batch(0), ConfigError, "at least 1"),
         (lambda it: it.union([1]), TypeError, "joins LocalIterators"),
         (lambda it: it.combine(lambda x: {"a": x}).take(1), TypeError, "wants a list.*dict"),

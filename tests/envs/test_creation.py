@@ -87,3 +87,23 @@ def test_old_spaces_convert():
         return s.Dict({"a": s.Box(0, 1, (2,)), "b": s.Tuple(parts)})
 
     assert as_gymnasium_space(nest(gym.spaces)) == nest(spaces)
+
+
+def test_a_keyword_that_merely_sounds_like_a_config_is_a_keyword():
+    class Sized(CountingEnv):
+        def __init__(self, context_length):
+            super().__init__({"length": context_length + 0})
+
+    assert (
+        make_worker(Sized, ZeroPolicy, 1, env_config={"context_length": 1}).sample()["dones"].all()
+    )
+    with pytest.raises(ConfigError, match="all of 'env_config' as 'context_length'"):
+        make_worker(Sized)
+
+
+def test_a_category_outside_its_space_is_refused():
+    def off_by_one(_):
+        return gymnasium.wrappers.TransformObservation(MatchingEnv(), lambda obs: obs + 1, None)
+
+    with pytest.raises(ConfigError, match=r"obs holds 4, which is outside Discrete\(4\)"):
+        make_worker(off_by_one).sample()

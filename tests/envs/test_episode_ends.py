@@ -5,6 +5,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rollflow import ConfigError
+from rollflow.core import memory
 from rollflow.envs import CountingEnv
 from tests.helpers import ZeroPolicy, assert_same, make_worker
 
@@ -52,7 +53,7 @@ def test_no_row_spans_two_episodes(mode, truncate, length):
     rows = check_counting(worker, truncate)
     resets = sum(5 * length // (env + 2) for env in range(3))
     assert rows == 15 * length - (resets if mode is AutoresetMode.NEXT_STEP else 0)
-    assert set(worker.take_episodes().latest) == {(1, 1, None), (3, 2, None), (6, 3, None)}
+    assert set(worker.take_episodes().latest) == {(1, 1, 0, None), (3, 2, 1, None), (6, 3, 2, None)}
 
 
 @pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP])
@@ -176,3 +177,26 @@ def test_atari_keeps_its_last_frame_and_reports_the_real_score():
         > 2 * batch["rewards"].sum()
     )
     assert worker.learn_on_batch(batch[:32])["default_policy"]["learner_stats"]["kl"] < 1e-6
+
+
+def test_infos_do_not_change_when_an_environment_reuses_them():
+    class ReusingInfo(CountingEnv):
+        info = {"step": np.zeros(1)}
+
+        def _observe(self):
+            self.info["step"][0] = self._step
+            return super()._observe()
+
+        def step(self, action):
+            return *super().step(action)[:4], self.info
+
+    batch = make_worker(ReusingInfo, ZeroPolicy, 4, 1, extra_columns=["infos"]).sample()
+    assert [info["step"][0] for info in batch["infos"]] == [1, 2, 3, 1]
+
+
+def test_an_episode_that_never_ends_is_not_waited_for_in_silence(monkeypatch, caplog):
+    monkeypatch.setattr(memory, "memory_limit", lambda: 3_000_000)
+    settings = {"batch_mode": "complete_episodes", "env_config": {"length": 10**9}}
+    with pytest.raises(ConfigError, match="unfinished episodes.*time limit"):
+        make_worker(CountingEnv, ZeroPolicy, 1000, 1, **settings).sample()
+    assert "has not ended in 10,000 steps" in caplog.text

@@ -92,3 +92,8 @@ def test_dequeue_gives_what_is_left_and_raises_when_its_thread_has_died():
     thread = later(lambda: None)
     with pytest.raises(RuntimeError, match=r"check\(\) is false"):
         next(Dequeue(items, check=thread.is_alive))
+
+
+def test_the_plan_ends_with_its_last_output_branch():
+    plan = Concurrently(branches("ab", itertools.count()), output_indexes=[0])
+    assert plan.take(5) == ["a", "b"]

@@ -12,6 +12,7 @@ from rollflow.execution import (
     UpdateKL,
     UpdateTargetNetwork,
     do_minibatch_sgd,
+    synchronous_parallel_sample,
     train_one_step,
 )
 from rollflow.testing import make_batch, make_multi_agent_batch, metrics_context, stand_in_workers
@@ -124,3 +125,19 @@ def test_update_kl_tells_each_policy_in_the_info():
     assert each(workers, "kls") == [[], [0.3, 0.3]]
     with pytest.raises(TypeError, match="Wanted info"):
         UpdateKL(workers)(make_batch())
+
+
+def test_a_scope_that_only_trains_still_sees_the_steps_sampled():
+    workers = stand_in_workers()
+    with metrics_context() as plan:
+        plan.scope("store").counters["num_steps_sampled"] += 50
+        with metrics_context(plan.scope("train")):
+            UpdateTargetNetwork(workers, 10)(TrainOneStep(workers)(make_batch()))
+    assert (each(workers, "global_timestep"), each(workers, "target_updates")) == ([50], [1])
+
+
+def test_steps_add_up_in_a_loop_outside_any_plan():
+    trainer = SimpleNamespace(workers=stand_in_workers(rows=6), config={})
+    for _ in range(2):
+        train_one_step(trainer, synchronous_parallel_sample(worker_set=trainer.workers))
+    assert each(trainer.workers, "global_timestep") == [12]

@@ -205,3 +205,20 @@ def test_without_a_compiler_it_runs_eagerly_and_says_so_once():
     )
     assert printed.count("no C++ compiler") == 1
     assert printed.endswith("[1, 2]\n")
+
+
+class Tempered(Small):
+    temperature = 1.0
+
+    def forward(self, batch):
+        return super().forward(batch)[0] / self.temperature, []
+
+
+def test_a_python_value_that_changes_on_a_model_is_not_left_frozen(caplog):
+    eager, compiled, batch = eager_and_compiled(model={"custom_model": Tempered})
+    for policy in (eager, compiled):
+        policy.learn_on_batch(batch)
+        policy.model.temperature = 0.1
+    known, actual = (p.learn_on_batch(batch)["learner_stats"]["kl"] for p in (eager, compiled))
+    assert actual == pytest.approx(known, rel=1e-3)
+    assert compiled.learner.compilations == 1 and "temperature changes" in caplog.text

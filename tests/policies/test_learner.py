@@ -175,3 +175,26 @@ def test_a_policy_goes_on_exactly_from_its_state(policy_class):
 def test_the_kl_penalty_adapts(kl, factor):
     assert make_worker(kl_coeff=0.2).get_policy().update_kl(kl) == pytest.approx(0.2 * factor)
     assert make_worker(kl_coeff=0).get_policy().update_kl(kl) == 0
+
+
+def test_weights_that_are_rebound_frozen_or_thawed_are_followed():
+    worker = make_worker()
+    policy, batch = worker.get_policy(), worker.sample()
+
+    def changed():
+        before = policy.get_weights()
+        policy.learn_on_batch(batch)
+        return {
+            name.split(".")[0]
+            for name, w in policy.get_weights().items()
+            if (w != before[name]).any()
+        }
+
+    vector = torch.nn.utils.parameters_to_vector(policy.model.parameters()).detach()
+    torch.nn.utils.vector_to_parameters(0.5 * vector, policy.model.parameters())
+    assert np.abs(policy.compute_values(batch["obs"])).mean() < np.abs(batch["vf_preds"]).mean() / 2
+    assert changed() == {"policy", "value"}
+    policy.model.policy.requires_grad_(False)
+    assert changed() == {"value"}
+    policy.model.policy.requires_grad_(True)
+    assert changed() == {"policy", "value"}

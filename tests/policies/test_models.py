@@ -191,6 +191,8 @@ class NoState(Small):
         (NEST, {"custom_model": ColumnOfValues}, r"value_function\(\) gave shape \(3, 1\)"),
         (NEST, {"custom_model": NoState}, r"must return \(dist_inputs, state\)"),
         (NEST, {"custom_model": "nothing"}, "Unknown model 'nothing'"),
+        (NEST, {"custom_model": Small, "custom_model_config": {"widht": 1}}, "mean 'width'"),
+        (NEST, {"custom_model": lambda *arguments, depth: None}, "missing.*'depth'"),
         (NEST, {"conv_filters": [[8, 3, 1]]}, "holds no image"),
         (NEST, {"fcnet_hiddens": [10**6, 10**6]}, "GiB"),
         (pixels(8, 8, 3), {"conv_filters": [[8, 5, 2], [8, [3, 3], 1]]}, r"Layer 1.*\(2, 2\)"),

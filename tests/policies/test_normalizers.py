@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from rollflow import ConfigError
 from rollflow.envs import CountingEnv
+from rollflow.execution import TrainOneStep
 from rollflow.policies.normalizers import Moments
 from rollflow.workers import WorkerSet
 from tests.helpers import ZeroPolicy, assert_same, make_worker
@@ -75,3 +76,9 @@ def test_clipping_changes_rewards_but_not_reported_returns(clip, expected):
 def test_a_filter_that_would_do_nothing_is_refused(arguments):
     with pytest.raises(ConfigError, match="observation_filter"):
         make_worker(observation_filter="MeanStdFilter", **arguments)
+
+
+def test_a_worker_that_keeps_its_weights_still_merges_its_own_moments():
+    worker = make_worker(observation_filter="MeanStdFilter")
+    TrainOneStep(WorkerSet.from_existing(worker), sync_weights=False)(worker.sample())
+    assert worker.get_policy().get_weights()["normalizer.obs.rows"] == 64

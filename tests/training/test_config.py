@@ -74,3 +74,19 @@ def test_with_common_config_merges_at_depth():
     config = with_common_config({"mine": 1, "model": {"fcnet_activation": "relu"}})
     assert (config["mine"], config["num_workers"], config["model"]["custom_model"]) == (1, 0, None)
     assert config["model"]["fcnet_activation"] == "relu"
+
+
+def test_common_defaults_do_not_override_a_trainers_own():
+    defaults = with_common_config({"mine": 1, "gamma": 0.5})
+    defaults["model"]["fcnet_hiddens"] = [8]
+    config = A2CTrainer.with_updates(default_config=defaults).resolve_config({})
+    assert (config["train_batch_size"], config["gamma"], config["mine"]) == (128, 0.5, 1)
+    assert config["model"]["fcnet_hiddens"] == [8]
+
+
+def test_a_default_minibatch_shrinks_to_the_batch_and_an_overshoot_is_mentioned(caplog):
+    with PPOTrainer(
+        {"train_batch_size": 100, "rollout_fragment_length": 90}, CountingEnv
+    ) as trainer:
+        assert trainer.config["sgd_minibatch_size"] == 100
+    assert "180 steps, not 100" in caplog.text

@@ -1,4 +1,5 @@
 import os
+import time
 
 import gymnasium
 import numpy as np
@@ -9,7 +10,13 @@ from rollflow import ConfigError, NonFiniteError, register_env
 from rollflow.algorithms import PPOTrainer
 from rollflow.dataflow import from_actors
 from rollflow.envs import CountingEnv
-from rollflow.execution import ApplyGradients, AsyncGradients, ParallelRollouts, TrainOneStep
+from rollflow.execution import (
+    ApplyGradients,
+    AsyncGradients,
+    ParallelRollouts,
+    StandardMetricsReporting,
+    TrainOneStep,
+)
 from rollflow.policies import PPOPolicy, register_model
 from rollflow.workers import RolloutWorker, WorkerSet, worker_set
 from tests.helpers import assert_same
@@ -90,3 +97,24 @@ def test_on_a_shared_ray_too_many_workers_are_refused(monkeypatch):
     monkeypatch.setattr(worker_set, "ray_is_ours", lambda: False)
     with pytest.raises(ConfigError, match="3 workers.*num_cpus_per_worker"):
         WorkerSet.start(3, **ARGUMENTS)
+
+
+def test_an_asynchronous_plan_does_not_wait_for_a_stuck_worker_and_loses_no_episode(tmp_path):
+    class Stuck(CountingEnv):
+        def __init__(self, config):
+            super().__init__()
+            self.waits = config.worker_index == 2
+
+        def step(self, action):
+            while self.waits and not (tmp_path / "go").exists():
+                time.sleep(0.01)
+            return super().step(action)
+
+    arguments = ARGUMENTS | {"env_creator": Stuck, "rollout_fragment_length": 3}
+    workers = WorkerSet.start(2, **arguments, policy_config={"observation_filter": "MeanStdFilter"})
+    train_op = ParallelRollouts(workers, mode="async").for_each(TrainOneStep(workers))
+    results = StandardMetricsReporting(train_op, workers, {}).take(5)
+    assert [result["episodes_total"] for result in results] == [1, 2, 3, 4, 5]
+    (tmp_path / "go").touch()
+    assert workers.take_episodes().total == 1
+    workers.stop()

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollflow.core.errors import describe
 from rollflow.core.nests import Nest, leaves, with_leaves
 from rollflow.core.notices import logger, say_once
 from rollflow.core.settings import Config
@@ -71,10 +72,8 @@ class TorchLearner:
         self._buffers: defaultdict[int, DeviceBuffer] = defaultdict(DeviceBuffer)
         self._schedule = CompileSchedule(config["compile"])
         self._compiled: dict[Hashable, _Compiled] = {}
-
-    @property
-    def compilations(self) -> int:
-        return len(self._compiled)
+        self._traced_state: dict[str, Any] = {}
+        self.compilations = 0
 
     def gradients(
         self, weights: Sequence[Tensor], minibatch: Minibatch
@@ -154,17 +153,39 @@ class TorchLearner:
                 raise NonFiniteGradient({})
 
     def get_state(self) -> dict[str, Any]:
-        return {"optimizer": self._optimizer.get_state(), "compile": self._schedule.get_state()}
+        return {
+            "optimizer": {"kind": self._optimizer.kind, **self._optimizer.get_state()},
+            "compile": self._schedule.get_state(),
+        }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._optimizer.set_state(state["optimizer"])
+        saved, own = state["optimizer"]["kind"], self._optimizer.kind
+        if saved == own:
+            self._optimizer.set_state(state["optimizer"])
+        else:
+            say_once(f"The saved optimizer is {saved}, so {own} starts fresh.")
         self._schedule.set_state(state["compile"])
+
+    def _follow_model(self) -> None:
+        """Users change a model between updates, and a compiled step would not notice."""
+        self._model_buffers = dict(self._model.named_buffers())
+        if not self._weights.still_backs(self._model):
+            self._weights = FlatWeights(self._model)
+            self._optimizer = self._optimizer.over(self._weights)
+            self._updated = [self._weights.flat, self._halted, *self._optimizer.tensors]
+            self._compiled.clear()
+        if self._compiled:
+            now = tracing.python_state(self._model)
+            if changed := [name for name in now if now[name] != self._traced_state.get(name)]:
+                self._untraceable = f"the model's {changed[0]} changes; keep it in a buffer"
+                self._compiled.clear()
 
     @contextlib.contextmanager
     def _training(self) -> Iterator[None]:
         threads = torch.get_num_threads()
         torch.set_num_threads(self._threads or threads)
         self._halted.fill_(False)
+        self._follow_model()
         self._model.train()
         try:
             with torch.no_grad():
@@ -213,17 +234,19 @@ class TorchLearner:
         if (found := self._compiled.get(key())) is not None:
             return found
         if self._untraceable is None:
+            self._traced_state = tracing.python_state(self._model)
             self._load_what_the_loss_reads(buffer, indices)
             if key() in self._compiled:
                 return self._compiled[key()]
             if not tracing.has_cpp_compiler():
                 self._untraceable = "no C++ compiler was found (install g++, or set CXX)"
-            elif len(self._compiled) >= _MOST_COMPILATIONS:
-                self._untraceable = "the shapes of its batches keep changing"
+            elif self.compilations >= _MOST_COMPILATIONS:
+                self._untraceable = "its weights or the shapes of its batches keep changing"
         if self._untraceable is None:
             logger.info("Compiling the learner for minibatches of %d rows.", len(indices))
             try:
                 self._compiled[key()] = self._compile(part, buffer, indices)
+                self.compilations += 1
                 return self._compiled[key()]
             except Exception as error:
                 reason = str(error).strip().partition("\n")[0][:300]
@@ -271,7 +294,9 @@ class TorchLearner:
 
 
 def _packed(statistics: Mapping[str, Any], rows: int) -> Statistics:
-    scalars = {name: _as_scalar(value) for name, value in statistics.items() if name != TD_ERROR}
+    scalars = {
+        name: _as_scalar(name, value) for name, value in statistics.items() if name != TD_ERROR
+    }
     td_error = statistics.get(TD_ERROR)
     if td_error is not None and td_error.shape != (rows,):
         raise ValueError(f"td_error must have the shape [rows], not {list(td_error.shape)}.")
@@ -279,7 +304,9 @@ def _packed(statistics: Mapping[str, Any], rows: int) -> Statistics:
     return Statistics(tuple(scalars), values, None if td_error is None else td_error.detach())
 
 
-def _as_scalar(value: Any) -> Tensor:
+def _as_scalar(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor | int | float | np.number | np.ndarray):
+        raise TypeError(f"The statistic {name!r} must be a number, not {describe(value)}.")
     tensor = torch.as_tensor(value).detach().float()
     return tensor.mean() if tensor.dim() else tensor
 

@@ -46,7 +46,7 @@ class DefaultModel(nn.Module):
     def __init__(self, network: Network, weights: Mapping[str, np.ndarray]) -> None:
         super().__init__()
         self.network = network
-        self._holders: list[tuple[str, nn.Module, str]] = []
+        self._holders: list[tuple[str, Any, str]] = []
         for name, array in weights.items():
             *path, attribute = name.split(".")
             holder: nn.Module = self
@@ -57,6 +57,15 @@ class DefaultModel(nn.Module):
             holder.register_parameter(attribute, nn.Parameter(torch.from_numpy(array)))
             self._holders.append((name, holder, attribute))
         self._values = torch.empty(0)
+        self._addresses: list[int] = []
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """NumPy views of the weights, made anew if any weight has been given other memory."""
+        weights = [holder._parameters[attribute] for _, holder, attribute in self._holders]
+        if (addresses := [weight.data_ptr() for weight in weights]) != self._addresses:
+            self._arrays = {name: tensor.numpy() for name, tensor in self.state_dict().items()}
+            self._addresses = addresses
+        return self._arrays
 
     def forward(self, batch: Mapping[str, Any]) -> tuple[Tensor, list[Tensor]]:
         weights = {name: getattr(holder, attribute) for name, holder, attribute in self._holders}
@@ -68,7 +77,7 @@ class DefaultModel(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # The last values belong to a graph, and `deepcopy` refuses those.
-        return {**super().__getstate__(), "_values": torch.empty(0)}
+        return {**super().__getstate__(), "_values": torch.empty(0), "_addresses": []}
 
 
 def prepare_model(model: Any, observations: SpaceLayout) -> None:

@@ -30,6 +30,12 @@ class FlatWeights:
         self.flat = self.join([parameter.detach() for parameter in self.parameters.values()])
         for name, view in self.split(self.flat).items():
             self.parameters[name].data = view
+        self._places = {name: (id(p), p.data_ptr()) for name, p in self.parameters.items()}
+
+    def still_backs(self, model: nn.Module) -> bool:
+        """False once a weight has been replaced, frozen, thawed or given other memory."""
+        now = {n: (id(p), p.data_ptr()) for n, p in model.named_parameters() if p.requires_grad}
+        return now == self._places
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat([tensor.reshape(-1) for tensor in tensors])
@@ -50,6 +56,7 @@ class FlatAdam:
     """Adam (Kingma and Ba 2015) in plain tensor operations, so that it can be traced."""
 
     traceable = True
+    kind = "adam"
 
     def __init__(self, weights: FlatWeights, hyper: Hyper, epsilon: float) -> None:
         self._weights = weights
@@ -70,21 +77,30 @@ class FlatAdam:
         for old, new in zip((flat, *tensors), updated, strict=True):
             old.copy_(torch.where(go, new, old))
 
+    def over(self, weights: FlatWeights) -> "FlatAdam":
+        moved = FlatAdam(weights, self._hyper, self._epsilon)
+        moved.set_state(self.get_state())
+        return moved
+
     def get_state(self) -> dict[str, Any]:
         mean, square, steps = self.tensors
         to_host = self._weights.to_host
         return {"mean": to_host(mean), "square": to_host(square), "steps": int(steps)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        moments = [self._weights.from_host(state[key], "moments") for key in ("mean", "square")]
-        self.restore([*moments, torch.tensor(state["steps"])])
+        """A weight that was frozen then, or did not exist, starts with no moments."""
+        self.restore([0, 0, state["steps"]])
+        for flat, saved in zip(self.tensors, (state["mean"], state["square"]), strict=False):
+            for name, part in self._weights.split(flat).items():
+                if name in saved and saved[name].shape == part.shape:
+                    part.copy_(torch.tensor(saved[name]))
 
     def snapshot(self) -> Any:
         return [tensor.clone() for tensor in self.tensors]
 
     def restore(self, snapshot: Any) -> None:
         for tensor, saved in zip(self.tensors, snapshot, strict=True):
-            tensor.copy_(saved)
+            tensor[...] = saved
 
 
 class UsersOptimizer:
@@ -98,6 +114,7 @@ class UsersOptimizer:
         self._weights = weights
         self._hyper = hyper
         self._optimizer = optimizer
+        self.kind = f"torch.optim.{type(optimizer).__name__}"
         self._shares = [group["lr"] / lr if lr else 1.0 for group in optimizer.param_groups]
         self._lr = lr
         self.tensors: list[Tensor] = []
@@ -109,9 +126,14 @@ class UsersOptimizer:
             self._lr = self._hyper.value("lr")
             for group, share in zip(self._optimizer.param_groups, self._shares, strict=True):
                 group["lr"] = share * self._lr
+        self._optimizer.zero_grad()
         for name, part in self._weights.split(gradient).items():
             self._weights.parameters[name].grad = part
         self._optimizer.step()
+
+    def over(self, weights: FlatWeights) -> "UsersOptimizer":
+        self._weights = weights
+        return self
 
     def get_state(self) -> dict[str, Any]:
         """Its moments. Its settings are left out, since those come from the config."""

@@ -1,0 +1,114 @@
+"""Spaces, configs and classes as plain JSON, which can be read back without unpickling."""
+
+import math
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rollflow.core.errors import ConfigError
+from rollflow.core.imports import import_object
+
+
+def describe_space(space: Space) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        pairs = sorted(space.spaces.items())
+        return {"type": "Dict", "spaces": [[key, describe_space(part)] for key, part in pairs]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": [describe_space(part) for part in space.spaces]}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        choices = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", **choices, "dtype": str(space.dtype)}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "shape": list(space.shape)}
+    assert isinstance(space, spaces.Box)
+    bounds = {"low": _bound(space.low), "high": _bound(space.high)}
+    return {"type": "Box", **bounds, "shape": list(space.shape), "dtype": str(space.dtype)}
+
+
+def _bound(array: np.ndarray) -> Any:
+    """One number if all are the same, as for an image."""
+    return describe_value(array.flat[0] if (array == array.flat[0]).all() else array)
+
+
+def space_from(description: Mapping[str, Any]) -> Space:
+    match description["type"]:
+        case "Dict":
+            return spaces.Dict({key: space_from(part) for key, part in description["spaces"]})
+        case "Tuple":
+            return spaces.Tuple([space_from(part) for part in description["spaces"]])
+        case "Discrete":
+            return spaces.Discrete(description["n"], start=description["start"])
+        case "MultiDiscrete":
+            nvec, dtype, start = (description[key] for key in ("nvec", "dtype", "start"))
+            return spaces.MultiDiscrete(nvec, dtype, start=start)
+        case "MultiBinary":
+            shape = description["shape"]
+            return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+    shape, dtype = tuple(description["shape"]), description["dtype"]
+    low, high = (np.full(shape, value_from(description[key]), dtype) for key in ("low", "high"))
+    return spaces.Box(low, high, shape, dtype)
+
+
+def import_path(value: Any) -> str | None:
+    """`module:name` for a class or a function, if that finds this very object."""
+    module = sys.modules.get(getattr(value, "__module__", None) or "")
+    if module is None or not callable(value):
+        return None
+    # A class made by `build_policy_class` need not have the name of its variable.
+    names = [
+        getattr(value, "__qualname__", ""),
+        *(n for n, v in vars(module).items() if v is value),
+    ]
+    for path in (f"{module.__name__}:{name}" for name in names):
+        try:
+            if import_object(path) is value:
+                return path
+        except ConfigError:
+            continue
+    return None
+
+
+def describe_value(value: Any) -> Any:
+    """What JSON lacks is tagged: a float, a tuple, an array, an import, or else a mere `repr`."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$": "float", "v": repr(value)}
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    if isinstance(value, list):
+        return [describe_value(item) for item in value]
+    if isinstance(value, tuple):
+        return {"$": "tuple", "v": describe_value(list(value))}
+    if isinstance(value, np.ndarray):
+        return {"$": "array", "v": describe_value([value.tolist(), str(value.dtype)])}
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) and key != "$" for key in value):
+            return {key: describe_value(item) for key, item in value.items()}
+        return {"$": "dict", "v": describe_value([list(pair) for pair in value.items()])}
+    if path := import_path(value):
+        return {"$": "import", "v": path}
+    if hasattr(value, "__qualname__"):  # Under Tune, a script's class is away from its module.
+        return {"$": "import", "v": f"{value.__module__}:{value.__qualname__}"}
+    return {"$": "repr", "v": re.sub(r" at 0x[0-9a-f]+", "", repr(value))}
+
+
+def value_from(description: Any) -> Any:
+    """Raises `ConfigError` for what was not data and cannot be imported."""
+    if isinstance(description, list):
+        return [value_from(item) for item in description]
+    if not isinstance(description, dict):
+        return description
+    if "$" not in description:
+        return {key: value_from(item) for key, item in description.items()}
+    kind, value = description["$"], value_from(description["v"])
+    if kind == "repr":
+        raise ConfigError(f"{value} is not plain data, so it was not saved.")
+    makers: dict[str, Any] = {"float": float, "tuple": tuple, "dict": dict, "import": import_object}
+    return np.array(*value) if kind == "array" else makers[kind](value)

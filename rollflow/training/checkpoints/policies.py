@@ -1,0 +1,120 @@
+"""A checkpoint's policies, opened without Ray and without unpickling."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from safetensors import numpy as safetensors
+
+from rollflow.batches import DEFAULT_POLICY_ID
+from rollflow.core.errors import ConfigError, suggest
+from rollflow.core.imports import import_object
+from rollflow.core.settings import Config, merged
+from rollflow.policies import Policy
+from rollflow.training.checkpoints.descriptions import (
+    describe_space,
+    describe_value,
+    import_path,
+    space_from,
+    value_from,
+)
+from rollflow.training.checkpoints.files import CheckpointFiles
+
+# A subclass that changes only these chooses actions exactly as its base does.
+_FOR_LEARNING_ONLY = {
+    "loss",
+    "stats",
+    "make_optimizer",
+    "postprocess_fragment",
+    "postprocess_trajectory",
+    "get_default_config",
+    "config_sections",
+    "hyper_keys",
+}
+
+
+def describe_policy(policy: Policy) -> dict[str, Any]:
+    own = type(policy)
+    return {
+        "name": own.__name__,
+        "class": import_path(own) or f"{own.__module__}:{own.__qualname__}",
+        "acts_like": _importable_stand_in(own),
+        "observation_space": describe_space(policy.observation_space),
+        "action_space": describe_space(policy.action_space),
+        "config": describe_value(policy.config),
+    }
+
+
+def _importable_stand_in(policy_class: type) -> str | None:
+    """The nearest class outside a script that acts the same, if there is one."""
+    for cls in policy_class.__mro__:
+        if cls.__module__ != "__main__" and issubclass(cls, Policy) and (path := import_path(cls)):
+            return path
+        overridden = {name for name in vars(cls) if not name.startswith("__") or name == "__init__"}
+        if {n for n in overridden - _FOR_LEARNING_ONLY if n in dir(cls.__mro__[1])}:
+            return None
+    return None
+
+
+def read_weights(files: CheckpointFiles, policy_id: str) -> dict[str, np.ndarray]:
+    return safetensors.load(files.read(files.manifest["policies"][policy_id]["weights"]))
+
+
+def load_policy(
+    directory: str | os.PathLike[str],
+    policy_id: str = DEFAULT_POLICY_ID,
+    *,
+    policy_class: type[Policy] | None = None,
+    config: Config | None = None,
+) -> Policy:
+    """A checkpoint's policy, ready for raw observations: it applies its saved normalisers.
+
+    This needs no Ray and unpickles nothing, but imports the classes that the checkpoint names.
+    Give `policy_class`, or keys of `config` such as `model.custom_model`, for any that has moved.
+    """
+    files = CheckpointFiles(directory)
+    if policy_id not in (saved := files.manifest["policies"]):
+        raise files.refusal(f"it has no policy {policy_id!r}. {suggest(policy_id, saved)[:-1]}")
+    entry, weights = saved[policy_id], read_weights(files, policy_id)
+    policy_class = policy_class or _find_class(files, entry)
+    # No seed: setting one would reseed the caller's global generator.
+    settings = _settings(files, entry["config"], merged({"seed": None}, config or {}))
+    spaces = space_from(entry["observation_space"]), space_from(entry["action_space"])
+    policy = policy_class(*spaces, settings)
+    try:
+        policy.set_weights(weights)
+    except ValueError as error:
+        raise files.refusal(str(error).rstrip(".")) from error
+    return policy
+
+
+def _find_class(files: CheckpointFiles, entry: Mapping[str, Any]) -> type[Policy]:
+    for path in filter(None, (entry["class"], entry["acts_like"])):
+        try:
+            found = import_object(path)
+        except ConfigError:
+            continue
+        if isinstance(found, type) and issubclass(found, Policy):
+            return found
+    raise files.refusal(
+        f"its policy class, {entry['class']}, cannot be imported from here. "
+        "Put it in a module that can be, or pass it as policy_class"
+    )
+
+
+def _settings(files: CheckpointFiles, saved: Mapping[str, Any], changes: Config) -> dict[str, Any]:
+    """The model's settings must be there. Training's, such as `env`, are not even imported."""
+    settings = {}
+    for key in saved.keys() - {"model", "env", "env_config", "callbacks"}:
+        with contextlib.suppress(ConfigError):
+            settings[key] = value_from(saved[key])
+    model = settings["model"] = {}
+    for key in saved["model"].keys() - changes.get("model", {}).keys():
+        try:
+            model[key] = value_from(saved["model"][key])
+        except ConfigError as error:
+            advice = f"Pass it as config={{'model': {{{key!r}: ...}}}}"
+            raise files.refusal(f"it needs 'model.{key}'. {error} {advice}") from error
+    return merged(settings, changes)

@@ -1,0 +1,138 @@
+"""What a trainer class is made of: a policy, a plan, defaults and hooks."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+from rollflow.core.errors import ConfigError, describe, suggest
+from rollflow.core.imports import calling_module
+from rollflow.core.settings import Config, Sections, merged
+from rollflow.dataflow import LocalIterator, ParallelIterator
+from rollflow.policies import Policy
+from rollflow.training.config import COMMON_SECTIONS, declared, resolve_config
+from rollflow.training.setup import worker_arguments
+from rollflow.workers import RolloutWorker, WorkerSet
+
+
+class TrainerDefinition:
+    """The half of `Trainer` that users fill in. It starts nothing."""
+
+    default_policy: ClassVar[type[Policy] | None] = None
+    default_config: ClassVar[Config] = {}
+    config_sections: ClassVar[Sections] = ()
+
+    @staticmethod
+    def execution_plan(*args: Any, **kwargs: Any) -> Iterable[dict[str, Any]]:
+        """Takes `(workers, config)` or `(trainer, workers, config)`, and gives result dicts."""
+        raise ConfigError("This trainer has no execution_plan. See build_trainer.")
+
+    @classmethod
+    def get_default_config(cls) -> Config:
+        """Keys of this trainer's own, and other defaults for the standard ones."""
+        return cls.default_config
+
+    @classmethod
+    def get_policy_class(cls, config: Config) -> type[Policy] | None:
+        """The policy for this config. None means `default_policy`."""
+        return None
+
+    @classmethod
+    def validate_config(cls, config: dict[str, Any]) -> None:
+        """Raises `ConfigError` if keys do not go together. It may also change them."""
+
+    def before_init(self) -> None:
+        """Called when `config` is ready, before any worker starts."""
+
+    def after_init(self) -> None:
+        """Called when `workers` and `plan` are ready."""
+
+    @classmethod
+    def resolve_config(cls, given: Config) -> dict[str, Any]:
+        """`given` with defaults for what it leaves out, checked. Nothing is started."""
+        policy = cls._policy_class(given)
+        config = cls._config_for(policy, given, allow_unknown=False)
+        size = config.get("sgd_minibatch_size")
+        if isinstance(size, int) and size > config["train_batch_size"]:
+            if "sgd_minibatch_size" in given:
+                raise ConfigError(
+                    f"'sgd_minibatch_size' ({size}) is larger than 'train_batch_size' "
+                    f"({config['train_batch_size']}). Lower the first, or raise the second."
+                )
+            config["sgd_minibatch_size"] = config["train_batch_size"]
+        cls.validate_config(config)
+        return config
+
+    @classmethod
+    def check_config(cls, given: Config) -> None:
+        """Raises if the keys, the environment or the model will not do. Starts no actor."""
+        RolloutWorker(
+            **worker_arguments(cls.resolve_config(given), cls._policy_class(given))
+        ).stop()
+
+    @classmethod
+    def with_defaults(cls, given: Config) -> dict[str, Any]:
+        """`given` with this trainer's defaults filled in. It may hold other trainers' keys."""
+        return cls._config_for(cls.default_policy or Policy, given, allow_unknown=True)
+
+    @classmethod
+    def _policy_class(cls, given: Config) -> type[Policy]:
+        policy = cls.get_policy_class(cls.with_defaults(given)) or cls.default_policy
+        if not (isinstance(policy, type) and issubclass(policy, Policy)):
+            raise ConfigError(f"{cls.__name__} needs a Policy class, not {describe(policy)}.")
+        return policy
+
+    @classmethod
+    def _config_for(
+        cls, policy: type[Policy], given: Config, allow_unknown: bool
+    ) -> dict[str, Any]:
+        defaults = merged(declared(policy.get_default_config()), declared(cls.get_default_config()))
+        sections = (*COMMON_SECTIONS, *policy.all_sections(), *cls.config_sections)
+        return resolve_config(given, defaults, sections, allow_unknown=allow_unknown)
+
+    def _build_plan(self, workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        build = self.execution_plan
+        parameters = inspect.signature(build).parameters.values()
+        positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        required = sum(p.default is p.empty for p in positional)
+        if required > 3 or len(positional) == 1:
+            raise ConfigError(
+                "An execution_plan takes (workers, config) or (trainer, workers, config), "
+                f"not {inspect.signature(build)}."
+            )
+        plan = build(*([self] if required == 3 else []), workers, config)
+        if isinstance(plan, LocalIterator):
+            return plan
+        if isinstance(plan, ParallelIterator | Mapping | str) or not isinstance(plan, Iterable):
+            raise ConfigError(
+                "An execution_plan must return an iterator of results, such as "
+                f"StandardMetricsReporting gives, not {describe(plan)}."
+            )
+        return LocalIterator(plan)
+
+    @classmethod
+    def with_updates(cls, name: str | None = None, **changes: Any) -> type[Self]:
+        """A subclass with other values for any of `build_trainer`'s arguments."""
+        members: dict[str, Any] = {"__module__": calling_module()}
+        for key, value in changes.items():
+            if key not in _AS_MEMBER:
+                raise ConfigError(f"A trainer has no part {key!r}. {suggest(key, _AS_MEMBER)}")
+            if value is not None:
+                members[key] = _AS_MEMBER[key](value)
+        if "default_config" in members:
+            defaults = merged(declared(cls.get_default_config()), members["default_config"])
+            members |= {
+                "default_config": defaults,
+                "get_default_config": staticmethod(defaults.copy),
+            }
+        return type(name or cls.__name__, (cls,), members)
+
+
+_AS_MEMBER: dict[str, Callable[[Any], Any]] = {
+    "default_policy": lambda policy: policy,
+    "default_config": declared,
+    "execution_plan": staticmethod,
+    "get_policy_class": staticmethod,
+    "validate_config": staticmethod,
+    "before_init": lambda hook: lambda trainer: hook(trainer),
+    "after_init": lambda hook: lambda trainer: hook(trainer),
+}

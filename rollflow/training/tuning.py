@@ -1,0 +1,53 @@
+"""What Tune needs to know before it starts a trial."""
+
+import functools
+from typing import Any
+
+import gymnasium
+import ray
+from ray.tune import PlacementGroupFactory
+
+from rollflow.core.errors import ConfigError
+from rollflow.core.registry import Registry
+from rollflow.core.settings import Config
+from rollflow.envs.creation import ENVS, make_from_spec
+from rollflow.training.config import RunConfig
+
+_KEYS = ("num_workers", "num_cpus_per_worker", "num_cpus_for_driver")
+
+
+def trial_resources(config: Config) -> PlacementGroupFactory | None:
+    """One bundle for the trainer and one per worker, so that a trial starts only when all fit."""
+    try:
+        settings = RunConfig.read({key: config[key] for key in _KEYS if key in config})
+    except ConfigError:
+        return None  # The trial will say why, and the other trials need not stop for it.
+    workers, each, driver = (settings[key] for key in _KEYS)
+    if not workers and driver == "auto":
+        return None  # Tune's one CPU, or what `resources_per_trial` says.
+    available = ray.cluster_resources().get("CPU", 0) if ray.is_initialized() else float("inf")
+    if driver == "auto":
+        # In a synchronous plan the trainer and its workers take turns, so they can share.
+        driver = 1 if workers * each + 1 <= available else 0
+    if (needed := driver + workers * each) > available:
+        raise ConfigError(
+            f"A trial with {workers} workers needs {needed:g} CPUs, and would wait for ever on a "
+            f"Ray with {available:g}. Lower 'num_workers', or 'num_cpus_per_worker', which may be "
+            "a fraction."
+        )
+    bundles = [{"CPU": driver}, *([{"CPU": each}] * workers if each else ())]
+    return PlacementGroupFactory(bundles if needed else [{"CPU": 0.01}])
+
+
+def share_registrations(config: Config) -> None:
+    """A trial runs in another process, which has none of this one's names unless they are sent."""
+    Registry.share_all()
+    env: Any = config.get("env")
+    if isinstance(env, str) and env in gymnasium.registry and ENVS.find(env, shared=False) is None:
+        entry_point = gymnasium.registry[env].entry_point
+        if not (isinstance(entry_point, str) and entry_point.startswith(("gymnasium.", "ale_py."))):
+            ENVS.share(env, functools.partial(make_from_spec, gymnasium.registry[env]))
+
+
+# Names registered before Tune was imported. Later ones are shared as they come.
+Registry.share_all()

@@ -1,0 +1,107 @@
+"""Users' hooks into sampling, learning and reporting."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from rollflow.core.errors import ConfigError, describe, suggest
+from rollflow.core.imports import import_object
+
+
+class Callbacks:
+    """Override what you need, and name only the arguments you use. Give the class as `callbacks`.
+
+    Each worker makes its own instance. A method that is not overridden is never called.
+    """
+
+    def on_episode_start(self, *, episode: Any, env: Any, worker: Any, **kwargs: Any) -> None:
+        """After the reset."""
+
+    def on_episode_step(self, *, episode: Any, env: Any, worker: Any, **kwargs: Any) -> None:
+        """After each step, the last included."""
+
+    def on_episode_end(self, *, episode: Any, env: Any, worker: Any, **kwargs: Any) -> None:
+        """Before the next reset. Numbers in `episode.custom_metrics` reach the results."""
+
+    def on_postprocess_trajectory(
+        self, *, episode: Any, postprocessed_batch: Any, policy_id: str, worker: Any, **kwargs: Any
+    ) -> None:
+        """For each trajectory, after the policy's postprocessing. It may change the batch."""
+
+    def on_sample_end(self, *, samples: Any, worker: Any, **kwargs: Any) -> None:
+        """For each whole fragment, last of all. It may change the batch."""
+
+    def on_learn_on_batch(
+        self, *, policy: Any, train_batch: Any, result: dict[str, Any], **kwargs: Any
+    ) -> None:
+        """Once per batch, before its epochs. `result` becomes the policy's `custom_metrics`."""
+
+    def on_train_result(self, *, trainer: Any, result: dict[str, Any], **kwargs: Any) -> None:
+        """Before `train()` returns. It may change the result."""
+
+
+_FOR_EPISODES = ("episode", "env", "env_index", "worker", "policies")
+_ARGUMENTS = {
+    "on_episode_start": _FOR_EPISODES,
+    "on_episode_step": _FOR_EPISODES,
+    "on_episode_end": _FOR_EPISODES,
+    "on_postprocess_trajectory": (
+        "episode",
+        "postprocessed_batch",
+        "policy_id",
+        "worker",
+        "policies",
+    ),
+    "on_sample_end": ("samples", "worker"),
+    "on_learn_on_batch": ("policy", "train_batch", "result"),
+    "on_train_result": ("trainer", "result"),
+}
+# RLlib passed these as well. A method that names one gets None.
+_OLD_ARGUMENTS = ("base_env", "agent_id", "original_batches")
+
+
+class Hooks:
+    """A user's callbacks, ready to call. A method that is not overridden is None."""
+
+    def __init__(self, callbacks: Any) -> None:
+        callbacks = (
+            import_object(callbacks) if isinstance(callbacks, str) else callbacks or Callbacks
+        )
+        self.instance = callbacks() if callable(callbacks) else None
+        if not isinstance(self.instance, Callbacks):
+            raise ConfigError(
+                f"'callbacks' must be a subclass of rollflow.Callbacks, not {describe(callbacks)}."
+            )
+        for name in dir(self.instance):
+            if name.startswith("on_") and name not in _ARGUMENTS:
+                raise ConfigError(f"There is no callback {name!r}. {suggest(name, _ARGUMENTS)}")
+        self.episode_start = self._hook("on_episode_start")
+        self.episode_step = self._hook("on_episode_step")
+        self.episode_end = self._hook("on_episode_end")
+        self.postprocess = self._hook("on_postprocess_trajectory")
+        self.sample_end = self._hook("on_sample_end")
+        self.learn = self._hook("on_learn_on_batch")
+        self.train_result = self._hook("on_train_result")
+
+    def _hook(self, name: str) -> Callable[..., None] | None:
+        method = getattr(self.instance, name)
+        if getattr(method, "__func__", None) is getattr(Callbacks, name):
+            return None
+        parameters = inspect.signature(method).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        for p in named:
+            if p.default is p.empty and p.name not in (*_ARGUMENTS[name], *_OLD_ARGUMENTS):
+                raise ConfigError(
+                    f"{name} is given no {p.name!r}. {suggest(p.name, _ARGUMENTS[name])}"
+                )
+        blanks = {p.name: None for p in named if p.name in _OLD_ARGUMENTS}
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        wanted = [a for a in _ARGUMENTS[name] if takes_all or a in (p.name for p in named)]
+        return lambda **arguments: method(**blanks, **{key: arguments[key] for key in wanted})
+
+    def get_state(self) -> Any:
+        return getattr(self.instance, "get_state", lambda: None)()
+
+    def set_state(self, state: Any) -> None:
+        if state is not None and (restore := getattr(self.instance, "set_state", None)):
+            restore(state)

@@ -1,0 +1,113 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from rollflow import Callbacks, load_policy
+from rollflow.cli import train as train_module
+from rollflow.cli.commands import app
+from rollflow.cli.documents import format_document, parse_document
+from rollflow.cli.run_folder import RunFolder
+from tests.cli.test_train import FLAGS, results, train
+from tests.helpers import assert_same
+
+CONFIG = {"train_batch_size": 128, "seed": 0}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def until(iteration):
+    return "--stop", json.dumps({"training_iteration": iteration})
+
+
+def start(out, iterations, *flags, **config):
+    return train(
+        *FLAGS, "--config", json.dumps(CONFIG | config), *until(iterations), "--out", out, *flags
+    )
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(arguments), catch_exceptions=False)
+
+
+def test_resuming_needs_only_the_folder_and_equals_one_run(tmp_path):
+    start("straight", 4)
+    start("resumed", 2)
+    assert "after iteration 2" in train("--resume", "--out", "resumed", *until(4)).stdout
+    assert_same(*(load_policy(out).get_weights() for out in ("straight", "resumed")))
+    assert "reached 4" in train("--resume", "--out", "resumed").stdout
+    assert [result["training_iteration"] for result in results(tmp_path / "resumed")] == [
+        1,
+        2,
+        3,
+        4,
+    ]
+    train("--resume", "--out", "resumed", "--config", '{"lr": 0}', *until(5))
+    assert_same(*(load_policy(out).get_weights() for out in ("straight", "resumed")))
+
+
+class Crashing(Callbacks):
+    at = 6
+
+    def on_train_result(self, *, trainer):
+        assert trainer.iteration != self.at
+
+
+@pytest.mark.parametrize(("flags", "saved"), [(["--checkpoint-freq", "3"], 3), ([], 5)])
+def test_after_a_crash_results_past_the_checkpoint_are_set_aside(
+    tmp_path, monkeypatch, flags, saved
+):
+    monkeypatch.setattr(train_module, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    with pytest.raises(AssertionError):
+        start("out", 7, *flags, callbacks=f"{__name__}:Crashing")
+    with open("out/result.json", "a") as file:
+        file.write('{"half a li')
+    monkeypatch.setattr(Crashing, "at", None)
+    assert f"after iteration {saved}" in train("--resume", "--out", "out").stdout
+    assert [result["training_iteration"] for result in results(tmp_path / "out")] == [*range(1, 8)]
+    assert len((tmp_path / "out/result.superseded.json").read_text().splitlines()) == 6 - saved
+
+
+def test_a_run_that_failed_before_any_result_does_not_block_its_retry(monkeypatch):
+    monkeypatch.setattr(Crashing, "at", 1)
+    with pytest.raises(AssertionError):
+        start("out", 1, callbacks=f"{__name__}:Crashing")
+    assert start("out", 1).exit_code == 0
+
+
+def test_a_resume_that_is_refused_changes_nothing(tmp_path):
+    start("out", 1)
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    for arguments, message in [
+        ([], "needs --out"),
+        (["--out", "elsewhere"], "holds no run"),
+        (["--out", "out", "--env", "Acrobot-v1"], "observation_space"),
+    ]:
+        done = train("--resume", *arguments)
+        assert (done.exit_code, message in done.stderr) == (2, True), done.stderr
+    holder = RunFolder(tmp_path / "out", resume=True)
+    assert "still going" in train("--resume", "--out", "out").stderr
+    holder.close()
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
+
+
+def test_the_saved_experiment_reads_back_the_same():
+    data = {"a": ["1e3", "None", "010", "no", 1e-4, 1e22, float("inf"), None, {1: "é\n"}]}
+    assert parse_document(format_document(data), "text", is_json=False) == data
+
+
+def test_evaluate_prints_json():
+    start("out", 1, env_config={"max_episode_steps": 5})
+    measured = json.loads(command("evaluate", "out", "--episodes", "3").stdout)
+    assert (measured["episodes_this_iter"], measured["episode_reward_mean"]) == (3, 5)
+    for arguments in (["nowhere"], ["out", "--env", "Acrobot-v1"], ["out", "--episodes", "0"]):
+        assert command("evaluate", *arguments).exit_code == 2
+
+
+def test_explain_prints_the_plan():
+    assert "ppo.py" in command("explain", *FLAGS).stdout
+    assert command("explain", *FLAGS, "--format", "dot").stdout.startswith("digraph")
+    assert command("explain", *FLAGS, "--format", "svg").exit_code == 2

@@ -1,0 +1,85 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollflow.dataflow import LocalIterator, from_range
+
+
+class Total:
+    def __init__(self, key=None):
+        self.total = 0
+        if key:
+            self.state_key = key
+
+    def __call__(self, item):
+        self.total += item
+        LocalIterator.get_metrics().counters["added"] += 1
+        return self.total
+
+    def get_state(self):
+        return self.total
+
+    def set_state(self, state):
+        self.total = state
+
+
+def tangled():
+    left, right = LocalIterator(range(60)).combine(lambda x: [x] * (x % 3)).duplicate(2)
+    left = left.shuffle(5, seed=1).for_each(Total()).scope("left")
+    right = right.batch(4).flatten().for_each(Total())
+    return left.union(right, deterministic=True, round_robin_weights=[3, 2])
+
+
+@given(st.integers(0, 130))
+def test_a_plan_goes_on_exactly_from_any_point(taken):
+    first, second = tangled(), tangled()
+    first.take(taken)
+    assert second.set_state(first.get_state()) == []
+    assert list(second) == list(first)
+    assert second.get_state()["metrics"] == first.get_state()["metrics"]
+
+
+def test_operators_on_actors_are_saved_too(ray_cluster):
+    def plan():
+        class Sum:
+            total = 0
+
+            def __call__(self, item):
+                self.total += item
+                return self.total
+
+            def get_state(self):
+                return self.total
+
+            def set_state(self, state):
+                self.total = state
+
+        return from_range(10).for_each(Sum()).gather_sync()
+
+    first, second = plan(), plan()
+    first.take(5)
+    assert second.set_state(first.get_state()) == []
+    assert list(second) == [18, 6, 26, 10, 35]
+
+
+def test_after_an_edit_each_stage_finds_its_own_state_or_says_so():
+    old = LocalIterator([1, 2, 3]).for_each(Total("a")).for_each(Total("gone"))
+    old.take(2)
+    new = LocalIterator([1, 2, 3]).for_each(Total("new")).filter(bool).for_each(Total("a"))
+    fresh, left_out = new.set_state(old.get_state())
+    assert "no state for new" in fresh and "no stage gone" in left_out
+    assert list(new) == [3 + 3]
+
+
+def test_what_cannot_be_saved_is_named():
+    class Forgetful:
+        def __init__(self):
+            self.seen = []
+
+        def __call__(self, item):
+            self.seen.append(item)
+
+    plan = LocalIterator(x for x in "abc").transform(iter).for_each(Forgetful())
+    plan.take(1)
+    source, transform, forgetful = plan.get_state()["unsaved"]
+    assert "generator" in source and "transform(iter)" in transform
+    assert "changes its 'seen', but has no get_state" in forgetful

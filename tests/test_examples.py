@@ -1,0 +1,24 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+SCRIPTS = sorted(p for p in (ROOT / "examples").glob("*.py") if not p.name.startswith("test_"))
+# Well beyond random play, which scores about 22 on CartPole and under 0.3 on the other two.
+LEAST_RETURNS = {
+    "custom_plan": 60,
+    "custom_operator": 0.6,
+    "custom_loss": 60,
+    "custom_env": 0.9,
+    "tune_sweep": 60,
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+def test_each_example_learns(script, tmp_path):
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert float(re.findall(r"Mean return: (\S+)", done.stdout)[-1]) > LEAST_RETURNS[script.stem]
