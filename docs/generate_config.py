@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rollflow import algorithms
 from rollflow.execution.metric_ops import ReportingConfig
-from rollflow.policies.actor_critic import ActorCriticConfig, PPOPolicyConfig
+from rollflow.policies.actor_critic import ActorCriticConfig, EpochsConfig, PPOPolicyConfig
 from rollflow.policies.config import ModelConfig, PolicyConfig
 from rollflow.training.config import INERT_KEYS, RunConfig
 from rollflow.training.evaluation import EvaluationConfig
@@ -20,7 +20,8 @@ SECTIONS = {
     "Reporting": ReportingConfig,
     "Evaluation": EvaluationConfig,
     "A2C and PPO": ActorCriticConfig,
-    "PPO": PPOPolicyConfig,
+    "PPO's loss": PPOPolicyConfig,
+    "PPO's epochs": EpochsConfig,
 }
 INTRODUCTION = """\
 # Config keys

@@ -15,6 +15,7 @@ from rollflow.execution import (
     UpdateKL,
 )
 from rollflow.policies import PPOPolicy
+from rollflow.policies.actor_critic import EpochsConfig
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
 
@@ -38,6 +39,7 @@ def dataflow(
 
 class PPOTrainer(Trainer):
     default_policy = PPOPolicy
+    config_sections = (EpochsConfig,)
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:

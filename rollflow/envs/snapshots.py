@@ -68,7 +68,10 @@ def _state_of(layer: Any) -> tuple[str, Any]:
     if kind.__reduce__ is not object.__reduce__ or (hasattr(kind, "__slots__") and kind.__slots__):
         raise CannotSnapshot(f"{kind.__name__} keeps its state outside its attributes")
     layer.__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # Raises for a class written in C.
-    return "__setstate__" if hasattr(kind, "__setstate__") else "vars", layer.__getstate__() or {}
+    if hasattr(kind, "__setstate__"):
+        return "__setstate__", layer.__getstate__()
+    # A vector environment keeps what made its members, which may be a spent generator.
+    return "vars", {k: v for k, v in (layer.__getstate__() or {}).items() if k != "env_fns"}
 
 
 def _refuse_if_lossy(value: Any) -> None:

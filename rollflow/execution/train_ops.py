@@ -242,10 +242,14 @@ class UpdateKL:
         if not isinstance(info, dict) or isinstance(info, SampleBatch):
             raise TypeError(f"Wanted info or (batch, info), but got {describe(item)}.")
         for name, policy in self.workers.local_worker().policy_map.items():
-            if name in info:
-                if "kl" not in info[name].get(LEARNER_STATS_KEY, ()):
-                    raise KeyError(f"UpdateKL needs 'kl' among the learner_stats of {name!r}.")
-                policy.update_kl(info[name][LEARNER_STATS_KEY]["kl"])
+            kl = info.get(name, {}).get(LEARNER_STATS_KEY, {}).get("kl")
+            if kl is not None and hasattr(policy, "update_kl"):
+                policy.update_kl(kl)
+            elif name in info and policy.config.get("kl_coeff"):
+                raise ConfigError(
+                    f"'kl_coeff' is set, so {type(policy).__name__} needs an update_kl method "
+                    "and 'kl' among its statistics."
+                )
         return item
 
 

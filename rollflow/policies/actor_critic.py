@@ -34,6 +34,9 @@ class PPOPolicyConfig(Section):
     """The first weight of the adaptive KL penalty. 0 turns it off."""
     kl_target: Positive = 0.01
     """The KL per batch that the penalty steers towards."""
+
+
+class EpochsConfig(Section):
     num_sgd_iter: Count = 10
     """Epochs over each batch."""
     sgd_minibatch_size: Count = 256
@@ -79,7 +82,7 @@ class A2CPolicy(GradientPolicy):
 
 
 class PPOPolicy(A2CPolicy):
-    config_sections = (*A2CPolicy.config_sections, PPOPolicyConfig)
+    config_sections = (*A2CPolicy.config_sections, PPOPolicyConfig, EpochsConfig)
     hyper_keys = (*A2CPolicy.hyper_keys, "clip_param", "vf_clip_param", "kl_coeff")
     loss = ppo_loss
 

@@ -6,7 +6,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Self
 
 from ray import tune
@@ -188,7 +188,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
 
         Settings stay this trainer's. If the checkpoint is refused, so does everything else.
         """
-        if isinstance(checkpoint_path, str | os.PathLike):
+        if isinstance(checkpoint_path, str | PurePath):
             self.load_checkpoint(os.fspath(checkpoint_path))
         elif self._under_tune:
             super().restore(checkpoint_path)

@@ -10,6 +10,7 @@ from rollflow.envs import CountingEnv
 from rollflow.policies import (
     Distribution,
     PPOPolicy,
+    add_advantages,
     build_policy_class,
     ppo_loss,
     pure,
@@ -137,3 +138,15 @@ def test_a_distribution_in_plain_pytorch():
 def test_a_part_that_cannot_work_is_refused(build, message):
     with pytest.raises(ConfigError, match=message):
         build()
+
+
+def test_ppos_plan_takes_a_policy_that_knows_nothing_of_ppo():
+    def loss(policy, model, dist_class, batch):
+        return -(
+            dist_class(model(batch)[0], model).logp(batch["actions"]) * batch["advantages"]
+        ).mean()
+
+    Plain = build_policy_class("Plain", "torch", loss_fn=loss, postprocess_fn=add_advantages)
+    config = {"num_sgd_iter": 1, "train_batch_size": 64}
+    with PPOTrainer.with_updates(default_policy=Plain)(config, "CartPole-v1") as trainer:
+        assert trainer.train()["info"]["num_steps_trained"] == 64

@@ -66,7 +66,7 @@ def test_a_resolved_config_resolves_to_itself_and_the_given_one_is_untouched():
         assert (
             trainer.config["num_envs_per_worker"],
             trainer.config["rollout_fragment_length"],
-        ) == (3, 100)
+        ) == (3, 125)  # A quarter more, for the rows that this kind spends on resets.
     assert given == {"env": three, "model": {"fcnet_hiddens": [8]}, "train_batch_size": 300}
 
 

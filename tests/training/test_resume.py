@@ -172,7 +172,7 @@ def after_restoring(folder, saved_with, restored_with):
     return result["info"]["learner"]["default_policy"]["learner_stats"], moved
 
 
-@pytest.mark.parametrize("policy_settings", [{}, {"lr_schedule": [[0, 1], [1, 0.5]]}])
+@pytest.mark.parametrize("policy_settings", [{}, {"lr_schedule": [[0, 1e-3], [1, 5e-4]]}])
 def test_settings_come_from_the_new_config_and_learned_values_from_the_checkpoint(
     tmp_path, policy_settings
 ):

@@ -75,7 +75,7 @@ def test_workers_that_a_trials_own_resources_leave_out_fail_instead_of_hanging(
     analysis = run(
         cramped, tmp_path, config=SMALL | {"num_workers": 1}, raise_on_failed_trial=False
     )
-    assert "would wait for ever in a trial" in analysis.trials[0].get_error().args[0]
+    assert "would wait for ever in a trial" in analysis.trials[0].get_error()
 
 
 class Scoring(Callbacks):
