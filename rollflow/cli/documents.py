@@ -64,6 +64,9 @@ def parse_document(text: str, origin: str, is_json: bool) -> Any:
         place = f", line {mark.line + 1}" if mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
         hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        if "\xa0" in text:
+            line = text[: text.index("\xa0")].count("\n") + 1
+            hint += f" Line {line} has a no-break space, which YAML does not take for a space."
         raise ConfigError(f"{origin}{place}: {problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, KeyError) as error:
         raise ConfigError(f"{origin} cannot be read: {str(error).splitlines()[0]}.") from None

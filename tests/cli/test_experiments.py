@@ -71,6 +71,7 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
         ("", "must hold experiments"),
         ("- 1", "must hold experiments"),
         ("a:\n\trun: PPO", "line 2.*spaces"),
+        (YAML.replace("run: ", "run:\xa0"), "Line 3 has a no-break space"),
         ("a: \0", "cannot be read"),
         (YAML + "---\n" + YAML, "single document"),
         (YAML.replace("CartPole", "Café").encode("cp1252"), "line 4.*not UTF-8"),
