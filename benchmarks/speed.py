@@ -54,7 +54,7 @@ def report(workload, runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sb3-python", required=True, help="a Python with Stable-Baselines3")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     systems = [
         (arguments.sb3_python, "run_sb3.py", PEERS),

@@ -36,13 +36,12 @@ def measure(workload, started, iterate) -> None:
     for _ in range(WARM_UP_ITERATIONS):
         steps_before, _ = iterate()
     warm = time.perf_counter()
-    for _ in range(workload.iterations):
-        steps, mean_return = iterate()
+    steps, returns = zip(*(iterate() for _ in range(workload.iterations)), strict=True)
     figures = {
-        "steps_per_s": (steps - steps_before) / (time.perf_counter() - warm),
+        "steps_per_s": (steps[-1] - steps_before) / (time.perf_counter() - warm),
         "start_s": ready - started,
         "warm_up_s": warm - ready,
         "peak_mib": peak_memory_mib(),
-        "return": mean_return,
+        "return": sum(returns) / len(returns),
     }
     print(json.dumps(figures))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollflow.batches import DEFAULT_POLICY_ID, Batch, MultiAgentBatch, SampleBatch
+from rollflow.batches.columns import take_rows
 from rollflow.dataflow import metrics_context
 from rollflow.envs import CountingEnv
 from rollflow.policies import Policy
@@ -37,9 +38,12 @@ def make_batch(rows: int | None = None, **columns: Any) -> SampleBatch:
     terminateds = given.get(SampleBatch.TERMINATEDS, ended & ~truncateds).astype(bool)
     dones = terminateds | truncateds
     zeros = (SampleBatch.VF_PREDS, SampleBatch.NEXT_VF_PREDS, SampleBatch.ADVANTAGES)
+    obs = np.arange(rows + 1, dtype=np.float32)[:, None]
+    if SampleBatch.OBS in given:  # The last observation is followed by itself.
+        obs = take_rows(given[SampleBatch.OBS], np.minimum(np.arange(rows + 1), rows - 1))
     usual = {
-        SampleBatch.OBS: steps[:, None].astype(np.float32),
-        SampleBatch.NEXT_OBS: steps[:, None].astype(np.float32) + 1,
+        SampleBatch.OBS: take_rows(obs, steps),
+        SampleBatch.NEXT_OBS: take_rows(obs, steps + 1),
         SampleBatch.ACTIONS: np.zeros(rows, np.int64),
         SampleBatch.REWARDS: np.ones(rows, np.float32),
         SampleBatch.SEGMENT_END: dones | (steps == rows - 1),

@@ -7,6 +7,7 @@ from typing import Any
 from rollflow.cli.progress import notices_shown, say
 from rollflow.cli.results import as_json_data
 from rollflow.core.errors import ConfigError, check_count
+from rollflow.core.notices import say_once
 from rollflow.training.checkpoints.descriptions import value_from
 from rollflow.training.checkpoints.files import CheckpointFiles
 from rollflow.training.checkpoints.policies import load_policy
@@ -26,6 +27,10 @@ def evaluate_checkpoint(
         raise ConfigError(
             f"The checkpoint's environment cannot be made from here. {error} Name one with --env."
         ) from error
+    try:
+        config["callbacks"] = value_from(saved["callbacks"])
+    except ConfigError as error:
+        say_once(f"There will be no custom metrics, since the callbacks are missing. {error}")
     if explore:
         config["evaluation_config"] = {**config["evaluation_config"], "explore": True}
     episodes = config["evaluation_duration"] if episodes is None else episodes

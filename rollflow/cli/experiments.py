@@ -41,7 +41,9 @@ def read_experiments(
             flags[key] = parse_document(text, f"--{key}", is_json=True)
     overrides = _checked({k: v for k, v in flags.items() if v is not None}, "the flags")
     entries = {None: {}} if file is None else _entries(file)
-    return [_experiment(name, merged(entry, overrides)) for name, entry in entries.items()]
+    # `stop` is replaced whole, or a goal that has been met could never be dropped.
+    replaced = {key: overrides[key] for key in overrides.keys() & {"stop"}}
+    return [_experiment(name, merged(e, overrides) | replaced) for name, e in entries.items()]
 
 
 def _entries(file: Path) -> dict[Any, dict[str, Any]]:

@@ -99,7 +99,11 @@ class _Run:
                     folder.write(result)
                     show(result)
                     saver.save_if_due()
-                    reason = self.stop.met_by(result)
+                    try:
+                        reason = self.stop.met_by(result)
+                    except ConfigError:
+                        saver.save()
+                        raise
             saver.save()
         interrupts.deferring = False
         say(f"Stopped: {reason or 'interrupted'}. The results and checkpoint are in {self.path}")

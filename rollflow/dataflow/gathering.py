@@ -21,6 +21,7 @@ class _Gather(Stage):
         super().__init__(name, list(dict.fromkeys(shard.stages[-1] for shard in shards)))
         self.lines = [ShardLine(shard, index) for index, shard in enumerate(shards)]
         self._requests: list[_Request] = []
+        self._unsaved: list[str] = []
 
     def bind(self, metrics: MetricsContext, consumer: Stage | None) -> None:
         metrics.root.gatherers.add(self)
@@ -48,7 +49,13 @@ class _Gather(Stage):
 
     def get_state(self) -> dict[str, Any]:
         """The state of each shard's stages. Items still on their way are not part of it."""
-        return {"shards": [line.ask("get_state") for line in self.lines]}
+        shards = [line.ask("get_state") for line in self.lines]
+        self._unsaved = list(dict.fromkeys(n for shard in shards for n in shard["unsaved"]))
+        return {"shards": shards}
+
+    def unsaved(self) -> list[str]:
+        """What the shards said when they last gave their state."""
+        return self._unsaved
 
     def set_state(self, state: Any) -> list[str]:
         self._requests.clear()

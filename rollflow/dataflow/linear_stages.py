@@ -1,17 +1,16 @@
 """Stages with at most one input."""
 
 import itertools
-import numbers
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import greenlet
-import numpy as np
 
 from rollflow.core.errors import check_count, describe
 from rollflow.dataflow.metrics import MetricsContext, current_metrics, metrics_context
+from rollflow.dataflow.operator_state import OperatorState
 from rollflow.dataflow.stage import Stage, name_of
 from rollflow.dataflow.waiting import END, NotReady, Signal
 
@@ -68,31 +67,25 @@ class _Calling(Stage):
         super().__init__(f"{self.method}({name_of(operator)})", [source], operator)
         self._on_fetch_start = getattr(operator, "_on_fetch_start", None)
         self._fetching = False
-        # For a method, the state is its object's.
-        self._owner: Any = getattr(operator, "__self__", operator)
-        self._saves = hasattr(self._owner, "get_state") and hasattr(self._owner, "set_state")
-        self._at_first = _fingerprint(self._owner)
-        self.has_state = self._saves
+        self._state = OperatorState(operator)
+        self.has_state = self._state.saves
+
+    @property
+    def state_key(self) -> str:
+        return getattr(self._state.owner, "state_key", self.name)
 
     def get_state(self) -> dict[str, Any]:
-        return {"operator": self._owner.get_state()} if self._saves else {}
+        return {"operator": self._state.owner.get_state()} if self._state.saves else {}
 
     def set_state(self, state: Any) -> list[str] | None:
-        if self._saves and "operator" not in state:
+        if self._state.saves and "operator" not in state:
             return [f"The checkpoint has no state for {self.state_key}, so it starts fresh."]
-        if self._saves:
-            self._owner.set_state(state["operator"])
+        if self._state.saves:
+            self._state.owner.set_state(state["operator"])
         return None
 
     def unsaved(self) -> list[str]:
-        now = _fingerprint(self._owner)
-        changed = [name for name in now if now[name] != self._at_first.get(name)]
-        if self._saves or not changed or getattr(self._owner, "resumable", False):
-            return []
-        return [
-            f"{self} changes its {changed[0]!r}, but has no get_state and set_state. "
-            "It starts fresh."
-        ]
+        return self._state.unsaved(str(self))
 
     def _fetch(self) -> Any:
         if self._on_fetch_start is None:
@@ -102,17 +95,6 @@ class _Calling(Stage):
         item = self.inputs[0].pull(self)
         self._fetching = isinstance(item, NotReady)
         return item
-
-
-def _fingerprint(operator: Any) -> dict[str, Any]:
-    """Enough of an operator's attributes to notice that it keeps count of something."""
-    marks: dict[str, Any] = {}
-    for name, value in getattr(operator, "__dict__", {}).items():
-        if isinstance(value, numbers.Number | str | np.ndarray):
-            marks[name] = repr(value)
-        elif isinstance(value, list | dict | set | deque):
-            marks[name] = len(value)
-    return marks
 
 
 def check_operator(method: str, operator: Any) -> None:

@@ -93,7 +93,7 @@ class Stage:
 
     @property
     def state_key(self) -> str:
-        return getattr(self.operator, "state_key", self.name)
+        return self.name
 
     def get_state(self) -> Any:
         raise NotImplementedError

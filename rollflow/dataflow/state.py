@@ -31,7 +31,7 @@ def set_plan_state(last: Stage, metrics: MetricsContext, state: Mapping[str, Any
         f"The plan has no stage {key}, so its state is left out." for key in saved.keys() - stages
     ]
     _set_metrics(metrics, state["metrics"])
-    return notices
+    return list(dict.fromkeys(notices))
 
 
 def _keyed(last: Stage) -> dict[str, Stage]:

@@ -1,49 +1,87 @@
 """Saving where environments stand, and putting newly made ones back there.
 
-Only attributes are saved, for each wrapper and environment. So a restored environment runs today's
-code, and whoever holds it goes on holding the right object.
+Only attributes are saved, for each wrapper and environment. So a restored environment has today's
+methods, and whoever holds it goes on holding the right object.
 """
 
+import inspect
 import io
 import pickle
-from collections.abc import Sequence
+import random
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
+from rollflow.core.fingerprints import fingerprints
 from rollflow.core.ray_runtime import is_actor
+
+# Gymnasium's records of how an environment was made. They differ between its versions.
+_BOOKKEEPING = {"spec", "metadata", "_cached_spec", "_saved_kwargs", "env_fns", "_np_random_seed"}
+# Where a generator stands is never a setting: an unseeded one starts somewhere else each time.
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 class CannotSnapshot(Exception):
     """The message completes "... because"."""
 
 
-def take_snapshot(envs: Sequence[Any]) -> bytes:
-    layers, file = _layers(envs), io.BytesIO()
-    try:
-        _Pickler(file, layers).dump([(type(layer).__name__, _state_of(layer)) for layer in layers])
-    except CannotSnapshot:
-        raise
-    except Exception as error:
-        raise CannotSnapshot(f"it cannot be pickled ({error})") from error
-    return file.getvalue()
+class Snapshots:
+    """Made with newly made environments, so that it can tell their settings from their state."""
 
+    def __init__(self, envs: Sequence[Any]) -> None:
+        self._envs = envs
+        self._when_made = self._fingerprints()
 
-def restore_snapshot(envs: Sequence[Any], snapshot: bytes) -> None:
-    layers = _layers(envs)
-    try:
-        saved = _Unpickler(io.BytesIO(snapshot), layers).load()
-    except Exception as error:
-        raise CannotSnapshot(f"its saved state cannot be unpickled ({error!r})") from error
-    if [name for name, _ in saved] != [type(layer).__name__ for layer in layers]:
-        raise CannotSnapshot("its class or its wrappers have changed")
-    for layer, (_, (method, state)) in zip(layers, saved, strict=True):
-        if method == "vars":
-            vars(layer).update(state)
-        elif hasattr(layer, method):
-            getattr(layer, method)(state)
-        else:
-            raise CannotSnapshot(f"{type(layer).__name__} no longer has {method}")
+    def _fingerprints(self) -> list[dict[str, str]]:
+        layers = _layers(self._envs)
+        ids = {id(layer) for layer in layers}
+        return [fingerprints(layer, ids, _GENERATORS) for layer in layers]
+
+    def take(self) -> dict[str, Any]:
+        layers, file = _layers(self._envs), io.BytesIO()
+        try:
+            _Pickler(file, layers).dump([_state_of(layer) for layer in layers])
+        except CannotSnapshot:
+            raise
+        except Exception as error:
+            raise CannotSnapshot(f"it cannot be pickled ({error})") from error
+        # A setting is whatever has not changed since the environment was made.
+        settings = [
+            {name: digest for name, digest in now.items() if made.get(name) == digest}
+            for now, made in zip(self._fingerprints(), self._when_made, strict=False)
+        ]
+        classes = [type(layer).__name__ for layer in layers]
+        return {"classes": classes, "settings": settings, "pickled": file.getvalue()}
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        """Refuses a snapshot that would undo an edit to the environment."""
+        layers = _layers(self._envs)
+        if snapshot["classes"] != [type(layer).__name__ for layer in layers]:
+            raise CannotSnapshot("its class or its wrappers have changed")
+        try:
+            saved = _Unpickler(io.BytesIO(snapshot["pickled"]), layers).load()
+        except Exception as error:
+            raise CannotSnapshot(f"its saved state cannot be unpickled ({error!r})") from error
+        for layer, (method, _), settings, made in zip(
+            layers, saved, snapshot["settings"], self._when_made, strict=False
+        ):
+            if method != "vars" and not hasattr(layer, method):
+                raise CannotSnapshot(f"{type(layer).__name__} no longer has {method}")
+            for name in sorted(settings.keys() & made.keys() - _BOOKKEEPING):
+                if settings[name] != made[name] and method != "set_state":
+                    raise CannotSnapshot(f"{type(layer).__name__}.{name} is not what it was")
+        for layer, (method, state) in zip(layers, saved, strict=True):
+            if method == "vars":
+                # Where a function is just as it was, the live one stays, with what it refers to.
+                then, now = fingerprints(SimpleNamespace(**state)), fingerprints(layer)
+                functions = (n for n, value in vars(layer).items() if inspect.isfunction(value))
+                live = {name for name in functions if then.get(name) == now[name]}
+                vars(layer).update({n: value for n, value in state.items() if n not in live})
+            else:
+                getattr(layer, method)(state)
 
 
 def _layers(envs: Sequence[Any]) -> list[Any]:

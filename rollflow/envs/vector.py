@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from rollflow.core.errors import ConfigError
 from rollflow.core.seeding import derive_seed
 from rollflow.envs.creation import EnvContext, EnvCreator
-from rollflow.envs.snapshots import restore_snapshot, take_snapshot
+from rollflow.envs.snapshots import Snapshots
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.envs.wrappers import as_gymnasium_env
 
@@ -77,6 +77,7 @@ class SerialEnvs:
     def __init__(self, envs: Sequence[Any]) -> None:
         self.members = list(envs)
         self._envs = [as_gymnasium_env(env) for env in envs]
+        self._snapshots = Snapshots(self.members)
         self.num_envs = len(envs)
         self.observations = SpaceLayout(self._envs[0].observation_space, "obs")
         self.actions = SpaceLayout(self._envs[0].action_space, "actions")
@@ -125,10 +126,10 @@ class SerialEnvs:
             self._store(steps.obs, index, _first_obs(self._envs[index], None))
 
     def get_state(self) -> dict[str, Any]:
-        return {"snapshot": take_snapshot(self.members)}
+        return {"snapshot": self._snapshots.take()}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        restore_snapshot(self.members, state["snapshot"])
+        self._snapshots.restore(state["snapshot"])
 
     def _store(self, obs: Leaves, index: int, value: Any) -> None:
         for leaf, row in zip(obs, self.observations.stack([value]), strict=True):
@@ -164,6 +165,7 @@ class NativeEnvs:
 
     def __init__(self, env: Any) -> None:
         self._env = env
+        self._snapshots = Snapshots([env])
         self.members = list(getattr(getattr(env, "unwrapped", env), "envs", [env]))
         self.num_envs = int(env.num_envs)
         self.observations = SpaceLayout(env.single_observation_space, "obs")
@@ -197,10 +199,10 @@ class NativeEnvs:
         """A vector environment does not let its resets be put off."""
 
     def get_state(self) -> dict[str, Any]:
-        return {"snapshot": take_snapshot([self._env]), "ended": self._ended.copy()}
+        return {"snapshot": self._snapshots.take(), "ended": self._ended.copy()}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        restore_snapshot([self._env], state["snapshot"])
+        self._snapshots.restore(state["snapshot"])
         self._ended = state["ended"].copy()
 
     def _leaves(self, value: Any) -> Leaves:

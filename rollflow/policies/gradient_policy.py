@@ -265,7 +265,8 @@ class GradientPolicy(Policy):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         super().set_state(state)
-        self.learner.set_state(state["learner"])
+        if state["learner"] is not None:
+            self.learner.set_state(state["learner"])
 
     @classmethod
     def with_updates(cls, name: str | None = None, **changes: Any) -> type[Self]:

@@ -188,3 +188,8 @@ class Policy:
         for rng, saved in zip((self.rng, self._shuffling), state["generators"], strict=False):
             rng.bit_generator.state = saved
         self.on_global_var_update({"timestep": state["global_timestep"]})
+
+
+def for_acting(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A policy's state for a copy that only acts, and draws random numbers of its own."""
+    return {**state, "generators": [], "learner": None}

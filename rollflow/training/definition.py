@@ -1,6 +1,8 @@
 """What a trainer class is made of: a policy, a plan, defaults and hooks."""
 
+import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -21,6 +23,14 @@ class TrainerDefinition:
     default_config: ClassVar[Config] = {}
     config_sections: ClassVar[Sections] = ()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in ("get_default_config", "get_policy_class", "validate_config"):
+            if inspect.isfunction(vars(cls).get(name)):
+                raise ConfigError(
+                    f"{cls.__name__}.{name} runs before there is a trainer. Make it a @classmethod."
+                )
+
     @staticmethod
     def execution_plan(*args: Any, **kwargs: Any) -> Iterable[dict[str, Any]]:
         """Takes `(workers, config)` or `(trainer, workers, config)`, and gives result dicts."""
@@ -28,8 +38,9 @@ class TrainerDefinition:
 
     @classmethod
     def get_default_config(cls) -> Config:
-        """Keys of this trainer's own, and other defaults for the standard ones."""
-        return cls.default_config
+        """Each class's `default_config`, laid over those of its bases."""
+        each = (declared(vars(base).get("default_config", {})) for base in reversed(cls.__mro__))
+        return functools.reduce(merged, each)
 
     @classmethod
     def get_policy_class(cls, config: Config) -> type[Policy] | None:
@@ -75,6 +86,15 @@ class TrainerDefinition:
         return cls._config_for(cls.default_policy or Policy, given, allow_unknown=True)
 
     @classmethod
+    def _defaults(cls) -> dict[str, Any]:
+        """`get_default_config`, which must not hide the `default_config` of a subclass."""
+        defaults = declared(cls.get_default_config())
+        below = itertools.takewhile(lambda c: "get_default_config" not in vars(c), cls.__mro__)
+        for subclass in reversed(list(below)):
+            defaults = merged(defaults, declared(vars(subclass).get("default_config", {})))
+        return defaults
+
+    @classmethod
     def _policy_class(cls, given: Config) -> type[Policy]:
         policy = cls.get_policy_class(cls.with_defaults(given)) or cls.default_policy
         if not (isinstance(policy, type) and issubclass(policy, Policy)):
@@ -85,7 +105,7 @@ class TrainerDefinition:
     def _config_for(
         cls, policy: type[Policy], given: Config, allow_unknown: bool
     ) -> dict[str, Any]:
-        defaults = merged(declared(policy.get_default_config()), declared(cls.get_default_config()))
+        defaults = merged(declared(policy.get_default_config()), cls._defaults())
         sections = (*COMMON_SECTIONS, *policy.all_sections(), *cls.config_sections)
         return resolve_config(given, defaults, sections, allow_unknown=allow_unknown)
 
@@ -118,12 +138,6 @@ class TrainerDefinition:
                 raise ConfigError(f"A trainer has no part {key!r}. {suggest(key, _AS_MEMBER)}")
             if value is not None:
                 members[key] = _AS_MEMBER[key](value)
-        if "default_config" in members:
-            defaults = merged(declared(cls.get_default_config()), members["default_config"])
-            members |= {
-                "default_config": defaults,
-                "get_default_config": staticmethod(defaults.copy),
-            }
         return type(name or cls.__name__, (cls,), members)
 
 

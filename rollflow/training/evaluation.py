@@ -1,5 +1,6 @@
 """Measuring a policy on episodes of its own, with no effect on training."""
 
+import copy
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -9,6 +10,7 @@ from rollflow.core.notices import say_once
 from rollflow.core.settings import Config, Count, CountOrZero, Section, merged
 from rollflow.execution.metric_ops import summarize_episodes
 from rollflow.policies import Policy
+from rollflow.policies.policy import for_acting
 from rollflow.policies.randomness import generators_kept
 from rollflow.workers import EpisodeSummary, RolloutWorker
 from rollflow.workers.config import SamplingConfig
@@ -58,10 +60,7 @@ def evaluate_policy(
                         f"The environment's {key} is {theirs}, "
                         f"but the policy's is {getattr(policy, key)}."
                     )
-            player.set_weights(policy.get_weights())
-            player.on_global_var_update({"timestep": policy.global_timestep})
-            for name in policy.hyper:
-                player.hyper[name] = policy.hyper.value(name)
+            player.set_state(copy.deepcopy(for_acting(policy.get_state())))
             played = _play(worker, episodes)
         finally:
             worker.stop()

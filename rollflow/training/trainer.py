@@ -22,6 +22,7 @@ from rollflow.policies import Policy
 from rollflow.training import tuning
 from rollflow.training.checkpoints import trainer_state
 from rollflow.training.checkpoints.descriptions import describe_value
+from rollflow.training.checkpoints.files import local_folder
 from rollflow.training.config import declared
 from rollflow.training.definition import TrainerDefinition
 from rollflow.training.evaluation import evaluate_policy
@@ -59,7 +60,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory | None:
-        config = merged(cls.get_default_config(), config)
+        config = merged(cls._defaults(), config)
         # Tune calls this on the driver before each trial, which nothing else of ours is.
         tuning.share_registrations(config)
         return tuning.trial_resources(config)
@@ -89,16 +90,14 @@ class Trainer(TrainerDefinition, tune.Trainable):
             raise
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """Takes other settings, keeping its actors and, outside Tune, what it has learned."""
-        given = (
-            {"env": self._given.get("env"), **new_config} if "env" in self._given else new_config
-        )
+        """Changes these keys, and keeps the other settings, the actors and what it has learned."""
         if self._starting_over:
-            self._restart(given)
+            self._restart(new_config)
             return True
+        given = merged(self._given, new_config)
         self.check_config(given)
         old, described = self._given, describe_value(self.config)
-        state = trainer_state.get_trainer_state(self)
+        state = trainer_state.copy_trainer_state(self)
         try:
             self._restart(given)
             trainer_state.set_trainer_state(self, state, described)
@@ -186,17 +185,12 @@ class Trainer(TrainerDefinition, tune.Trainable):
     def restore(self, checkpoint_path: Any) -> None:
         """Goes on from a folder, what `save` returned, or a Tune result or checkpoint.
 
-        Settings stay this trainer's. If the checkpoint is refused, so does everything else.
+        The settings stay this trainer's. A checkpoint that is refused changes nothing.
         """
-        if isinstance(checkpoint_path, str | PurePath):
-            self.load_checkpoint(os.fspath(checkpoint_path))
-        elif self._under_tune:
+        if self._under_tune and not isinstance(checkpoint_path, str | PurePath):
             super().restore(checkpoint_path)
         else:
-            checkpoint = getattr(checkpoint_path, "checkpoint", checkpoint_path)
-            if not isinstance(checkpoint, tune.Checkpoint):
-                raise ConfigError(f"Wanted a checkpoint or its folder, not {describe(checkpoint)}.")
-            with checkpoint.as_directory() as folder:
+            with local_folder(checkpoint_path) as folder:
                 self.load_checkpoint(folder)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from rollflow.core.errors import ConfigError, describe, suggest
 from rollflow.core.imports import import_object
+from rollflow.dataflow.operator_state import OperatorState
 
 
 class Callbacks:
@@ -75,6 +76,7 @@ class Hooks:
         for name in dir(self.instance):
             if name.startswith("on_") and name not in _ARGUMENTS:
                 raise ConfigError(f"There is no callback {name!r}. {suggest(name, _ARGUMENTS)}")
+        self._state = OperatorState(self.instance)
         self.episode_start = self._hook("on_episode_start")
         self.episode_step = self._hook("on_episode_step")
         self.episode_end = self._hook("on_episode_end")
@@ -100,8 +102,11 @@ class Hooks:
         return lambda **arguments: method(**blanks, **{key: arguments[key] for key in wanted})
 
     def get_state(self) -> Any:
-        return getattr(self.instance, "get_state", lambda: None)()
+        return self._state.owner.get_state() if self._state.saves else None
 
     def set_state(self, state: Any) -> None:
-        if state is not None and (restore := getattr(self.instance, "set_state", None)):
-            restore(state)
+        if state is not None and self._state.saves:
+            self._state.owner.set_state(state)
+
+    def unsaved(self) -> list[str]:
+        return self._state.unsaved(type(self.instance).__name__)

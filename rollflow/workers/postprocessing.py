@@ -3,14 +3,24 @@
 from typing import Any
 
 from rollflow.batches import DEFAULT_POLICY_ID, SampleBatch
-from rollflow.core.errors import describe
+from rollflow.core.errors import ConfigError, describe
 from rollflow.policies import Policy
 from rollflow.workers.callbacks import Hooks
 from rollflow.workers.observer import EpisodeObserver
 
 
 def works_per_trajectory(policy_class: type[Policy], hooks: Hooks) -> bool:
-    return _overrides_trajectory(policy_class) or hooks.postprocess is not None
+    if not _overrides_trajectory(policy_class):
+        return hooks.postprocess is not None
+    for cls in policy_class.__mro__:
+        if "postprocess_trajectory" in vars(cls):
+            break
+        if "postprocess_fragment" in vars(cls):
+            raise ConfigError(
+                f"{cls.__name__}.postprocess_fragment would never run, because a base class works "
+                "per trajectory. Override postprocess_trajectory instead."
+            )
+    return True
 
 
 def _overrides_trajectory(policy_class: type[Policy]) -> bool:

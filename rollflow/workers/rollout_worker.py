@@ -283,6 +283,7 @@ class RolloutWorker:
             "policies": {name: policy.get_state() for name, policy in self.policy_map.items()},
             "global_vars": self.global_vars,
             "callbacks": self.hooks.get_state(),
+            "unsaved": self.hooks.unsaved(),
             "sampler": self._sampler.get_state() if self._has_envs() else None,
             "unfinished": list(whole.unfinished) if isinstance(whole, WholeEpisodes) else [],
             "generators": get_global_generators(self.policy_map.values()),

@@ -100,9 +100,11 @@ def test_the_saved_experiment_reads_back_the_same():
 
 
 def test_evaluate_prints_json():
-    start("out", 1, env_config={"max_episode_steps": 5})
+    callbacks = "tests.training.test_resume:Counting"
+    start("out", 1, env_config={"max_episode_steps": 5}, callbacks=callbacks)
     measured = json.loads(command("evaluate", "out", "--episodes", "3").stdout)
     assert (measured["episodes_this_iter"], measured["episode_reward_mean"]) == (3, 5)
+    assert measured["custom_metrics"]["steps_mean"] == 5
     for arguments in (["nowhere"], ["out", "--env", "Acrobot-v1"], ["out", "--episodes", "0"]):
         assert command("evaluate", *arguments).exit_code == 2
 
@@ -111,3 +113,9 @@ def test_explain_prints_the_plan():
     assert "ppo.py" in command("explain", *FLAGS).stdout
     assert command("explain", *FLAGS, "--format", "dot").stdout.startswith("digraph")
     assert command("explain", *FLAGS, "--format", "svg").exit_code == 2
+
+
+def test_a_new_stop_replaces_the_one_that_was_met(tmp_path):
+    start("out", 1)
+    train("--resume", "--out", "out", "--stop", '{"timesteps_total": 384}')
+    assert len(results(tmp_path / "out")) == 3

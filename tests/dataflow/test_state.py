@@ -1,7 +1,14 @@
+import functools
+
+import numpy as np
+import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rollflow.dataflow import LocalIterator, from_range
+from rollflow.execution import ParallelRollouts
+from rollflow.testing import stand_in_workers
 
 
 class Total:
@@ -83,3 +90,33 @@ def test_what_cannot_be_saved_is_named():
     source, transform, forgetful = plan.get_state()["unsaved"]
     assert "generator" in source and "transform(iter)" in transform
     assert "changes its 'seen', but has no get_state" in forgetful
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (np.random.default_rng, lambda rng: rng.random()),
+        (lambda: {"n": 0}, lambda counts: counts.update(n=1)),
+        (lambda: torch.nn.Sequential(torch.nn.Linear(1, 1)), lambda net: net[0].bias.data.add_(1)),
+    ],
+)
+def test_unsaved_state_of_any_kind_is_noticed_on_shards_too(make, change):
+    class Keeper:
+        def __init__(self):
+            self.kept = make()
+
+        def __call__(self, item):
+            change(self.kept)
+
+    plan = ParallelRollouts(stand_in_workers(), mode="raw").for_each(Keeper()).gather_sync()
+    assert plan.get_state()["unsaved"] == []
+    plan.take(1)
+    [notice] = plan.get_state()["unsaved"]
+    assert "changes its 'kept'" in notice
+
+
+def test_the_operator_behind_a_partial_is_saved():
+    first, second = (LocalIterator([1, 2]).for_each(functools.partial(Total())) for _ in "ab")
+    first.take(1)
+    second.set_state(first.get_state())
+    assert list(second) == [3]

@@ -83,6 +83,11 @@ def test_with_updates_adds_a_scheduled_scalar_and_custom_metrics():
     assert infos[0]["learner_stats"]["cur_lr"] == 0.25
 
 
+class Shadowed(PPOPolicy.with_updates(postprocess_fn=add_advantages)):
+    def postprocess_fragment(self, batch):
+        return batch
+
+
 class Beta(Distribution):
     def __init__(self, inputs, model):
         super().__init__(inputs, model)
@@ -132,6 +137,7 @@ def test_a_distribution_in_plain_pytorch():
             lambda: make_worker(policy=PPOPolicy.with_updates(hyper_keys=["beta"])),
             "needs a default",
         ),
+        (lambda: make_worker(policy=Shadowed), "postprocess_fragment would never run"),
         (lambda: make_worker(model={"custom_action_dist": Distribution}), "must define"),
     ],
 )

@@ -14,7 +14,9 @@ from safetensors.numpy import load_file
 
 from rollflow import CheckpointError, SampleBatch, load_policy
 from rollflow.algorithms import A2CTrainer, PPOTrainer
+from rollflow.envs import MatchingEnv
 from rollflow.execution import ParallelRollouts, StandardMetricsReporting
+from rollflow.policies import PPOPolicy
 from rollflow.training.checkpoints import descriptions, encoding
 from tests.helpers import ROOT, assert_same, child_environment, run_python
 from tests.policies.test_models import SPACES, Small, pixels
@@ -101,7 +103,9 @@ def test_a_bad_checkpoint_is_refused_and_the_trainer_stays_as_it_was(
 
 def test_a_stage_that_refuses_its_state_undoes_the_whole_restore(tmp_path):
     class Fussy:
-        calls = 0
+        """Hands out its live state, as `state_dict()` does."""
+
+        calls = np.zeros(1)
 
         def __call__(self, batch):
             self.calls += 1
@@ -110,6 +114,7 @@ def test_a_stage_that_refuses_its_state_undoes_the_whole_restore(tmp_path):
             return self.calls
 
         def set_state(self, calls):
+            self.calls[:] = calls
             if calls == 1:
                 raise ValueError("not that one")
 
@@ -126,7 +131,7 @@ def test_a_stage_that_refuses_its_state_undoes_the_whole_restore(tmp_path):
         with pytest.raises(CheckpointError, match=r"not that one.*for_each\(Fussy\)"):
             trainer.restore(tmp_path)
         assert_same(trainer.get_policy().get_state(), before)
-        assert trainer.train()["timesteps_total"] == 192
+        assert (Fussy.calls[0], trainer.train()["timesteps_total"]) == (2, 192)
 
 
 def contents(folder):
@@ -194,6 +199,7 @@ def test_weights_are_plain_safetensors_and_what_save_returns_restores(trainer, t
     trainer.train()
     trainer.restore(saved.checkpoint)
     assert trainer.iteration == 1
+    assert_same(load_policy(saved.checkpoint).get_weights(), trainer.get_policy().get_weights())
 
 
 def test_load_policy_needs_no_ray_unpickles_nothing_and_normalises(trainer, tmp_path):
@@ -223,9 +229,12 @@ def test_load_policy_finds_a_model_by_path_and_a_scripts_policy_by_its_base(tmp_
         from rollflow.algorithms import PPOTrainer
         from rollflow.policies import PPOPolicy
 
-        class Stubborn(PPOPolicy):
+        class Mixin:
             def compute_actions(self, *arguments):
                 return super().compute_actions(*arguments)
+
+        class Stubborn(Mixin, PPOPolicy):
+            pass
 
         config = {"model": {"custom_model": "tests.policies.test_models:Small"}}
         OtherLoss = PPOPolicy.with_updates(loss_fn=lambda *arguments: 0)
@@ -281,3 +290,36 @@ def test_format_version_1_opens_whole(caplog):
     for key, value in expected["next_result"].items():
         assert {**result, **statistics}[key] == pytest.approx(value, rel=1e-3), key
     assert [record.message for record in caplog.records if record.name == "rollflow"] == []
+
+
+class Habitual(PPOPolicy):
+    """Acts on a habit of its own, once a scheduled scalar has fallen to 0."""
+
+    habit = None
+
+    def compute_actions(self, obs, *arguments):
+        actions, *rest = super().compute_actions(obs, *arguments)
+        if self.habit is not None and not self.hyper.value("entropy_coeff"):
+            actions[:] = self.habit
+        return actions, *rest
+
+    def get_state(self):
+        return {**super().get_state(), "habit": self.habit}
+
+    def set_state(self, state):
+        super().set_state(state)
+        self.habit = state["habit"]
+
+
+def test_loading_and_evaluating_keep_a_policys_schedule_and_own_state(tmp_path, caplog):
+    config = CONFIG | {"entropy_coeff_schedule": [[0, 1], [64, 0]], "env": MatchingEnv}
+    config |= {"observation_filter": "NoFilter", "env_config": {"space": spaces.Discrete(2)}}
+    with PPOTrainer.with_updates(default_policy=Habitual)(config) as trainer:
+        trainer.train()
+        trainer.get_policy().habit = 7
+        with pytest.raises(ValueError, match="action 7 is outside"):
+            trainer.evaluate()
+        assert load_policy(trainer.save(tmp_path)).compute_single_action(0)[0] == 7
+        trainer.get_policy().habit = Counter()
+        assert load_policy(trainer.save(tmp_path)).habit is None
+    assert "starts without its ['habit']" in caplog.text

@@ -90,3 +90,19 @@ def test_a_default_minibatch_shrinks_to_the_batch_and_an_overshoot_is_mentioned(
     ) as trainer:
         assert trainer.config["sgd_minibatch_size"] == 100
     assert "180 steps, not 100" in caplog.text
+
+
+def test_each_subclass_adds_to_the_defaults_of_its_bases():
+    class Mine(A2CTrainer.with_updates(default_config={"mine": 1, "lr": 0.1})):
+        default_config = {"mine": 2}
+
+    class Overriding(A2CTrainer):
+        @classmethod
+        def get_default_config(cls):
+            return {"mine": 1, "lr": 0.1, "train_batch_size": 128}
+
+    for trainer in (Mine, Overriding.with_updates(default_config={"mine": 2})):
+        config = trainer.resolve_config({})
+        assert (config["mine"], config["lr"], config["train_batch_size"]) == (2, 0.1, 128)
+    with pytest.raises(ConfigError, match="@classmethod"):
+        type("Mine", (A2CTrainer,), {"validate_config": lambda self, config: None})

@@ -237,6 +237,39 @@ def test_reset_config_keeps_what_was_learned_or_changes_nothing():
         weights = trainer.get_weights()
         with pytest.raises(ValueError, match="do not fit"):
             trainer.reset_config(SMALL | {"model": {"fcnet_hiddens": [3]}})
-        assert trainer.reset_config(SMALL | {"lr": 0, "train_batch_size": 64})
+        assert trainer.reset_config({"lr": 0, "train_batch_size": 64})
+        assert trainer.config["kl_target"] == 9
         assert trainer.train()["timesteps_total"] == 192
         assert_same(trainer.get_weights(), weights)
+
+
+@pytest.mark.parametrize(
+    ("limit", "scale", "edited"), [(3, 1, "_max_episode_steps"), (5, 100, "func")]
+)
+def test_an_edit_to_the_environment_is_not_undone(limit, scale, edited, tmp_path, caplog):
+    def creator(limit, scale):
+        def make(_):
+            env = gymnasium.make("CartPole-v1", max_episode_steps=limit)
+            return gymnasium.wrappers.TransformReward(env, lambda reward: scale * reward)
+
+        return SMALL | {"env": make}
+
+    with PPOTrainer(creator(5, 1)) as trainer:
+        trainer.train()
+        trainer.save(tmp_path)
+    with PPOTrainer(creator(limit, scale)) as trainer:
+        trainer.restore(tmp_path)
+        trainer.workers.sample()
+        assert {e.reward for e in trainer.workers.take_episodes().latest} == {limit * scale}
+    assert f".{edited} is not what it was" in caplog.text
+
+
+def test_callbacks_with_state_that_is_not_saved_are_named(tmp_path, caplog):
+    class Forgetful(Callbacks):
+        def on_train_result(self, *, result):
+            self.best = result["episode_reward_max"]
+
+    with PPOTrainer(SMALL | {"callbacks": Forgetful}) as trainer:
+        trainer.train()
+        trainer.save(tmp_path)
+    assert "Forgetful changes its 'best'" in caplog.text

@@ -79,8 +79,7 @@ def test_callbacks_that_nobody_set_follow_no_episode(monkeypatch):
     monkeypatch.setattr(observer, "Episode", None)
     worker = make_worker(callbacks=OnlyResults)
     assert worker.sample().count == 64
-    assert [name for name, hook in vars(worker.hooks).items() if hook] == [
-        "instance",
+    assert [name for name, hook in vars(worker.hooks).items() if callable(hook)] == [
         "train_result",
     ]
 

@@ -93,3 +93,9 @@ def decode(data: Any, arrays: Mapping[str, np.ndarray], workers: Sequence[Any]) 
         "pickle": pickle.loads,
     }
     return makers[data["$"]](decode(data["v"], arrays, workers))
+
+
+def holds_a_pickle(data: Any) -> bool:
+    if isinstance(data, dict):
+        return data.get("$") == "pickle" or holds_a_pickle(list(data.values()))
+    return isinstance(data, list) and any(map(holds_a_pickle, data))

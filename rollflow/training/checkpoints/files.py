@@ -6,10 +6,10 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
-from rollflow.core.errors import CheckpointError
+from rollflow.core.errors import CheckpointError, describe
 
 MANIFEST = "checkpoint.json"
 FORMAT = "rollflow-checkpoint"
@@ -77,6 +77,16 @@ def _digest(data: bytes) -> str:
 def _manifest_digest(manifest: Mapping[str, Any]) -> str:
     rest = {key: value for key, value in manifest.items() if key != "sha256"}
     return _digest(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode())
+
+
+def local_folder(checkpoint: Any) -> contextlib.AbstractContextManager[Any]:
+    """The folder of a path, or of a Tune result or checkpoint, which is fetched if it is remote."""
+    if isinstance(checkpoint, str | PurePath):
+        return contextlib.nullcontext(checkpoint)
+    checkpoint = getattr(checkpoint, "checkpoint", checkpoint)
+    if not hasattr(checkpoint, "as_directory"):
+        raise CheckpointError(f"Wanted a checkpoint or its folder, not {describe(checkpoint)}.")
+    return checkpoint.as_directory()
 
 
 class CheckpointFiles:

@@ -1,7 +1,8 @@
 """A checkpoint's policies, opened without Ray and without unpickling."""
 
 import contextlib
-import os
+import inspect
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +12,10 @@ from safetensors import numpy as safetensors
 from rollflow.batches import DEFAULT_POLICY_ID
 from rollflow.core.errors import ConfigError, suggest
 from rollflow.core.imports import import_object
+from rollflow.core.notices import say_once
 from rollflow.core.settings import Config, merged
 from rollflow.policies import Policy
+from rollflow.policies.policy import for_acting
 from rollflow.training.checkpoints.descriptions import (
     describe_space,
     describe_value,
@@ -20,7 +23,8 @@ from rollflow.training.checkpoints.descriptions import (
     space_from,
     value_from,
 )
-from rollflow.training.checkpoints.files import CheckpointFiles
+from rollflow.training.checkpoints.encoding import decode, holds_a_pickle
+from rollflow.training.checkpoints.files import CheckpointFiles, local_folder
 
 # A subclass that changes only these chooses actions exactly as its base does.
 _FOR_LEARNING_ONLY = {
@@ -51,10 +55,12 @@ def _importable_stand_in(policy_class: type) -> str | None:
     """The nearest class outside a script that acts the same, if there is one."""
     for cls in policy_class.__mro__:
         if cls.__module__ != "__main__" and issubclass(cls, Policy) and (path := import_path(cls)):
-            return path
-        overridden = {name for name in vars(cls) if not name.startswith("__") or name == "__init__"}
-        if {n for n in overridden - _FOR_LEARNING_ONLY if n in dir(cls.__mro__[1])}:
-            return None
+            members = {name for name in dir(cls) if not name.startswith("__") or name == "__init__"}
+            same = (
+                inspect.getattr_static(policy_class, name) is inspect.getattr_static(cls, name)
+                for name in members - _FOR_LEARNING_ONLY
+            )
+            return path if all(same) else None
     return None
 
 
@@ -63,7 +69,7 @@ def read_weights(files: CheckpointFiles, policy_id: str) -> dict[str, np.ndarray
 
 
 def load_policy(
-    directory: str | os.PathLike[str],
+    directory: Any,
     policy_id: str = DEFAULT_POLICY_ID,
     *,
     policy_class: type[Policy] | None = None,
@@ -74,7 +80,13 @@ def load_policy(
     This needs no Ray and unpickles nothing, but imports the classes that the checkpoint names.
     Give `policy_class`, or keys of `config` such as `model.custom_model`, for any that has moved.
     """
-    files = CheckpointFiles(directory)
+    with local_folder(directory) as folder:
+        return _load(CheckpointFiles(folder), policy_id, policy_class, config)
+
+
+def _load(
+    files: CheckpointFiles, policy_id: str, policy_class: type[Policy] | None, config: Config | None
+) -> Policy:
     if policy_id not in (saved := files.manifest["policies"]):
         raise files.refusal(f"it has no policy {policy_id!r}. {suggest(policy_id, saved)[:-1]}")
     entry, weights = saved[policy_id], read_weights(files, policy_id)
@@ -83,11 +95,26 @@ def load_policy(
     settings = _settings(files, entry["config"], merged({"seed": None}, config or {}))
     spaces = space_from(entry["observation_space"]), space_from(entry["action_space"])
     policy = policy_class(*spaces, settings)
+    state, pickled = _plain_state(files, policy_id)
+    state = for_acting({**state, "weights": weights})
     try:
-        policy.set_weights(weights)
+        if pickled:
+            say_once(f"load_policy unpickles nothing, so the policy starts without its {pickled}.")
+            Policy.set_state(policy, state)
+        else:
+            policy.set_state(state)
     except ValueError as error:
         raise files.refusal(str(error).rstrip(".")) from error
     return policy
+
+
+def _plain_state(files: CheckpointFiles, policy_id: str) -> tuple[dict[str, Any], list[str]]:
+    """The policy's state, and the names of those parts of it that would need unpickling."""
+    saved = json.loads(files.read("state.json"))["workers"][0]["policies"][policy_id]
+    arrays = safetensors.load(files.read("state.safetensors"))
+    saved.pop("learner", None)
+    pickled = [name for name, part in saved.items() if holds_a_pickle(part)]
+    return decode({n: part for n, part in saved.items() if n not in pickled}, arrays, []), pickled
 
 
 def _find_class(files: CheckpointFiles, entry: Mapping[str, Any]) -> type[Policy]:
@@ -100,7 +127,7 @@ def _find_class(files: CheckpointFiles, entry: Mapping[str, Any]) -> type[Policy
             return found
     raise files.refusal(
         f"its policy class, {entry['class']}, cannot be imported from here. "
-        "Put it in a module that can be, or pass it as policy_class"
+        "Run from its module's folder, add that to PYTHONPATH, or give load_policy policy_class"
     )
 
 

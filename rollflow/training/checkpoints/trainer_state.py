@@ -26,9 +26,15 @@ def get_trainer_state(trainer: Any) -> dict[str, Any]:
     }
 
 
+def copy_trainer_state(trainer: Any) -> dict[str, Any]:
+    """What `get_state` methods give is often live, as a `state_dict()` is. This is not."""
+    encoder = Encoder(_workers(trainer))
+    return decode(encoder.encode(get_trainer_state(trainer)), encoder.arrays, _workers(trainer))
+
+
 def save_trainer(trainer: Any, folder: Path) -> None:
     state = get_trainer_state(trainer)
-    for notice in state["plan"]["unsaved"]:
+    for notice in (n for part in (state["plan"], *state["workers"]) for n in part["unsaved"]):
         say_once(f"This checkpoint will not resume exactly: {notice}")
     for worker in state["workers"]:
         if isinstance(reason := (worker["sampler"] or {}).get("envs"), str):
@@ -94,7 +100,7 @@ def set_trainer_state(trainer: Any, state: dict[str, Any], saved_config: Mapping
         saved_weights = state["workers"][0]["policies"][name]["weights"]
         check_same_arrays(saved_weights, policy.get_weights(), "weights")
     states, notices = _adapted(state["workers"], saved_config, trainer.config)
-    before = get_trainer_state(trainer)
+    before = copy_trainer_state(trainer)
     try:
         workers.call_each("set_learned_state", states)
         notices += trainer.plan.set_state(state["plan"])
