@@ -78,8 +78,9 @@ class _Run:
 
             # A new folder is made last, so that a refused config leaves none behind.
             resumed = open_folder() if self.resume else None
-            trainer = stack.enter_context(self.trainer_class(experiment.config))
+            # From here on, since Ray can crash if it is interrupted while it starts.
             interrupts.deferring = True
+            trainer = stack.enter_context(self.trainer_class(experiment.config))
             folder = resumed or open_folder()
             if resumed:
                 trainer.restore(folder.checkpoint)
@@ -117,15 +118,21 @@ class _Saver:
         self._saved_at = time.monotonic()
 
     def save(self) -> None:
-        self._trainer.save(self._folder)
-        self._saved_at = time.monotonic()
+        if failure := self._try_to_save():
+            raise SystemExit(f"Error: {failure}")
+
+    def _try_to_save(self) -> str | None:
+        try:
+            self._trainer.save(self._folder)
+        except OSError as error:
+            return f"Cannot save to {self._folder} ({error}). Any checkpoint there is still whole."
+        finally:
+            self._saved_at = time.monotonic()
+        return None
 
     def save_if_due(self) -> None:
         """A periodic save that fails does not end the run. The last one may yet succeed."""
         waited = time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS
-        if self._trainer.iteration % self._every == 0 if self._every else waited:
-            try:
-                self.save()
-            except OSError as error:
-                self._saved_at = time.monotonic()
-                logger.warning("Cannot save a checkpoint, so the one before stands: %s", error)
+        is_due = self._trainer.iteration % self._every == 0 if self._every else waited
+        if is_due and (failure := self._try_to_save()):
+            logger.warning("%s", failure)

@@ -19,6 +19,8 @@ class _Gather(Stage):
 
     def __init__(self, name: str, shards: Sequence[Shard]) -> None:
         super().__init__(name, list(dict.fromkeys(shard.stages[-1] for shard in shards)))
+        if len(shards) > 1:
+            shards = [shard.with_own_operators() for shard in shards]
         self.lines = [ShardLine(shard, index) for index, shard in enumerate(shards)]
         self._requests: list[_Request] = []
         self._unsaved: list[str] = []

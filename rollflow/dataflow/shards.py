@@ -38,6 +38,10 @@ class Shard(NamedTuple):
     stages: tuple[RemoteStage, ...]
     owns_actor: bool
 
+    def with_own_operators(self) -> Shard:
+        """Sending them to an actor copies them. A stand-in must not behave differently."""
+        return self if is_actor(self.actor) else self._replace(steps=copy.deepcopy(self.steps))
+
 
 class Reply(NamedTuple):
     """An item, with what its stages did since the reply before."""

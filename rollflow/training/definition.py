@@ -25,6 +25,11 @@ class TrainerDefinition:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if "get_default_policy_class" in vars(cls):  # RLlib's name, which would be ignored.
+            raise ConfigError(
+                f"{cls.__name__} defines get_default_policy_class. Set default_policy instead, "
+                "or define the class method get_policy_class(config)."
+            )
         for name in ("get_default_config", "get_policy_class", "validate_config"):
             if inspect.isfunction(vars(cls).get(name)):
                 raise ConfigError(

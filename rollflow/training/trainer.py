@@ -108,9 +108,8 @@ class Trainer(TrainerDefinition, tune.Trainable):
         return True
 
     def _restart(self, given: Config) -> None:
-        same_actors = self.resolve_config(given)["num_workers"] == len(
-            self.workers.remote_workers()
-        )
+        num_workers = self.resolve_config(given)["num_workers"]
+        same_actors = num_workers == len(self.workers.remote_workers())
         self.plan.close()
         if not same_actors:
             self.workers.stop()

@@ -1,3 +1,4 @@
+import errno
 import json
 
 import pytest
@@ -8,6 +9,7 @@ from rollflow.cli import train as train_module
 from rollflow.cli.commands import app
 from rollflow.cli.documents import format_document, parse_document
 from rollflow.cli.run_folder import RunFolder
+from rollflow.training.checkpoints import files
 from tests.cli.test_train import FLAGS, results, train
 from tests.helpers import assert_same
 
@@ -119,3 +121,15 @@ def test_a_new_stop_replaces_the_one_that_was_met(tmp_path):
     start("out", 1)
     train("--resume", "--out", "out", "--stop", '{"timesteps_total": 384}')
     assert len(results(tmp_path / "out")) == 3
+
+
+def test_a_full_disk_does_not_end_a_run_early_and_is_named_at_its_end(tmp_path, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    start("out", 1)
+    monkeypatch.setattr(files, "write_atomically", full)
+    done = train("--resume", "--out", "out", "--checkpoint-freq", "1", *until(3))
+    assert (done.exit_code, len(results(tmp_path / "out"))) == (1, 3)
+    assert done.output.count("No space left") == 3
+    assert files.CheckpointFiles("out").manifest["training_iteration"] == 1

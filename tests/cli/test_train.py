@@ -5,6 +5,7 @@ import signal
 import struct
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -146,6 +147,17 @@ def test_an_interrupt_leaves_whole_lines_a_checkpoint_and_no_process(tmp_path, n
     assert len(children) > 2
     _, alive = psutil.wait_procs(children, timeout=10)
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_an_interrupt_while_ray_starts_is_as_clean(tmp_path):
+    arguments = [*FLAGS, "--config", '{"num_workers": 1}', "--out", "out"]
+    with start(*arguments, start_new_session=True, stderr=subprocess.PIPE, text=True) as process:
+        while not psutil.Process(process.pid).children():
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGINT)
+        _, errors = process.communicate(timeout=120)
+    assert (process.returncode, "Traceback" in errors) == (130, False), errors
+    assert (tmp_path / "out/checkpoint/checkpoint.json").exists()
 
 
 def test_help_imports_no_framework():

@@ -121,3 +121,8 @@ def test_an_operator_says_what_it_got_and_wanted(operator):
 def test_bad_arguments_are_refused_when_the_plan_is_built(build, message):
     with pytest.raises(ConfigError, match=message):
         build()
+
+
+def test_each_stand_in_worker_has_its_own_copy_of_an_operator():
+    raw = ParallelRollouts(stand_in_workers(2, rows=1), mode="raw")
+    assert raw.for_each(ConcatBatches(2)).gather_sync().take(2) == [[], []]

@@ -104,5 +104,7 @@ def test_each_subclass_adds_to_the_defaults_of_its_bases():
     for trainer in (Mine, Overriding.with_updates(default_config={"mine": 2})):
         config = trainer.resolve_config({})
         assert (config["mine"], config["lr"], config["train_batch_size"]) == (2, 0.1, 128)
+    with pytest.raises(ConfigError, match="default_policy instead"):
+        type("Ported", (A2CTrainer,), {"get_default_policy_class": lambda self, config: None})
     with pytest.raises(ConfigError, match="@classmethod"):
         type("Mine", (A2CTrainer,), {"validate_config": lambda self, config: None})
