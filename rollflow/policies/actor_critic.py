@@ -62,6 +62,10 @@ def add_advantages(
     return batch
 
 
+# So that a policy which has it as `postprocess_fn` is spared splitting each fragment up.
+add_advantages.works_on_fragments = True  # type: ignore[attr-defined]
+
+
 class A2CPolicy(GradientPolicy):
     config_sections: ClassVar[Sections] = (PolicyConfig, ActorCriticConfig)
     hyper_keys: tuple[str, ...] = ("vf_loss_coeff", "entropy_coeff")

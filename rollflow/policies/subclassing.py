@@ -9,6 +9,7 @@ from rollflow.core.imports import calling_module
 from rollflow.core.settings import Config, merged
 from rollflow.policies.config import PolicyConfig
 from rollflow.policies.hyper import is_pure, pure
+from rollflow.policies.policy import Policy
 
 _SPACES_AND_CONFIG = ("policy", "observation_space", "action_space", "config")
 # Each function's method, and the arguments it is called with.
@@ -41,6 +42,9 @@ def updated_policy_class(base: Any, name: str | None, changes: Mapping[str, Any]
     for key, (method, arguments) in _FUNCTIONS.items():
         if key in given:
             members[method] = _as_method(key, given[key], arguments)
+    if getattr(given.get("postprocess_fn"), "works_on_fragments", False):
+        members["postprocess_fragment"] = members["postprocess_trajectory"]
+        members["postprocess_trajectory"] = Policy.postprocess_trajectory
     if "hyper_keys" in given:
         members["hyper_keys"] = (*base.hyper_keys, *check_names("hyper_keys", given["hyper_keys"]))
     if "framework" in given or "get_default_config" in given:

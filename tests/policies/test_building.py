@@ -16,7 +16,7 @@ from rollflow.policies import (
     pure,
     register_distribution,
 )
-from tests.helpers import make_worker
+from tests.helpers import assert_same, make_worker
 from tests.policies.test_models import Small
 
 
@@ -83,7 +83,7 @@ def test_with_updates_adds_a_scheduled_scalar_and_custom_metrics():
     assert infos[0]["learner_stats"]["cur_lr"] == 0.25
 
 
-class Shadowed(PPOPolicy.with_updates(postprocess_fn=add_advantages)):
+class Shadowed(PPOPolicy.with_updates(postprocess_fn=add_returns)):
     def postprocess_fragment(self, batch):
         return batch
 
@@ -156,3 +156,12 @@ def test_ppos_plan_takes_a_policy_that_knows_nothing_of_ppo():
     config = {"num_sgd_iter": 1, "train_batch_size": 64}
     with PPOTrainer.with_updates(default_policy=Plain)(config, "CartPole-v1") as trainer:
         assert trainer.train()["info"]["num_steps_trained"] == 64
+
+
+def test_add_advantages_runs_on_whole_fragments_even_over_a_base_that_does_not():
+    Mine = PPOPolicy.with_updates(postprocess_fn=add_returns).with_updates(
+        postprocess_fn=add_advantages
+    )
+    worker = make_worker(policy=Mine)
+    assert_same(dict(worker.sample()), dict(make_worker().sample()))
+    assert worker._sampler.observer is None
