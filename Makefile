@@ -1,16 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
+# Where there is a GPU, its tests need the CUDA builds, which must not mix with the CPU ones.
+GPU_VENV ?= $(if $(shell command -v nvidia-smi),.venv-gpu,$(VENV))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-TEST_EXTRAS := dev,atari,envpool,gym,mujoco
+TEST_EXTRAS := dev,atari,envpool,gym,mujoco,tf-cpu
 
-.PHONY: demo test learning lint format bench docs
+.PHONY: demo test test-gpu learning lint format bench docs
 
 demo: $(VENV)/.core  ## Watch PPO solve CartPole on the compiled learner.
 	$(BIN)/rollflow train experiments/cartpole-ppo.yaml
 
 test: $(VENV)/.dev  ## The tests, less the long learning runs.
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
+
+test-gpu: $(GPU_VENV)/.ready  ## The tests that need GPUs. Each skips if there are too few.
+	$(GPU_VENV)/bin/python -m pytest -m gpu tests/gpu
 
 learning: $(VENV)/.dev  ## The long runs that show each algorithm learns.
 	$(BIN)/python -m pytest -m learning -s
@@ -28,8 +33,8 @@ format: $(VENV)/.dev
 docs: $(VENV)/.core  ## Write docs/config.md from the code.
 	$(BIN)/python docs/generate_config.py
 
-bench: $(VENV)/.core .peers/sb3/.ready  ## Speed beside the peers, memory, plan overhead. Run nothing else.
-	$(BIN)/python benchmarks/speed.py --sb3-python .peers/sb3/bin/python
+bench: $(VENV)/.dev .peers/sb3/.ready .peers/sbx/.ready  ## Speed beside the peers, memory, plan overhead. Run nothing else.
+	$(BIN)/python benchmarks/speed.py --peers .peers
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/plan_overhead.py
 
@@ -44,6 +49,19 @@ $(VENV)/.core: setup.cfg constraints.txt | $(BIN)/python
 $(VENV)/.dev: setup.cfg constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[$(TEST_EXTRAS)]'
 	touch $@ $(VENV)/.core
+
+$(VENV)/.ready: $(VENV)/.dev
+	touch $@
+
+.venv-gpu/.ready: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,tf]' 'tensorflow[and-cuda]'
+	touch $@
+
+.peers/sbx/.ready: constraints.txt
+	$(PYTHON) -m venv .peers/sbx
+	.peers/sbx/bin/python -m pip install --quiet --constraint constraints.txt sbx-rl
+	touch $@
 
 .peers/sb3/.ready: constraints.txt
 	$(PYTHON) -m venv .peers/sb3

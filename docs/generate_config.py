@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from rollflow import algorithms
+from rollflow.algorithms.ppo import ShufflingConfig
 from rollflow.execution.metric_ops import ReportingConfig
 from rollflow.policies.actor_critic import ActorCriticConfig, EpochsConfig, PPOPolicyConfig
 from rollflow.policies.config import ModelConfig, PolicyConfig
@@ -21,7 +22,8 @@ SECTIONS = {
     "Evaluation": EvaluationConfig,
     "A2C and PPO": ActorCriticConfig,
     "PPO's loss": PPOPolicyConfig,
-    "PPO's epochs": EpochsConfig,
+    "PPO's and DD-PPO's epochs": EpochsConfig,
+    "PPO's order of rows": ShufflingConfig,
 }
 INTRODUCTION = """\
 # Config keys

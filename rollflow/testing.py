@@ -69,6 +69,8 @@ class StandInPolicy(Policy):
     `statistics` is what an update reports.
     """
 
+    supports_towers = True
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.w = 0.0

@@ -11,6 +11,7 @@ from rollflow.policies import Policy, PPOPolicy
 from rollflow.workers import RolloutWorker
 
 ROOT = Path(__file__).parent.parent
+FRAMEWORKS = ["torch", "tf2"]
 
 
 class ZeroPolicy(Policy):

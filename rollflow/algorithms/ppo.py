@@ -3,21 +3,26 @@
 from collections.abc import Collection
 from typing import Any
 
-from rollflow.core.settings import Config
+from rollflow.core.settings import Config, Section
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
     ConcatBatches,
+    MultiGPUTrainOneStep,
     ParallelRollouts,
     SelectExperiences,
     StandardizeFields,
     StandardMetricsReporting,
-    TrainOneStep,
     UpdateKL,
 )
 from rollflow.policies import PPOPolicy
 from rollflow.policies.actor_critic import EpochsConfig
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
+
+
+class ShufflingConfig(Section):
+    shuffle_sequences: bool = True
+    """Whether each epoch takes the rows in a new order."""
 
 
 def dataflow(
@@ -31,7 +36,15 @@ def dataflow(
         .combine(ConcatBatches(config["train_batch_size"]))
         .for_each(StandardizeFields(["advantages"]))
         .for_each(
-            TrainOneStep(workers, policies, config["num_sgd_iter"], config["sgd_minibatch_size"])
+            MultiGPUTrainOneStep(
+                workers,
+                sgd_minibatch_size=config["sgd_minibatch_size"],
+                num_sgd_iter=config["num_sgd_iter"],
+                num_gpus=config["num_gpus"],
+                _fake_gpus=config["_fake_gpus"],
+                shuffle_sequences=config["shuffle_sequences"],
+                policies=policies,
+            )
         )
         .for_each(UpdateKL(workers))
     )
@@ -39,7 +52,7 @@ def dataflow(
 
 class PPOTrainer(Trainer):
     default_policy = PPOPolicy
-    config_sections = (EpochsConfig,)
+    config_sections = (EpochsConfig, ShufflingConfig)
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:

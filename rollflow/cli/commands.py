@@ -73,12 +73,15 @@ def evaluate(
     env: Env = None,
     explore: Annotated[bool, typer.Option("--explore", help="Draw actions at random.")] = False,
     seed: Annotated[int | None, typer.Option(help="Makes the episodes repeatable.")] = None,
+    framework: Annotated[
+        str | None, typer.Option(help="By default, the one that saved it.")
+    ] = None,
 ) -> None:
     """Play episodes with a saved policy, and print their statistics as JSON."""
     with _clean_exit():
         from rollflow.cli.evaluate import evaluate_checkpoint
 
-        evaluate_checkpoint(folder, episodes, env, explore, seed)
+        evaluate_checkpoint(folder, episodes, env, explore, seed, framework)
 
 
 @app.command()

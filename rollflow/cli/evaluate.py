@@ -15,10 +15,16 @@ from rollflow.training.evaluation import evaluate_policy
 
 
 def evaluate_checkpoint(
-    folder: Path, episodes: int | None, env: str | None, explore: bool, seed: int | None
+    folder: Path,
+    episodes: int | None,
+    env: str | None,
+    explore: bool,
+    seed: int | None,
+    framework: str | None,
 ) -> None:
     """Prints the episode keys of a result, as one line of JSON."""
-    saved, policy = CheckpointFiles(folder).manifest["config"], load_policy(folder)
+    saved = CheckpointFiles(folder).manifest["config"]
+    policy = load_policy(folder, framework=framework)
     config: dict[str, Any] = dict(policy.config)
     try:
         config["env"] = env or value_from(saved["env"])

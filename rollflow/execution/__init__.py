@@ -1,5 +1,6 @@
 """The operators that plans are made of."""
 
+from rollflow.execution.all_reduce import AllReduceTraining
 from rollflow.execution.common import (
     AGENT_STEPS_SAMPLED_COUNTER,
     AGENT_STEPS_TRAINED_COUNTER,
@@ -30,6 +31,12 @@ from rollflow.execution.metric_ops import (
     OncePerTimeInterval,
     OncePerTimestepsElapsed,
     StandardMetricsReporting,
+)
+from rollflow.execution.multi_gpu import (
+    LearnerInfoBuilder,
+    MultiGPUTrainOneStep,
+    TrainTFMultiGPU,
+    all_tower_reduce,
 )
 from rollflow.execution.rollout_ops import (
     AsyncGradients,
@@ -68,6 +75,7 @@ __all__ = [
     "STEPS_TRAINED_COUNTER",
     "STEPS_TRAINED_THIS_ITER_COUNTER",
     "WORKER_UPDATE_TIMER",
+    "AllReduceTraining",
     "ApplyGradients",
     "AsyncGradients",
     "AverageGradients",
@@ -78,6 +86,8 @@ __all__ = [
     "Concurrently",
     "Dequeue",
     "Enqueue",
+    "LearnerInfoBuilder",
+    "MultiGPUTrainOneStep",
     "OncePerTimeInterval",
     "OncePerTimestepsElapsed",
     "ParallelRollouts",
@@ -85,11 +95,13 @@ __all__ = [
     "StandardMetricsReporting",
     "StandardizeFields",
     "TrainOneStep",
+    "TrainTFMultiGPU",
     "UpdateKL",
     "UpdateTargetNetwork",
     "_check_sample_batch_type",
     "_get_global_vars",
     "_get_shared_metrics",
+    "all_tower_reduce",
     "check_sample_batch_type",
     "do_minibatch_sgd",
     "get_global_vars",

@@ -5,7 +5,7 @@ from typing import Any
 from rollflow.batches import Batch
 from rollflow.batches.multi_agent import check_sample_batch_type
 from rollflow.dataflow.metrics import MetricsContext, current_metrics
-from rollflow.policies.sgd import LEARNER_STATS_KEY
+from rollflow.policies.statistics import LEARNER_STATS_KEY
 
 STEPS_SAMPLED_COUNTER = "num_steps_sampled"
 STEPS_TRAINED_COUNTER = "num_steps_trained"

@@ -27,7 +27,7 @@ from rollflow.execution.common import (
 )
 from rollflow.execution.protocols import LocalWorker, Workers
 from rollflow.execution.rollout_ops import StandardizeFields
-from rollflow.policies.sgd import with_custom_metrics
+from rollflow.policies.statistics import with_custom_metrics
 
 Info = dict[str, Any]
 
@@ -39,6 +39,8 @@ def do_minibatch_sgd(
     num_sgd_iter: int,
     sgd_minibatch_size: int,
     standardize_fields: Sequence[str] = (),
+    *,
+    shuffle: bool = True,
 ) -> Info:
     """Runs the epochs for each of `policies` that has rows in `samples`, and returns `info`."""
     timers = get_shared_metrics().timers
@@ -56,7 +58,10 @@ def do_minibatch_sgd(
             policies[name].load_batch_into_buffer(ready)
     with timers[LEARN_ON_BATCH_TIMER] as timer:
         timer.push_units_processed(rows)
-        info = {n: policies[n].learn_epochs(num_sgd_iter, sgd_minibatch_size) for n in batches}
+        order = {} if shuffle else {"shuffle": False}
+        info = {
+            n: policies[n].learn_epochs(num_sgd_iter, sgd_minibatch_size, **order) for n in batches
+        }
     return {name: with_custom_metrics(info[name], custom.get(name, {})) for name in info}
 
 
@@ -64,7 +69,7 @@ def _rows_for(policies: Collection[str], samples: Batch) -> dict[str, SampleBatc
     return {name: rows for name, rows in per_policy(samples).items() if name in policies and rows}
 
 
-class _OnPolicies:
+class OnPolicies:
     """An operator that works on the named policies, or else on all that are trained."""
 
     def __init__(self, workers: Workers, policies: Collection[str] | None = None) -> None:
@@ -85,7 +90,7 @@ class _OnPolicies:
             self.workers.sync_weights(list(policies), get_global_vars(), to)
 
 
-class TrainOneStep(_OnPolicies):
+class TrainOneStep(OnPolicies):
     """batch → `(batch, info)`. Runs SGD epochs, then sends weights and global vars to all workers.
 
     An `sgd_minibatch_size` of 0 means the whole batch.
@@ -104,10 +109,12 @@ class TrainOneStep(_OnPolicies):
         self.num_sgd_iter = check_count("num_sgd_iter", num_sgd_iter)
         self.sgd_minibatch_size = check_count("sgd_minibatch_size", sgd_minibatch_size, least=0)
         self.sync_weights = sync_weights
+        self.shuffle = True
 
     def __call__(self, batch: Batch) -> tuple[Batch, Info]:
         local, policies = self.workers.local_worker(), self._chosen()
-        info = do_minibatch_sgd(batch, policies, local, self.num_sgd_iter, self.sgd_minibatch_size)
+        sizes = self.num_sgd_iter, self.sgd_minibatch_size
+        info = do_minibatch_sgd(batch, policies, local, *sizes, shuffle=self.shuffle)
         agent_steps = sum(rows.count for rows in _rows_for(policies, batch).values())
         count_trained(batch.count if agent_steps else 0, agent_steps)
         record_learner_info(info)
@@ -171,7 +178,7 @@ def _as_gradients_and_count(item: Any) -> tuple[Any, int]:
     return item[0], int(item[1])
 
 
-class ApplyGradients(_OnPolicies):
+class ApplyGradients(OnPolicies):
     """`(gradients, count)` → None. Applies them locally, then sends the weights.
 
     They go to all workers or, with `update_all=False`, to the one that sent the gradients.
@@ -200,7 +207,7 @@ class ApplyGradients(_OnPolicies):
         self._send_weights(self._chosen(), None if self.update_all else [metrics.current_actor])
 
 
-class UpdateTargetNetwork(_OnPolicies):
+class UpdateTargetNetwork(OnPolicies):
     """Calls `update_target` once `target_update_freq` steps have passed. Passes its item on."""
 
     def __init__(

@@ -16,6 +16,7 @@ from rollflow.policies.gradient_policy import GradientPolicy
 from rollflow.policies.hyper import pure
 from rollflow.policies.losses import a2c_loss, ppo_loss
 from rollflow.policies.policy import Policy
+from rollflow.policies.statistics import Spanning
 
 __all__ = [
     "A2CPolicy",
@@ -27,6 +28,7 @@ __all__ = [
     "MultiCategorical",
     "PPOPolicy",
     "Policy",
+    "Spanning",
     "a2c_loss",
     "add_advantages",
     "build_policy_class",

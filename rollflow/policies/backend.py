@@ -11,15 +11,20 @@ import numpy as np
 
 from rollflow.core.errors import ConfigError, suggest
 from rollflow.core.nests import Nest
+from rollflow.core.notices import say_once
 from rollflow.core.registry import Registry
 from rollflow.core.settings import Config
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.policies.hyper import Hyper
 from rollflow.policies.ops import Tensor
+from rollflow.policies.placement import Placement
+from rollflow.policies.statistics import Updates
 
 MODELS = Registry("model")
 
 Arrays = dict[str, np.ndarray]
+Runner = Callable[[Nest], tuple[np.ndarray, np.ndarray | None]]
+"""`run_once`, from arrays to arrays."""
 Objective = Callable[[Mapping[str, Any]], tuple[Tensor, dict[str, Any]]]
 
 
@@ -54,29 +59,40 @@ def custom_model(obs_space: Any, action_space: Any, num_outputs: int, settings: 
 
 
 class NonFiniteGradient(Exception):
-    """A learner met one, in the step with these statistics, and has put everything back."""
+    """A learner met one, and has put everything back. These statistics were not finite either."""
 
-    def __init__(self, statistics: Mapping[str, Any]) -> None:
+    def __init__(self, statistics: Sequence[str] = ()) -> None:
         self.statistics = statistics
 
 
+class PeerLost(RuntimeError):
+    """Another process that this learner averages its gradients with has failed."""
+
+
+def restore_optimizer(optimizer: Any, saved: Mapping[str, Any]) -> None:
+    if saved["kind"] == optimizer.kind:
+        optimizer.set_state(saved)
+    else:
+        say_once(f"The saved optimizer is {saved['kind']}, so {optimizer.kind} starts fresh.")
+
+
 class Learner(Protocol):
-    """Holds batches on a device, and updates a model on rows of them."""
+    """Holds batches on each tower's device, and updates a model on rows of them."""
 
     @property
     def compilations(self) -> int: ...
+
+    def place(self, placement: Placement) -> None:
+        """Moves to these devices, and keeps what it has learned."""
 
     def load(
         self, names: frozenset[str], read: Callable[[str], Nest], buffer_index: int
     ) -> None: ...
 
-    def train(
-        self, minibatches: Sequence[np.ndarray], buffer_index: int
-    ) -> list[dict[str, Any]]: ...
+    def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> Updates:
+        """One update per minibatch. If any fails, all are undone."""
 
-    def host_gradients(
-        self, rows: np.ndarray, buffer_index: int
-    ) -> tuple[Arrays, dict[str, Any]]: ...
+    def host_gradients(self, rows: np.ndarray, buffer_index: int) -> tuple[Arrays, Updates]: ...
 
     def apply_host_gradients(self, gradients: Mapping[str, np.ndarray]) -> None: ...
 
@@ -88,23 +104,38 @@ class Learner(Protocol):
 class Backend(Protocol):
     DefaultModel: type
 
-    def scalar(self, value: float) -> Tensor: ...
+    def start(self, config: Config) -> None:
+        """Readies the framework for a policy with this config, or refuses it."""
 
-    def to_tensors(self, arrays: Nest) -> Nest: ...
+    def make_hyper(self, placement: Placement) -> Hyper: ...
+
+    def make_model(
+        self, make: Callable[[], Any], observations: SpaceLayout, placement: Placement
+    ) -> Any:
+        """What `make` gives, checked, on the first device, and ready to be called with a batch."""
+
+    def to_tensors(self, arrays: Nest, model: Any) -> Nest: ...
 
     def to_arrays(self, tensors: Nest) -> Nest: ...
 
-    def no_gradients(self) -> AbstractContextManager[Any]: ...
+    def acting(self, model: Any) -> AbstractContextManager[Any]:
+        """For running a model outside its learner."""
+
+    def make_runner(self, model: Any, may_trace: bool) -> Runner: ...
 
     def seed_generator(self, seed: int | None) -> None: ...
 
-    def get_random_state(self) -> np.ndarray: ...
+    def get_random_state(self) -> Any: ...
 
-    def set_random_state(self, state: np.ndarray) -> None: ...
+    def set_random_state(self, state: Any) -> None: ...
 
-    def prepare_model(self, model: Any, observations: SpaceLayout) -> None: ...
+    def get_weights(self, model: Any) -> Arrays:
+        """Copies of the model's weights and buffers."""
 
-    def weight_views(self, model: Any) -> Arrays: ...
+    def weight_shapes(self, model: Any) -> Mapping[str, Any]:
+        """For each of those, something with its `shape`."""
+
+    def set_weights(self, model: Any, weights: Mapping[str, np.ndarray]) -> None: ...
 
     def make_learner(
         self,
@@ -115,6 +146,12 @@ class Backend(Protocol):
         config: Config,
         optimizer: Any,
     ) -> Learner: ...
+
+
+def run_once(model: Any, obs: Nest) -> tuple[Tensor, Tensor | None]:
+    """A model's distribution inputs, and its values if it has a critic."""
+    inputs, _ = model({"obs": obs})
+    return inputs, model.value_function() if hasattr(model, "value_function") else None
 
 
 def load_backend(framework: str) -> Backend:

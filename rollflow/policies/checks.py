@@ -1,6 +1,6 @@
 """Checks that turn a silent mistake in a model, loss or batch into an error that names it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from rollflow.batches import SampleBatch
 from rollflow.batches.columns import non_finite_rows
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.nests import named_leaves
+from rollflow.policies.statistics import GRADIENT_NORM
 
 _TRIAL_ROWS = 3
 
@@ -55,7 +56,26 @@ def check_same_arrays(given: Mapping[str, Any], own: Mapping[str, Any], what: st
         raise ValueError(f"These {what} do not fit the policy: {', '.join(faults[:4])}{more}.")
 
 
-def non_finite_source(batch: SampleBatch, statistics: Mapping[str, Any]) -> str:
+def fitting_weights(
+    given: Mapping[str, Any], own: Mapping[str, Any], to_array: Callable[[Any], Any]
+) -> dict[str, np.ndarray]:
+    """`given` as numeric arrays under the names of `own`.
+
+    PyTorch's data-parallel wrappers put `module.` before each name that they save.
+    """
+    if isinstance(given, Mapping) and given.keys() != own.keys():
+        renamed = {str(name).removeprefix("module."): array for name, array in given.items()}
+        if len(renamed) == len(given) and len(renamed.keys() & own) > len(given.keys() & own):
+            given = renamed
+    check_same_arrays(given, own, "weights")
+    arrays = {name: np.asarray(to_array(given[name])) for name in own}
+    for name, array in arrays.items():
+        if array.dtype.kind not in "biufc":
+            raise ValueError(f"The weight {name} must hold numbers, not {describe(given[name])}.")
+    return arrays
+
+
+def non_finite_source(batch: SampleBatch, statistics: Sequence[str]) -> str:
     """The earliest sign of a non-finite gradient: in a column, else in a term of the loss."""
     for column in batch:
         for name, leaf in named_leaves(column, batch[column]):
@@ -63,11 +83,6 @@ def non_finite_source(batch: SampleBatch, statistics: Mapping[str, Any]) -> str:
                 workers = batch.get(SampleBatch.WORKER_INDEX)
                 origin = "" if workers is None else f", from worker {workers[rows[0]]}"
                 return f"column {name!r} holds a NaN or an infinity at row {rows[0]}{origin}"
-    terms = [
-        name
-        for name, value in statistics.items()
-        if name != "grad_gnorm" and not np.isfinite(value).all()
-    ]
-    if terms:
+    if terms := [name for name in statistics if name != GRADIENT_NORM]:
         return f"the batch is finite, but the loss's {', '.join(terms)} came out NaN or infinite"
     return "the batch and the loss are finite, so look in the loss for a sqrt or log at 0"

@@ -61,12 +61,19 @@ class ModelConfig(Section):
 
 
 class PolicyConfig(Section):
-    framework: Literal["torch"] = "torch"
-    """The backend."""
+    framework: Literal["torch", "tf2"] = "torch"
+    """The backend. `tf` means `tf2`."""
+    num_gpus: NonNegative = 0
+    """GPUs to learn on, with a tower on each. Under Tune it may be a fraction of one."""
+    num_gpus_per_worker: NonNegative = 0
+    """The same for each remote worker's policy."""
+    fake_gpus: bool = Field(False, alias="_fake_gpus")
+    """Runs the towers on the CPU, through the same code."""
     seed: CountOrZero | None = None
     """Makes a synchronous run repeatable. Also seeds the global generators of each process."""
     compile: bool | Auto = "auto"
-    """Whether to compile the learner. `auto` does so after 10,000 gradient steps."""
+    """Whether to compile the learner. `auto` does so after 10,000 gradient steps, or on
+    TensorFlow 100."""
     num_threads: Count | Auto = "auto"
     """CPU threads for learning. `auto` is one for a small model, else the backend's default."""
     model: dict[str, Any] = Field(default_factory=dict)
@@ -86,6 +93,18 @@ class PolicyConfig(Section):
     """Added to the denominator of Adam's step."""
     grad_clip: Positive | None = 0.5
     """The largest norm of the whole gradient."""
+
+    @field_validator("framework", mode="before")
+    @classmethod
+    def _one_tensorflow(cls, name: Any) -> Any:
+        return "tf2" if name == "tf" else name
+
+    @field_validator("num_gpus", "num_gpus_per_worker")
+    @classmethod
+    def _whole_gpus_or_a_share(cls, gpus: float) -> float:
+        if gpus > 1 and gpus % 1:
+            raise ValueError("should be a whole number, or a fraction below 1")
+        return gpus if gpus % 1 else int(gpus)
 
     @classmethod
     def read(cls, config: Config, prefix: str = "") -> dict[str, Any]:

@@ -14,19 +14,20 @@ from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections
 from rollflow.envs.spaces import has_action_mask
 from rollflow.policies import checks, features
-from rollflow.policies.backend import NonFiniteGradient, custom_model, load_backend
+from rollflow.policies.backend import NonFiniteGradient, custom_model, load_backend, run_once
 from rollflow.policies.distributions import (
     Distribution,
     custom_distribution,
     distribution_for,
     input_size,
 )
-from rollflow.policies.hyper import Hyper, is_pure, pure
+from rollflow.policies.hyper import is_pure, pure
 from rollflow.policies.network import Network, resolve_model_config
 from rollflow.policies.ops import Tensor
+from rollflow.policies.placement import Placement
 from rollflow.policies.policy import Policy, Weights
 from rollflow.policies.schedules import schedule_section
-from rollflow.policies.sgd import flat_statistics, learner_info
+from rollflow.policies.statistics import flat_statistics
 from rollflow.policies.subclassing import updated_policy_class
 
 # The weights, Adam's two moments, a gradient, and the copies kept in case an update fails.
@@ -39,6 +40,8 @@ class GradientPolicy(Policy):
     """Subclasses define `loss`. Batches hold raw observations; the model sees normalised ones."""
 
     uses_normalizers = True
+    supports_towers = True
+    """Set it to false if the loss is no mean over rows, and so cannot be split among towers."""
     hyper_keys: tuple[str, ...] = ()
     """The config keys besides `lr` that become scalars in `hyper`, unless they are None."""
 
@@ -56,7 +59,8 @@ class GradientPolicy(Policy):
             )
         features.check_action_mask(self.observation_layout, self.action_layout, self.num_outputs)
         self.backend = load_backend(self.config["framework"])
-        self.hyper = Hyper(self.backend.scalar)
+        self.backend.start(self.config)
+        self.hyper = self.backend.make_hyper(self.placement)
         for key in ("lr", *self.hyper_keys):
             if key not in self.config:
                 raise ConfigError(f"{key!r} is in hyper_keys, so it needs a default in the config.")
@@ -67,13 +71,15 @@ class GradientPolicy(Policy):
         seed = self.config["seed"]
         self.backend.seed_generator(derive_seed(seed, "weights"))
         self.before_init()
-        self.model = self.make_model()
-        self.backend.prepare_model(self.model, self.observation_layout)
+        self.model = self.backend.make_model(
+            self.make_model, self.observation_layout, self.placement
+        )
+        self._in_numpy = False
+        self._runner = self.backend.make_runner(self.model, may_trace=False)
+        checks.check_model_outputs(self, self._run_model)  # Lazy layers make their weights here.
         self.backend.seed_generator(
             derive_seed(seed, "backend", self.config.get("worker_index", 0))
         )
-        self._in_numpy = False
-        checks.check_model_outputs(self, self._run_model)
         impure = [hook.__name__ for hook in (self.loss, self.stats) if not is_pure(hook)]
         self.learner = self.backend.make_learner(
             self.model,
@@ -83,8 +89,9 @@ class GradientPolicy(Policy):
             self.config,
             self.make_optimizer(),
         )
-        is_default = type(self.model) is self.backend.DefaultModel
-        self._in_numpy = is_default and not self.model.network.has_images
+        may_trace = not impure and self.config["compile"] is not False
+        self._runner = self.backend.make_runner(self.model, may_trace)
+        self._in_numpy = self._can_act_in_numpy(self.placement)
         self._acts_in_backend = (
             self.config["model"]["custom_action_dist"] is not None
             or type(self).extra_action_out is not GradientPolicy.extra_action_out
@@ -95,6 +102,14 @@ class GradientPolicy(Policy):
     @classmethod
     def all_sections(cls) -> Sections:
         return *cls.config_sections, schedule_section(tuple(cls.hyper_keys))
+
+    def _can_act_in_numpy(self, placement: Placement) -> bool:
+        is_default = type(self.model) is self.backend.DefaultModel
+        return is_default and not self.model.network.has_images and not placement.real_gpus
+
+    def _move_to(self, placement: Placement) -> None:
+        self.learner.place(placement)
+        self._in_numpy = self._can_act_in_numpy(placement)
 
     def before_init(self) -> None:
         """Called when `config` and `hyper` are ready, before the model is made."""
@@ -136,8 +151,9 @@ class GradientPolicy(Policy):
         self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
         if self._acts_in_backend:
-            with self.backend.no_gradients():
-                batch, inputs, values = self._run_in_backend(obs)
+            with self.backend.acting(self.model):
+                obs = self.backend.to_tensors(self._normalized(obs), self.model)
+                batch, (inputs, values) = {SampleBatch.OBS: obs}, run_once(self.model, obs)
                 distribution = self.dist_class(inputs, self.model)
                 actions = distribution.sample() if explore else distribution.deterministic_sample()
                 extras = _extras(distribution, actions, inputs, values)
@@ -161,19 +177,11 @@ class GradientPolicy(Policy):
         return values
 
     def _run_model(self, obs: Nest) -> tuple[np.ndarray, np.ndarray | None]:
-        if self._in_numpy:
-            obs = self._normalized(obs)
-            inputs, values = self.model.network(self.model.arrays(), obs)
-            return features.masked_logits(inputs, obs) if self._masked else inputs, values
-        with self.backend.no_gradients():
-            _, inputs, values = self._run_in_backend(obs)
-        return self.backend.to_arrays(inputs), self.backend.to_arrays(values)
-
-    def _run_in_backend(self, obs: Nest) -> tuple[dict[str, Any], Tensor, Tensor | None]:
-        batch = {SampleBatch.OBS: self.backend.to_tensors(self._normalized(obs))}
-        inputs, _ = self.model(batch)
-        has_value = hasattr(self.model, "value_function")
-        return batch, inputs, self.model.value_function() if has_value else None
+        obs = self._normalized(obs)
+        if not self._in_numpy:
+            return self._runner(obs)
+        inputs, values = self.model.network(self.model.arrays(), obs)
+        return features.masked_logits(inputs, obs) if self._masked else inputs, values
 
     def _normalized(self, obs: Nest) -> Nest:
         return self.normalizers.normalize(np.asarray(obs) if type(obs) is list else obs)
@@ -198,27 +206,26 @@ class GradientPolicy(Policy):
 
     def learn_on_batch(self, batch: SampleBatch) -> dict[str, Any]:
         rows = [np.arange(self.load_batch_into_buffer(batch, _OWN_BUFFER))]
-        updates = self._train(rows, _OWN_BUFFER)
+        info = self._train(rows, _OWN_BUFFER)
         self.weights_version += 1
-        return learner_info(updates, rows)
+        return info
 
-    def _update_on(self, minibatches: list[np.ndarray], buffer_index: int) -> list[dict[str, Any]]:
+    def _update_on(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
         if type(self).learn_on_batch is not GradientPolicy.learn_on_batch:
             return super()._update_on(minibatches, buffer_index)
         return self._train(minibatches, buffer_index)
 
-    def _train(self, minibatches: list[np.ndarray], buffer_index: int) -> list[dict[str, Any]]:
+    def _train(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
         try:
             updates = self.learner.train(minibatches, buffer_index)
         except NonFiniteGradient as failure:
             raise self._non_finite(failure.statistics, buffer_index) from None
-        current = self._current_hyper()
-        return [{**update, **current} for update in updates]
+        return updates.info(minibatches, self._current_hyper())
 
     def _current_hyper(self) -> dict[str, float]:
-        return {f"cur_{name}": self.hyper.value(name) for name in self.hyper}
+        return {f"cur_{name}": value for name, value in self.hyper.numbers().items()}
 
-    def _non_finite(self, statistics: Mapping[str, Any], buffer_index: int) -> NonFiniteError:
+    def _non_finite(self, statistics: Sequence[str], buffer_index: int) -> NonFiniteError:
         source = checks.non_finite_source(self._loaded[buffer_index], statistics)
         return NonFiniteError(
             f"{type(self).__name__}'s gradient is not finite: {source}. "
@@ -228,10 +235,10 @@ class GradientPolicy(Policy):
     def compute_gradients(self, batch: SampleBatch) -> tuple[Weights, dict[str, Any]]:
         """The unclipped gradient of each trained weight, by name, and an `info`."""
         rows = np.arange(self.load_batch_into_buffer(batch, _OWN_BUFFER))
-        gradients, statistics = self.learner.host_gradients(rows, _OWN_BUFFER)
+        gradients, updates = self.learner.host_gradients(rows, _OWN_BUFFER)
         if not all(np.isfinite(gradient).all() for gradient in gradients.values()):
-            raise self._non_finite(statistics, _OWN_BUFFER)
-        return gradients, learner_info([{**statistics, **self._current_hyper()}], [rows])
+            raise self._non_finite(updates.non_finite(), _OWN_BUFFER)
+        return gradients, updates.info([rows], self._current_hyper())
 
     def apply_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
         """Clips the gradients and takes one step."""
@@ -247,17 +254,14 @@ class GradientPolicy(Policy):
 
     def get_weights(self) -> Weights:
         """A copy of each of the model's weights and buffers, and of the normalisers' moments."""
-        copies = {name: view.copy() for name, view in self.backend.weight_views(self.model).items()}
-        return copies | self.normalizers.get_weights()
+        return self.backend.get_weights(self.model) | self.normalizers.get_weights()
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        """Takes all of them, or raises and takes none."""
-        views = self.backend.weight_views(self.model)
-        checks.check_same_arrays(weights, views | self.normalizers.get_weights(), "weights")
-        arrays = {name: np.asarray(weights[name], view.dtype) for name, view in views.items()}
+        """Takes all of them, or raises and takes none. A leading `module.` is dropped."""
+        own = {**self.backend.weight_shapes(self.model), **self.normalizers.get_weights()}
+        weights = checks.fitting_weights(weights, own, self.backend.to_arrays)
+        self.backend.set_weights(self.model, weights)
         self.normalizers.set_weights(weights)
-        for name, view in views.items():
-            view[...] = arrays[name]
         self.weights_version += 1
 
     def get_state(self) -> dict[str, Any]:

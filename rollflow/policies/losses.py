@@ -1,6 +1,6 @@
 """The actor-critic losses, each written once for every backend."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rollflow.batches import SampleBatch
@@ -9,6 +9,7 @@ from rollflow.policies import ops
 from rollflow.policies.distributions import Distribution
 from rollflow.policies.hyper import pure
 from rollflow.policies.ops import Tensor
+from rollflow.policies.statistics import Spanning
 
 LossAndStatistics = tuple[Tensor, dict[str, Tensor]]
 
@@ -35,13 +36,26 @@ def clipped_squared_error(
     return ops.maximum(squared_error(values, targets), squared_error(clipped, targets))
 
 
-def explained_variance(values: Tensor, targets: Tensor) -> Tensor:
+def explained_variance(values: Tensor, targets: Tensor) -> Spanning:
     """1 for a perfect critic, 0 for a constant one, and no less than -1."""
+    errors = targets - ops.stop_gradient(values)
+    return Spanning(_explained_variance, (*_moments(errors), *_moments(targets)))
 
-    def variance(x: Tensor) -> Tensor:
-        return ops.mean((x - ops.mean(x)) ** 2)
 
-    unexplained = variance(targets - ops.stop_gradient(values)) / (variance(targets) + 1e-8)
+def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    mean = ops.mean(x)
+    return mean, ops.mean((x - mean) ** 2)
+
+
+def _explained_variance(towers: Sequence[Sequence[Tensor]], shares: Sequence[float]) -> Tensor:
+    def variance(moments: list[Sequence[Tensor]]) -> Tensor:
+        if len(moments) == 1:
+            return moments[0][1]
+        pairs = list(zip(moments, shares, strict=True))
+        overall = sum(share * mean for (mean, _), share in pairs)
+        return sum(share * (var + (mean - overall) ** 2) for (mean, var), share in pairs)
+
+    unexplained = variance([t[:2] for t in towers]) / (variance([t[2:] for t in towers]) + 1e-8)
     return ops.clip(1 - unexplained, -1.0, 1.0)
 
 

@@ -39,6 +39,10 @@ def softplus(x: ndarray) -> ndarray:
     return np.logaddexp(x, 0)
 
 
+def lerp(x: ndarray, y: ndarray, share: float) -> ndarray:
+    return x + share * (y - x)
+
+
 def stop_gradient(x: ndarray) -> ndarray:
     return x
 
@@ -74,6 +78,10 @@ def one_hot(indices: ndarray, n: int) -> ndarray:
 
 def concat(parts: Sequence[ndarray]) -> ndarray:
     return np.concatenate(parts, -1)
+
+
+def take_rows(x: ndarray, indices: ndarray) -> ndarray:
+    return x[indices]
 
 
 def reshape(x: ndarray, shape: Sequence[int]) -> ndarray:

@@ -11,7 +11,11 @@ from typing import Any
 
 Tensor = Any
 
-_IMPLEMENTATIONS = {"torch": "rollflow.policies.torch.ops"}
+_IMPLEMENTATIONS = {
+    "torch": "rollflow.policies.torch.ops",
+    "tensorflow": "rollflow.policies.tf2.ops",
+    "keras": "rollflow.policies.tf2.ops",
+}
 
 
 @functools.cache
@@ -49,6 +53,7 @@ minimum = _op("minimum")  # (x, y)
 maximum = _op("maximum")  # (x, y)
 clip = _op("clip")  # (x, low, high)
 where = _op("where")  # (condition, x, y)
+lerp = _op("lerp")  # (x, y, share of y)
 stop_gradient = _op("stop_gradient")
 to_float = _op("to_float")
 to_int = _op("to_int")
@@ -60,6 +65,7 @@ log_softmax = _op("log_softmax")
 pick = _op("pick")  # (x [rows, n], indices [rows]) -> [rows]
 one_hot = _op("one_hot")  # (indices, n)
 
+take_rows = _op("take_rows")  # (x, indices)
 reshape = _op("reshape")  # (x, shape)
 transpose = _op("transpose")  # (x, axes)
 repeat_rows = _op("repeat_rows")  # (x [n], rows) -> [rows, n]
@@ -78,8 +84,8 @@ def concat(parts: Sequence[Tensor]) -> Tensor:
 
 
 __all__ = [
-    "abs", "argmax", "clip", "concat", "conv2d", "elu", "exp", "gumbel_like", "linear", "log",
-    "log_softmax", "maximum", "mean", "minimum", "normal_like", "one_hot", "pick", "relu",
+    "abs", "argmax", "clip", "concat", "conv2d", "elu", "exp", "gumbel_like", "lerp", "linear",
+    "log", "log_softmax", "maximum", "mean", "minimum", "normal_like", "one_hot", "pick", "relu",
     "repeat_rows", "reshape", "sigmoid", "silu", "softplus", "sqrt", "stop_gradient", "sum_last",
-    "tanh", "to_float", "to_int", "transpose", "uniform_like", "where",
+    "take_rows", "tanh", "to_float", "to_int", "transpose", "uniform_like", "where",
 ]  # fmt: skip

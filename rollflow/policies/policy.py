@@ -14,9 +14,11 @@ from rollflow.core.settings import Config, Sections, merged
 from rollflow.envs.spaces import SpaceLayout, as_gymnasium_space
 from rollflow.policies.config import PolicyConfig
 from rollflow.policies.hyper import Hyper
+from rollflow.policies.minibatches import minibatch_rows
 from rollflow.policies.normalizers import Normalizers
+from rollflow.policies.placement import Placement
 from rollflow.policies.schedules import scheduled_value
-from rollflow.policies.sgd import learner_info, minibatch_rows
+from rollflow.policies.statistics import learner_info
 
 Weights = dict[str, np.ndarray]
 
@@ -30,6 +32,7 @@ class Policy:
 
     config_sections: ClassVar[Sections] = (PolicyConfig,)
     uses_normalizers: ClassVar[bool] = False
+    supports_towers: ClassVar[bool] = False
 
     def __init__(
         self, observation_space: Space, action_space: Space, config: Config | None = None
@@ -47,6 +50,8 @@ class Policy:
                 f"{type(self).__name__} is no GradientPolicy, so it cannot honour "
                 "'observation_filter' or 'normalize_rewards'. Leave them off."
             )
+        self.placement = Placement.for_policy(self.config)
+        self._check_placement(self.placement)
         seed, worker_index = self.config["seed"], self.config.get("worker_index", 0)
         self.rng = np.random.default_rng(derive_seed(seed, "actions", worker_index))
         self._shuffling = np.random.default_rng(derive_seed(seed, "minibatches", worker_index))
@@ -102,6 +107,24 @@ class Policy:
     def apply_gradients(self, gradients: Any) -> None:
         raise NotImplementedError(f"{type(self).__name__} does not define apply_gradients.")
 
+    def use_devices(self, num_gpus: float, fake: bool = False) -> None:
+        """Learns on these from now on, whatever the config said. Loaded batches are dropped."""
+        if (placement := Placement.of(num_gpus, fake)) != self.placement:
+            self._check_placement(placement)
+            self._move_to(placement)
+            self.placement = placement
+            self._loaded.clear()
+
+    def _check_placement(self, placement: Placement) -> None:
+        if placement.towers > 1 and not self.supports_towers:
+            raise ConfigError(
+                f"{type(self).__name__} cannot share a minibatch among {placement}, since its "
+                "supports_towers is false. Lower 'num_gpus' to 1."
+            )
+
+    def _move_to(self, placement: Placement) -> None:
+        """A policy that is no `GradientPolicy` reads `placement` and places its own tensors."""
+
     def load_batch_into_buffer(self, batch: SampleBatch, buffer_index: int = 0) -> int:
         """Readies a batch for any number of updates, and returns its number of rows."""
         if not isinstance(batch, SampleBatch):
@@ -122,11 +145,22 @@ class Policy:
         return self._learn([np.arange(offset, min(offset + size, count))], buffer_index)
 
     def learn_epochs(
-        self, num_sgd_iter: int, minibatch_size: int, buffer_index: int = 0
+        self,
+        num_sgd_iter: int,
+        minibatch_size: int,
+        buffer_index: int = 0,
+        *,
+        shuffle: bool = True,
+        parts: int | None = None,
     ) -> dict[str, Any]:
-        """Trains on every loaded row once per epoch. A `minibatch_size` of 0 means all rows."""
+        """Trains on every loaded row once per epoch. A `minibatch_size` of 0 means all rows.
+
+        With `parts`, an epoch has that many minibatches instead, as even as can be.
+        """
+        self.placement.check_minibatch(minibatch_size)
         count = self._loaded_batch(buffer_index).count
-        minibatches = list(minibatch_rows(count, minibatch_size, num_sgd_iter, self._shuffling))
+        rng = self._shuffling if shuffle else None
+        minibatches = list(minibatch_rows(count, minibatch_size, num_sgd_iter, rng, parts))
         return self._learn(minibatches, buffer_index)
 
     def _loaded_batch(self, buffer_index: int) -> SampleBatch:
@@ -136,14 +170,14 @@ class Policy:
 
     def _learn(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
         version = self.weights_version
-        updates = self._update_on(minibatches, buffer_index)
+        info = self._update_on(minibatches, buffer_index)
         self.weights_version = version + 1
-        return learner_info(updates, minibatches)
+        return info
 
-    def _update_on(self, minibatches: list[np.ndarray], buffer_index: int) -> list[dict[str, Any]]:
+    def _update_on(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
         batch = self._loaded[buffer_index]
         parts = (batch if len(rows) == batch.count else batch.take(rows) for rows in minibatches)
-        return [self.learn_on_batch(part) or {} for part in parts]
+        return learner_info([self.learn_on_batch(part) or {} for part in parts], minibatches)
 
     def update_target(self) -> None:
         raise NotImplementedError(f"{type(self).__name__} has no target network to update.")

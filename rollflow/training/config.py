@@ -34,7 +34,6 @@ INERT_KEYS = {
 }
 
 _NOT_AVAILABLE = {
-    "num_gpus": "learning runs on the CPU",
     "recreate_failed_workers": "a worker that fails ends the run",
     "multiagent": "environments have one agent",
 }
@@ -55,8 +54,6 @@ class RunConfig(Section):
     """The fewest steps that are learned from at once."""
     rollout_fragment_length: Count | Auto = "auto"
     """Steps per environment in one `sample()`. `auto` makes one round fill a batch."""
-    num_gpus: NonNegative = 0
-    """Must be 0: learning runs on the CPU."""
     recreate_failed_workers: bool = False
     """Must be false: a worker that fails ends the run."""
     multiagent: dict[str, Any] | None = None

@@ -11,6 +11,7 @@ from rollflow.core.imports import calling_module
 from rollflow.core.settings import Config, Sections, merged
 from rollflow.dataflow import LocalIterator, ParallelIterator
 from rollflow.policies import Policy
+from rollflow.policies.placement import Placement
 from rollflow.training.config import COMMON_SECTIONS, declared, resolve_config
 from rollflow.training.setup import worker_arguments
 from rollflow.workers import RolloutWorker, WorkerSet
@@ -76,6 +77,8 @@ class TrainerDefinition:
                 )
             config["sgd_minibatch_size"] = config["train_batch_size"]
         cls.validate_config(config)
+        size_key = "sgd_minibatch_size" if isinstance(size, int) and size else "train_batch_size"
+        Placement.for_policy(config).check_minibatch(config[size_key], size_key)
         return config
 
     @classmethod

@@ -10,6 +10,7 @@ from rollflow.core.notices import say_once
 from rollflow.core.settings import Config, Count, CountOrZero, Section, merged
 from rollflow.execution.metric_ops import summarize_episodes
 from rollflow.policies import Policy
+from rollflow.policies.placement import ON_THE_CPU
 from rollflow.policies.policy import for_acting
 from rollflow.policies.randomness import generators_kept
 from rollflow.workers import EpisodeSummary, RolloutWorker
@@ -45,6 +46,7 @@ def evaluate_policy(
     episodes = check_count("The number of episodes", episodes)
     config = merged({**config, "explore": False}, config.get("evaluation_config", {}))
     config |= {"seed": seed, "batch_mode": "truncate_episodes", "model": policy.config["model"]}
+    config |= ON_THE_CPU
     with generators_kept([policy]), global_worker_kept():
         worker = RolloutWorker(
             env_creator=env,

@@ -11,21 +11,33 @@ from rollflow.core.errors import ConfigError
 from rollflow.core.registry import Registry
 from rollflow.core.settings import Config
 from rollflow.envs.creation import ENVS, make_from_spec
+from rollflow.policies.config import PolicyConfig
 from rollflow.training.config import RunConfig
 
 _KEYS = ("num_workers", "num_cpus_per_worker", "num_cpus_for_driver")
+_GPU_KEYS = ("num_gpus", "num_gpus_per_worker", "_fake_gpus")
 
 
 def trial_resources(config: Config) -> PlacementGroupFactory | None:
     """One bundle for the trainer and one per worker, so that a trial starts only when all fit."""
     try:
         settings = RunConfig.read({key: config[key] for key in _KEYS if key in config})
+        settings |= PolicyConfig.read({key: config[key] for key in _GPU_KEYS if key in config})
     except ConfigError:
         return None  # The trial will say why, and the other trials need not stop for it.
     workers, each, driver = (settings[key] for key in _KEYS)
-    if not workers and driver == "auto":
+    own_gpus, gpus_each = (0 if settings["_fake_gpus"] else settings[key] for key in _GPU_KEYS[:2])
+    if not workers and not own_gpus and driver == "auto":
         return None  # Tune's one CPU, or what `resources_per_trial` says.
-    available = ray.cluster_resources().get("CPU", 0) if ray.is_initialized() else float("inf")
+    available, gpus = (
+        ray.cluster_resources().get(kind, 0) if ray.is_initialized() else float("inf")
+        for kind in ("CPU", "GPU")
+    )
+    if (wanted := own_gpus + workers * gpus_each) > gpus:
+        raise ConfigError(
+            f"A trial needs {wanted:g} GPUs, and would wait for ever on a Ray with {gpus:g}. "
+            "Lower 'num_gpus' or 'num_gpus_per_worker', or set '_fake_gpus'."
+        )
     if driver == "auto":
         # In a synchronous plan the trainer and its workers take turns, so they can share.
         driver = 1 if workers * each + 1 <= available else 0
@@ -35,8 +47,9 @@ def trial_resources(config: Config) -> PlacementGroupFactory | None:
             f"Ray with {available:g}. Lower 'num_workers', or 'num_cpus_per_worker', which may be "
             "a fraction."
         )
-    bundles = [{"CPU": driver}, *([{"CPU": each}] * workers if each else ())]
-    return PlacementGroupFactory(bundles if needed else [{"CPU": 0.01}])
+    for_workers = [{"CPU": each, "GPU": gpus_each}] * workers if each or gpus_each else []
+    bundles = [{"CPU": driver, "GPU": own_gpus}, *for_workers]
+    return PlacementGroupFactory(bundles if needed or wanted else [{"CPU": 0.01}])
 
 
 def share_registrations(config: Config) -> None:

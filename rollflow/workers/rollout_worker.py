@@ -21,7 +21,7 @@ from rollflow.envs.vector import open_envs
 from rollflow.policies import Policy
 from rollflow.policies.normalizers import Moments
 from rollflow.policies.randomness import get_global_generators, set_global_generators
-from rollflow.policies.sgd import with_custom_metrics
+from rollflow.policies.statistics import with_custom_metrics
 from rollflow.workers.callbacks import Hooks
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.episodes import FinishedEpisodes

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from rollflow.core.errors import ConfigError
-from rollflow.core.ray_runtime import is_actor, ray_is_ours, ray_is_running
+from rollflow.core.ray_runtime import is_actor, ray_is_running
 from rollflow.dataflow.metrics import RUNNING, MetricsContext, current_metrics, metrics_context
+from rollflow.workers.actors import worker_actor_class
 from rollflow.workers.episodes import FinishedEpisodes
 from rollflow.workers.rollout_worker import RolloutWorker
 
@@ -47,7 +48,9 @@ class WorkerSet:
         workers = cls(RolloutWorker(**arguments))
         if num_workers:
             try:
-                actor_class = _actor_class(num_workers, num_cpus_per_worker)
+                config = workers._local.get_policy().config
+                gpus_each = 0 if config["_fake_gpus"] else config["num_gpus_per_worker"]
+                actor_class = worker_actor_class(num_workers, num_cpus_per_worker, gpus_each)
                 for index in range(1, num_workers + 1):
                     workers._remotes.append(actor_class.remote(**arguments, worker_index=index))
                 workers.sync_weights()
@@ -97,6 +100,14 @@ class WorkerSet:
                 worker.receive_weights.remote(shared, global_vars)
             else:
                 worker.set_weights(weights, global_vars)
+
+    def share_learner_state(self, to: Sequence[Any]) -> None:
+        """Gives these the first remote worker's optimizers, since in some plans workers learn."""
+        if self._remotes[0] not in to:
+            [states] = _call(self._remotes[:1], "foreach_policy", lambda p, _: p.get_state())
+            unseeded = [{**state, "generators": [], "pending_moments": {}} for state in states]
+            by_name = dict(zip(self._local.policy_map, unseeded, strict=True))
+            _call(to, "foreach_policy", lambda p, name: p.set_state(copy.deepcopy(by_name[name])))
 
     def sample(self) -> list[Any]:
         """One fragment from each worker that samples."""
@@ -187,30 +198,3 @@ def _call(workers: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
 
         results.update(zip(refs, ray.get(list(refs.values())), strict=True))
     return [results[index] for index in range(len(workers))]
-
-
-def _actor_class(num_workers: int, cpus_each: float) -> Any:
-    import ray
-
-    actor_class = RolloutWorker.as_remote()
-    if ray_is_ours():
-        # Nobody shares this Ray, so reserving CPUs could only make workers wait for ever.
-        threads = {"OMP_NUM_THREADS": str(int(cpus_each))} if cpus_each >= 2 else {}
-        return actor_class.options(
-            num_cpus=0, runtime_env={"env_vars": threads} if threads else None
-        )
-    if (group := ray.util.get_current_placement_group()) is not None:
-        room = [bundle.get("CPU", 0) for bundle in group.bundle_specs]
-        own = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
-        if num_workers * cpus_each > sum(room) - own + 1e-6:
-            raise ConfigError(
-                f"{num_workers} workers with {cpus_each:g} CPUs each would wait for ever in a "
-                f"trial that has {sum(room) - own:g} to spare. Let the trainer declare them."
-            )
-    cpus = ray.cluster_resources().get("CPU", 0)
-    if num_workers * cpus_each > cpus:
-        raise ConfigError(
-            f"{num_workers} workers with {cpus_each:g} CPUs each would wait for ever on a Ray with "
-            f"{cpus:g}. Lower 'num_workers', or 'num_cpus_per_worker' to {cpus / num_workers:.2g}."
-        )
-    return actor_class.options(num_cpus=cpus_each)

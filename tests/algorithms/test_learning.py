@@ -1,8 +1,8 @@
 import pytest
 
-from rollflow.algorithms import A2CTrainer, PPOTrainer
+from rollflow.algorithms import A2CTrainer, DDPPOTrainer, PPOTrainer
 from rollflow.cli.experiments import read_experiments, trainer_class
-from tests.helpers import ROOT
+from tests.helpers import FRAMEWORKS, ROOT, assert_same
 
 SEEDS = [0, 1, 2]
 
@@ -16,9 +16,11 @@ def steps_to_reach(goal, budget, trainer):
     return float("inf")
 
 
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.mark.parametrize("trainer", [PPOTrainer, A2CTrainer])
-def test_each_algorithm_gets_well_beyond_random_play(trainer):
-    assert steps_to_reach(100, 60_000, trainer({"seed": 0}, "CartPole-v1")) <= 60_000
+def test_each_algorithm_gets_well_beyond_random_play(trainer, framework):
+    config = {"seed": 0, "framework": framework}
+    assert steps_to_reach(100, 60_000, trainer(config, "CartPole-v1")) <= 60_000
 
 
 @pytest.mark.learning
@@ -27,6 +29,28 @@ def test_each_algorithm_gets_well_beyond_random_play(trainer):
 def test_ppos_defaults_solve_cartpole(num_workers, seed):
     trainer = PPOTrainer({"seed": seed, "num_workers": num_workers}, "CartPole-v1")
     assert steps_to_reach(450, 150_000, trainer) <= 150_000
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("framework", "towers"), [("tf2", 0), ("tf2", 2), ("torch", 2)])
+def test_ppo_solves_cartpole_on_tensorflow_and_on_towers(framework, towers, seed):
+    config = {"seed": seed, "framework": framework, "num_gpus": towers, "_fake_gpus": True}
+    assert steps_to_reach(450, 150_000, PPOTrainer(config, "CartPole-v1")) <= 150_000
+
+
+class WatchedDDPPO(DDPPOTrainer):
+    def step(self):
+        result = super().step()
+        first, *others = self.workers.foreach_worker(lambda worker: worker.get_weights())
+        assert_same(others, [first, first])
+        return result
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("seed", SEEDS)
+def test_ddppo_solves_cartpole_and_its_workers_stay_identical(seed):
+    assert steps_to_reach(450, 150_000, WatchedDDPPO({"seed": seed}, "CartPole-v1")) <= 150_000
 
 
 @pytest.mark.learning

@@ -102,7 +102,7 @@ def test_a_nan_leaves_the_compiled_learner_as_it_was():
 
 
 def test_auto_compiles_after_a_fixed_number_of_steps(monkeypatch):
-    monkeypatch.setattr(compile_schedule, "EAGER_STEPS", 3)
+    monkeypatch.setitem(compile_schedule.EAGER_STEPS, "torch", 3)
     worker = make_worker(**SETTINGS)
     batch, counts = worker.sample(), []
     for _ in range(5):

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from rollflow import NonFiniteError, SampleBatch
 from rollflow.policies import PPOPolicy, ops, ppo_loss, pure
-from rollflow.policies.sgd import minibatch_rows, reduce_statistic
+from rollflow.policies.minibatches import minibatch_rows
+from rollflow.policies.statistics import reduce_statistic
 from rollflow.policies.torch.learner import TorchLearner
 from tests.helpers import assert_same, flat, make_worker, relative_error
 

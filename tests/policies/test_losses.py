@@ -23,9 +23,8 @@ def test_the_value_clip_limits_movement_and_not_the_error():
 
 def test_explained_variance_at_its_landmarks():
     targets = np.array([1.0, 2, 3])
-    explained = [
-        losses.explained_variance(v, targets) for v in (targets, 0 * targets, -9 * targets)
-    ]
+    spanning = [losses.explained_variance(v, targets) for v in (targets, 0 * targets, -9 * targets)]
+    explained = [merge([parts], [1.0]) for merge, parts in spanning]
     assert explained == pytest.approx([1, 0, -1], abs=1e-6)
 
 

@@ -32,7 +32,10 @@ def three(_):
         ({"rollout_fragment_length": 10**12}, "Lower 'rollout_fragment_length'"),
         ({"env": None}, "No environment"),
         ({"env": three, "num_envs_per_worker": 2}, "vector environment has 3"),
-        ({"num_gpus": 1}, "'num_gpus'"),
+        ({"num_gpus": 64}, "64 GPUs, but PyTorch finds.*'num_gpus'.*'_fake_gpus'"),
+        ({"num_gpus": 64, "framework": "tf"}, "64 GPUs, but TensorFlow finds"),
+        ({"num_gpus": 1.5}, "'num_gpus' cannot be 1.5"),
+        ({"num_gpus": 4, "_fake_gpus": True, "sgd_minibatch_size": 3}, "is 3.*4 towers"),
         ({"model": {"use_lstm": True}}, "'model.use_lstm'"),
     ],
 )

@@ -1,65 +1,88 @@
-"""A batch on the device, and minibatches gathered from it."""
+"""A batch on each tower's device."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollflow.core.errors import suggest
-from rollflow.core.nests import Nest, leaves, map_leaves, with_leaves
-
-
-def tensor_dtype(dtype: np.dtype) -> Any:
-    """Floats are single precision, and integers can index. Pixels and flags stay a byte each."""
-    if dtype.kind not in "biuf":
-        raise TypeError(f"Values of type {dtype} cannot become a tensor.")
-    return np.float32 if dtype.kind == "f" else dtype if dtype in (np.uint8, bool) else np.int64
+from rollflow.core.nests import Nest, leaves, with_leaves
+from rollflow.policies.minibatches import capacity_for, missing_column, tensor_dtype
+from rollflow.policies.torch.devices import CopyStream, is_accelerator
 
 
 class DeviceBuffer:
-    """The columns that a loss reads, each copied in once per batch.
+    """The columns that a loss reads, each copied to each device once per batch.
 
-    Its tensors outlive a batch and have room to spare, so a compiled step, which is fixed to
-    their shapes, keeps working as the number of rows varies.
+    Every device has every row, so that the minibatches are the same for any number of towers.
+    The tensors outlive a batch, and a compiled step keeps working as the number of rows varies.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, devices: Sequence[torch.device]) -> None:
         self.names: frozenset[str] = frozenset()
-        self.columns: dict[str, Nest] = {}
+        self.columns: list[dict[str, Nest]] = [{} for _ in devices]
         self.signature: Hashable = None
+        self._devices = devices
+        self._pinned = is_accelerator(devices[0])
+        self._reads_the_host = len(devices) == 1 and not self._pinned
+        self._streams = [] if self._reads_the_host else [CopyStream(d) for d in devices]
+        self._staged: dict[str, list[Tensor]] = {}
 
     def load(self, names: frozenset[str], read: Callable[[str], Nest]) -> None:
         self.names, self._read = names, read
-        self.columns = {name: column for name, column in self.columns.items() if name in names}
-        for name in self.columns:
+        for stream in self._streams:
+            stream.before_reusing_the_source()
+        for name in self._staged.keys() - names:
+            for holder in (self._staged, *self.columns):
+                del holder[name]
+        for name in self._staged:
             self._copy_in(name)
         self._sign()
 
-    def column(self, name: str) -> Nest:
-        if name not in self.columns:
+    def before_reading(self) -> None:
+        for stream in self._streams:
+            stream.before_reading()
+
+    def column(self, name: str, tower: int) -> Nest:
+        if name not in self._staged:
             if name not in self.names:
-                hint = suggest(name, sorted(self.names))
-                raise KeyError(f"The loss reads {name!r}, but the batch has no such column. {hint}")
+                raise missing_column(name, self.names)
             self._copy_in(name)
             self._sign()
-        return self.columns[name]
+            self.before_reading()
+        return self.columns[tower][name]
 
     def _copy_in(self, name: str) -> None:
         column = self._read(name)
         arrays = [np.asarray(leaf) for leaf in leaves(column)]
-        tensors = leaves(self.columns[name]) if name in self.columns else []
-        if len(tensors) != len(arrays) or not all(map(_has_room, tensors, arrays)):
-            tensors = [_room_for(array) for array in arrays]
-        for tensor, array in zip(tensors, arrays, strict=True):
+        staged = self._staged.get(name, [])
+        is_new = len(staged) != len(arrays) or not all(map(_has_room, staged, arrays))
+        if is_new:
+            staged = [_room_for(array, self._pinned) for array in arrays]
+        for tensor, array in zip(staged, arrays, strict=True):
             tensor.numpy()[: len(array)] = array
-        self.columns[name] = with_leaves(column, tensors)
+        self._staged[name] = staged
+        if self._reads_the_host:
+            self.columns[0][name] = with_leaves(column, staged)
+        for stream, device, columns in zip(
+            self._streams, self._devices, self.columns, strict=False
+        ):
+            if is_new:
+                tensors = [torch.empty_like(tensor, device=device) for tensor in staged]
+                columns[name] = with_leaves(column, tensors)
+            with stream.copying(into_new_memory=is_new):
+                for target, source, array in zip(
+                    leaves(columns[name]), staged, arrays, strict=True
+                ):
+                    target[: len(array)].copy_(source[: len(array)], non_blocking=True)
 
     def _sign(self) -> None:
-        self.tensors = [leaf for column in self.columns.values() for leaf in leaves(column)]
-        shapes = tuple((tensor.shape, tensor.dtype) for tensor in self.tensors)
-        self.signature = self.names, tuple(self.columns), shapes
+        self.tensors = [
+            [leaf for column in columns.values() for leaf in leaves(column)]
+            for columns in self.columns
+        ]
+        shapes = tuple((tensor.shape, tensor.dtype) for tensor in self.tensors[0])
+        self.signature = self.names, tuple(self._staged), shapes
 
 
 def _has_room(tensor: Tensor, array: np.ndarray) -> bool:
@@ -68,37 +91,7 @@ def _has_room(tensor: Tensor, array: np.ndarray) -> bool:
     return same_rows and len(view) >= len(array)
 
 
-def _room_for(array: np.ndarray) -> Tensor:
-    capacity = 1 << (len(array) - 1).bit_length()
+def _room_for(array: np.ndarray, pinned: bool) -> Tensor:
     dtype = torch.from_numpy(np.empty(0, tensor_dtype(array.dtype))).dtype
-    return torch.empty((capacity, *array.shape[1:]), dtype=dtype)
-
-
-class Minibatch(Mapping[str, Any]):
-    """The `train_batch` of a loss. A column's rows are gathered when it is first read."""
-
-    def __init__(self, names: frozenset[str], column: Callable[[str], Nest], rows: Tensor) -> None:
-        self._names = names
-        self._column = column
-        self._rows = rows
-        self._gathered: dict[str, Nest] = {}
-        self.count = rows.shape[0]
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._gathered:
-            column = self._column(name)
-            self._gathered[name] = map_leaves(lambda t: t.index_select(0, self._rows), column)
-        return self._gathered[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._gathered[name] = value
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names or name in self._gathered
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(sorted(self._names | self._gathered.keys()))
-
-    def __len__(self) -> int:
-        """The number of rows, as for a `SampleBatch`."""
-        return self.count
+    shape = (capacity_for(len(array)), *array.shape[1:])
+    return torch.empty(shape, dtype=dtype, pin_memory=pinned)

@@ -1,45 +1,43 @@
 """The PyTorch learner: `gradients`, `reduce` and `apply`, eager or compiled from the same code."""
 
 import contextlib
+import functools
 import itertools
-import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollflow.core.errors import describe
-from rollflow.core.nests import Nest, leaves, with_leaves
-from rollflow.core.notices import logger, say_once
+from rollflow.core.errors import ConfigError
+from rollflow.core.nests import Nest
 from rollflow.core.settings import Config
-from rollflow.policies.backend import Arrays, NonFiniteGradient, Objective
+from rollflow.policies.backend import Arrays, NonFiniteGradient, Objective, restore_optimizer
 from rollflow.policies.compile_schedule import CompileSchedule
 from rollflow.policies.hyper import Hyper
-from rollflow.policies.sgd import TD_ERROR
-from rollflow.policies.torch import tracing
-from rollflow.policies.torch.buffers import DeviceBuffer, Minibatch
-from rollflow.policies.torch.optimizers import FlatAdam, FlatWeights, UsersOptimizer
+from rollflow.policies.minibatches import Minibatch
+from rollflow.policies.placement import Placement, shard_sizes
+from rollflow.policies.statistics import Packed, Updates, pack
+from rollflow.policies.torch import devices
+from rollflow.policies.torch.buffers import DeviceBuffer
+from rollflow.policies.torch.compiler import Compiler, Job
+from rollflow.policies.torch.optimizers import BuiltInOptimizer, UsersOptimizer
+from rollflow.policies.torch.peers import Peers
+from rollflow.policies.torch.towers import FlatWeights, Replica, Tower, join, to_host
+from rollflow.policies.update_rules import clipped, update_rule
 
-GRADIENT_NORM = "grad_gnorm"
 # Below this, threads spend longer meeting than working.
 _FEWEST_WEIGHTS_FOR_THREADS = 100_000
-_MOST_COMPILATIONS = 12
 
 
-class Statistics(NamedTuple):
-    """One step's statistics, still on the device."""
+class _Step(NamedTuple):
+    """What one update leaves on the devices."""
 
-    names: tuple[str, ...]
-    values: Tensor
-    td_error: Tensor | None
-
-
-class _Compiled(NamedTuple):
-    call: Callable[..., Sequence[Tensor]]
-    names: tuple[str, ...]
+    norm: Tensor
+    statistics: list[Packed]
+    rows: list[int]
 
 
 class TorchLearner:
@@ -54,103 +52,198 @@ class TorchLearner:
     ) -> None:
         self._model = model
         self._objective = objective
-        self._untraceable = untraceable
         self._hyper = hyper
         self._grad_clip = config["grad_clip"]
+        self._devices = devices.for_towers(Placement.for_policy(config))
         self._weights = FlatWeights(model)
-        self._optimizer: FlatAdam | UsersOptimizer = (
-            FlatAdam(self._weights, hyper, config["adam_epsilon"])
+        self._optimizer: BuiltInOptimizer | UsersOptimizer = (
+            BuiltInOptimizer(self._weights, hyper, update_rule(config))
             if optimizer is None
             else UsersOptimizer(self._weights, hyper, optimizer, config["lr"])
         )
-        self._model_buffers = dict(model.named_buffers())
-        self._halted = torch.zeros((), dtype=torch.bool)
-        self._updated = [self._weights.flat, self._halted, *self._optimizer.tensors]
         self._threads = config["num_threads"]
         if self._threads == "auto":
             self._threads = 1 if len(self._weights.flat) < _FEWEST_WEIGHTS_FOR_THREADS else None
-        self._buffers: defaultdict[int, DeviceBuffer] = defaultdict(DeviceBuffer)
-        self._schedule = CompileSchedule(config["compile"])
-        self._compiled: dict[Hashable, _Compiled] = {}
-        self._traced_state: dict[str, Any] = {}
-        self.compilations = 0
+        self._buffers: dict[int, DeviceBuffer] = {}
+        self._schedule = CompileSchedule(config)
+        self._compiler = Compiler(model, objective, hyper, untraceable)
+        self._build_towers()
+        self.peers: Peers | None = None
+        """Learners in other processes that every gradient is averaged with."""
 
-    def gradients(
-        self, weights: Sequence[Tensor], minibatch: Minibatch
-    ) -> tuple[Tensor, Statistics]:
+    @property
+    def compilations(self) -> int:
+        return self._compiler.compilations
+
+    @property
+    def device(self) -> torch.device:
+        return self._devices[0]
+
+    def place(self, placement: Placement) -> None:
+        self._devices = devices.for_towers(placement)
+        self._model.to(self.device)
+        self._hyper.move(functools.partial(scalar_on, self.device))
+        self._buffers.clear()
+        self._adopt_weights()
+
+    def _adopt_weights(self) -> None:
+        self._weights = FlatWeights(self._model)
+        self._optimizer = self._optimizer.over(self._weights)
+        self._build_towers()
+
+    def _build_towers(self) -> None:
+        shared = self._model, self._weights, self._hyper
+        replicas = (Replica(*shared, *place) for place in enumerate(self._devices) if place[0])
+        self._towers = [Tower(*shared), *replicas]
+        self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
+        self._updated = [self._weights.flat, self._halted, *self._optimizer.tensors]
+        self._compiler.start_over(self._weights)
+
+    def gradients(self, weights: Sequence[Tensor], minibatch: Minibatch) -> tuple[Tensor, Packed]:
         """The flat gradient of the loss on one tower."""
+        return self._backward(weights, *self._forward(minibatch))
+
+    def _forward(self, minibatch: Minibatch) -> tuple[Tensor, Packed]:
         with torch.enable_grad():
             loss, statistics = self._objective(minibatch)
-            parts = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
-        return self._weights.join(parts), _packed(statistics, minibatch.count)
+        stack = functools.partial(_stack_means, loss.device)
+        return loss, pack(statistics, minibatch.count, len(self._towers) == 1, stack)
+
+    @staticmethod
+    def _backward(
+        weights: Sequence[Tensor], loss: Tensor, statistics: Packed, foreign: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, Packed]:
+        parts = torch.autograd.grad(loss, [*weights, *foreign], allow_unused=True)
+        if any(part is not None for part in parts[len(weights) :]):
+            raise ConfigError(
+                "The loss reaches a weight through a reference kept outside the model, so only "
+                "the first tower would train it. Reach it through the model."
+            )
+        pairs = zip(weights, parts, strict=False)
+        return join([torch.zeros_like(w) if g is None else g for w, g in pairs]), statistics
 
     @staticmethod
     def reduce(gradients: Sequence[Tensor], rows: Sequence[int]) -> Tensor:
-        """The gradient of the mean loss over all towers' rows."""
+        """The gradient of the mean loss over all towers' rows, on the first one's device."""
         if len(gradients) == 1:
             return gradients[0]
-        shares = (gradient * (n / sum(rows)) for gradient, n in zip(gradients, rows, strict=True))
-        return torch.stack(list(shares)).sum(0)
+        total = gradients[0] * (rows[0] / sum(rows))
+        for gradient, count in zip(gradients[1:], rows[1:], strict=True):
+            total.add_(gradient.to(total.device, non_blocking=True), alpha=count / sum(rows))
+        return total
 
     def apply(self, updated: Sequence[Tensor], gradient: Tensor) -> Tensor:
         """Clips and steps, and returns the norm. After a non-finite one it changes nothing."""
         flat, halted, *moments = updated
         norm = torch.linalg.vector_norm(gradient)
         go = norm.isfinite() & ~halted
-        if self._grad_clip is not None:
-            gradient = gradient * (self._grad_clip / (norm + 1e-6)).clamp(max=1.0)
-        self._optimizer.step(flat, moments, gradient, go)
+        self._optimizer.step(flat, moments, clipped(gradient, norm, self._grad_clip), go)
         halted.copy_(~go)
         return norm
 
     def load(self, names: frozenset[str], read: Callable[[str], Nest], buffer_index: int) -> None:
+        if buffer_index not in self._buffers:
+            self._buffers[buffer_index] = DeviceBuffer(self._devices)
         self._buffers[buffer_index].load(names, read)
 
-    def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> list[dict[str, Any]]:
-        """One update per minibatch. If any fails, all are undone."""
+    def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> Updates:
         buffer, full_size = self._buffers[buffer_index], len(minibatches[0])
-        with self._training(), self._all_or_nothing():
-            steps = [self._step(buffer, rows, len(rows) < full_size) for rows in minibatches]
-            updates = _on_host([statistics for _, statistics in steps])
-            for update, norm in zip(
-                updates, torch.stack([n for n, _ in steps]).tolist(), strict=True
-            ):
-                update[GRADIENT_NORM] = norm
+        with self._training() as threads, self._all_or_nothing():
+            buffer.before_reading()
+            steps = [
+                self._step(buffer, shards, self._is_due(rows, full_size), threads)
+                for rows, shards in zip(minibatches, self._shards(minibatches), strict=True)
+            ]
+            updates = _on_host(steps)
             if self._halted:
-                raise NonFiniteGradient(
-                    next(u for u in updates if not math.isfinite(u[GRADIENT_NORM]))
-                )
+                raise NonFiniteGradient(updates.non_finite())
+            if self.peers is not None:
+                self.peers.take_the_firsts(list(self._towers[0].untrained.values()))
         return updates
 
-    def _step(self, buffer: DeviceBuffer, rows: np.ndarray, odd: bool) -> tuple[Tensor, Statistics]:
-        if self._optimizer.traceable:
-            return self._run(self._fused_step, buffer, rows, odd)
-        gradient, statistics = self._run(self._gradients_alone, buffer, rows, odd)
-        return self.apply(self._updated, gradient), statistics
+    def _is_due(self, rows: np.ndarray, full_size: int) -> bool:
+        return self._schedule.is_due(len(rows), len(rows) < full_size)
+
+    def _shards(self, minibatches: Sequence[np.ndarray]) -> list[list[Tensor]]:
+        """Each minibatch's rows for each tower. They cross to each device in one copy."""
+        sizes = [shard_sizes(len(rows), len(self._towers)) for rows in minibatches]
+        rows, every_size = torch.from_numpy(np.concatenate(minibatches)), [*itertools.chain(*sizes)]
+        parts = [devices.upload(rows, device).split(every_size) for device in self._devices]
+        place = itertools.count()
+        return [[parts[tower][next(place)] for tower in range(len(step))] for step in sizes]
+
+    def _step(
+        self, buffer: DeviceBuffer, shards: list[Tensor], compiled: bool, threads: Any
+    ) -> _Step:
+        rows = [shard.shape[0] for shard in shards]
+        if len(self._towers) == 1 and self._optimizer.traceable and self.peers is None:
+            job = Job(self._fused_step, self._towers[0], self._updated, buffer, shards[0])
+            if compiled and (step := self._compiler.step_for(job)):
+                norm, only = step.run(job)
+            else:
+                norm, only = job.part(job.updated, [*job.tower.weights.values()], job.minibatch())
+            return _Step(norm, [only], rows)
+        gradient, statistics = self._reduced_gradient(buffer, shards, compiled, threads)
+        if self.peers is not None:
+            gradient = self.peers.mean(gradient, sum(rows))
+        norm = self.apply(self._updated, gradient)
+        for replica in self._towers[1:]:
+            replica.flat.copy_(self._weights.flat, non_blocking=True)
+        return _Step(norm, statistics, rows)
 
     def _fused_step(
         self, updated: Sequence[Tensor], weights: Sequence[Tensor], minibatch: Minibatch
-    ) -> tuple[Tensor, Statistics]:
+    ) -> tuple[Tensor, Packed]:
         gradient, statistics = self.gradients(weights, minibatch)
         return self.apply(updated, self.reduce([gradient], [minibatch.count])), statistics
 
     def _gradients_alone(
         self, updated: Sequence[Tensor], weights: Sequence[Tensor], minibatch: Minibatch
-    ) -> tuple[Tensor, Statistics]:
+    ) -> tuple[Tensor, Packed]:
         return self.gradients(weights, minibatch)
 
-    def host_gradients(self, rows: np.ndarray, buffer_index: int) -> tuple[Arrays, dict[str, Any]]:
-        with self._training():
-            buffer = self._buffers[buffer_index]
-            gradient, statistics = self._run(self._gradients_alone, buffer, rows, False)
-        norm = {GRADIENT_NORM: float(torch.linalg.vector_norm(gradient))}
-        return self._weights.to_host(gradient), _on_host([statistics])[0] | norm
+    def _reduced_gradient(
+        self, buffer: DeviceBuffer, shards: list[Tensor], compiled: bool, threads: Any
+    ) -> tuple[Tensor, list[Packed]]:
+        """The towers overlap, but users' Python runs on one at a time, and on this thread.
+
+        So a loss can leave a value on the policy for `stats`, and a seed still gives one result.
+        """
+        jobs = [
+            Job(self._gradients_alone, tower, [tower.flat], buffer, rows)
+            for tower, rows in zip(self._towers, shards, strict=False)
+        ]
+        steps = [self._compiler.step_for(job) if compiled else None for job in jobs]
+        results: list[Callable[[], tuple[Tensor, Packed]]] = []
+        for job, step in zip(jobs, steps, strict=True):
+            rest = functools.partial(step.run, job) if step else self._forward_now(job)
+            in_order = step and step.function.draws and not devices.is_accelerator(self.device)
+            results.append(rest if in_order or threads is None else threads.submit(rest).result)
+        gradients, statistics = zip(*(result() for result in results), strict=True)
+        return self.reduce(gradients, [shard.shape[0] for shard in shards]), list(statistics)
+
+    def _forward_now(self, job: Job) -> Callable[[], tuple[Tensor, Packed]]:
+        """Gives the backward pass, to be run on any thread."""
+        loss, statistics = job.tower.run(lambda: self._forward(job.minibatch()))
+        foreign = list(self._weights.parameters.values()) if job.tower.index else []
+        weights = list(job.tower.weights.values())
+        return functools.partial(self._backward, weights, loss, statistics, foreign)
+
+    def host_gradients(self, rows: np.ndarray, buffer_index: int) -> tuple[Arrays, Updates]:
+        with self._training() as threads:
+            buffer, [shards] = self._buffers[buffer_index], self._shards([rows])
+            buffer.before_reading()
+            compiled = self._is_due(rows, len(rows))
+            gradient, statistics = self._reduced_gradient(buffer, shards, compiled, threads)
+        step = _Step(torch.linalg.vector_norm(gradient), statistics, [len(s) for s in shards])
+        return self._weights.layout.split(to_host(gradient)), _on_host([step])
 
     def apply_host_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
-        with self._training():
-            self.apply(self._updated, self._weights.from_host(gradients, "gradients"))
+        with self._training(), self._all_or_nothing():
+            flat = torch.from_numpy(self._weights.layout.join(gradients, "gradients"))
+            self.apply(self._updated, devices.upload(flat, self.device))
             if self._halted:
-                raise NonFiniteGradient({})
+                raise NonFiniteGradient
 
     def get_state(self) -> dict[str, Any]:
         return {
@@ -159,48 +252,34 @@ class TorchLearner:
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        saved, own = state["optimizer"]["kind"], self._optimizer.kind
-        if saved == own:
-            self._optimizer.set_state(state["optimizer"])
-        else:
-            say_once(f"The saved optimizer is {saved}, so {own} starts fresh.")
+        restore_optimizer(self._optimizer, state["optimizer"])
         self._schedule.set_state(state["compile"])
 
-    def _follow_model(self) -> None:
-        """Users change a model between updates, and a compiled step would not notice."""
-        self._model_buffers = dict(self._model.named_buffers())
-        if not self._weights.still_backs(self._model):
-            self._weights = FlatWeights(self._model)
-            self._optimizer = self._optimizer.over(self._weights)
-            self._updated = [self._weights.flat, self._halted, *self._optimizer.tensors]
-            self._compiled.clear()
-        if self._compiled:
-            now = tracing.python_state(self._model)
-            if changed := [name for name in now if now[name] != self._traced_state.get(name)]:
-                self._untraceable = f"the model's {changed[0]} changes; keep it in a buffer"
-                self._compiled.clear()
-
     @contextlib.contextmanager
-    def _training(self) -> Iterator[None]:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(self._threads or threads)
-        self._halted.fill_(False)
-        self._follow_model()
-        self._model.train()
+    def _training(self) -> Iterator[ThreadPoolExecutor | None]:
+        """Gives a thread for each tower, if there are several."""
+        num_threads = torch.get_num_threads()
+        torch.set_num_threads(self._threads or num_threads)
+        pool = ThreadPoolExecutor(len(self._towers), "tower") if len(self._towers) > 1 else None
         try:
-            with torch.no_grad():
-                yield
+            with torch.no_grad(), pool or contextlib.nullcontext():
+                if not self._weights.still_backs(self._model):
+                    self._adopt_weights()
+                self._compiler.follow_model()
+                self._halted.fill_(False)
+                for tower in self._towers:
+                    tower.follow(self._towers[0])
+                self._model.train()
+                yield pool
         finally:
             self._model.eval()
-            torch.set_num_threads(threads)
+            torch.set_num_threads(num_threads)
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        tensors = [self._weights.flat, *self._model_buffers.values()]
-        before, optimizer_before = (
-            [tensor.clone() for tensor in tensors],
-            self._optimizer.snapshot(),
-        )
+        tensors = [self._weights.flat, *self._model.buffers()]
+        before = [tensor.clone() for tensor in tensors]
+        optimizer_before = self._optimizer.snapshot()
         try:
             yield
         except BaseException:
@@ -209,112 +288,32 @@ class TorchLearner:
             self._optimizer.restore(optimizer_before)
             raise
 
-    def _run(
-        self, part: Callable[..., Any], buffer: DeviceBuffer, rows: np.ndarray, odd: bool
-    ) -> tuple[Tensor, Statistics]:
-        indices = torch.from_numpy(rows)
-        compiled = self._schedule.is_due(len(rows), odd) and self._compiled_for(
-            part, buffer, indices
-        )
-        if not compiled:
-            minibatch = Minibatch(buffer.names, buffer.column, indices)
-            return part(self._updated, list(self._weights.parameters.values()), minibatch)
-        result, values, *td_error = compiled.call(*self._inputs(buffer, indices))
-        return result, Statistics(compiled.names, values, td_error[0] if td_error else None)
 
-    def _inputs(self, buffer: DeviceBuffer, indices: Tensor) -> list[Tensor]:
-        return [indices, *self._updated, *self._model_buffers.values(), *buffer.tensors]
-
-    def _compiled_for(
-        self, part: Callable[..., Any], buffer: DeviceBuffer, indices: Tensor
-    ) -> _Compiled | None:
-        def key() -> Hashable:
-            return part, len(indices), buffer.signature
-
-        if (found := self._compiled.get(key())) is not None:
-            return found
-        if self._untraceable is None:
-            self._traced_state = tracing.python_state(self._model)
-            self._load_what_the_loss_reads(buffer, indices)
-            if key() in self._compiled:
-                return self._compiled[key()]
-            if not tracing.has_cpp_compiler():
-                self._untraceable = "no C++ compiler was found (install g++, or set CXX)"
-            elif self.compilations >= _MOST_COMPILATIONS:
-                self._untraceable = "its weights or the shapes of its batches keep changing"
-        if self._untraceable is None:
-            logger.info("Compiling the learner for minibatches of %d rows.", len(indices))
-            try:
-                self._compiled[key()] = self._compile(part, buffer, indices)
-                self.compilations += 1
-                return self._compiled[key()]
-            except Exception as error:
-                reason = str(error).strip().partition("\n")[0][:300]
-                self._untraceable = f"compiling failed ({type(error).__name__}: {reason})"
-        say_once(f"The learner runs eagerly, which is slower: {self._untraceable}.")
-        return None
-
-    def _load_what_the_loss_reads(self, buffer: DeviceBuffer, indices: Tensor) -> None:
-        self._model.eval()
-        with torch.random.fork_rng([]):
-            self._objective(Minibatch(buffer.names, buffer.column, indices))
-        self._model.train()
-
-    def _compile(
-        self, part: Callable[..., Any], buffer: DeviceBuffer, indices: Tensor
-    ) -> _Compiled:
-        names: list[str] = []
-
-        def traced(rows: Tensor, *tensors: Tensor) -> list[Tensor]:
-            inputs = iter(tensors)
-            updated = list(itertools.islice(inputs, len(self._updated)))
-            weights = {
-                name: view.detach().requires_grad_()
-                for name, view in self._weights.split(updated[0]).items()
-            }
-            stand_ins = weights | {name: next(inputs) for name in self._model_buffers}
-            columns = {
-                name: with_leaves(column, [next(inputs) for _ in leaves(column)])
-                for name, column in buffer.columns.items()
-            }
-            minibatch = Minibatch(buffer.names, columns.__getitem__, rows)
-            result, statistics = tracing.call_with(
-                self._model, stand_ins, lambda: part(updated, list(weights.values()), minibatch)
-            )
-            names[:] = statistics.names
-            td_error = [] if statistics.td_error is None else [statistics.td_error]
-            return [result, statistics.values, *td_error]
-
-        self._hyper.tracing = True
-        try:
-            call = tracing.compile_function(traced, self._inputs(buffer, indices))
-        finally:
-            self._hyper.tracing = False
-        return _Compiled(call, tuple(names))
+def scalar_on(device: torch.device, value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float32, device=device)
 
 
-def _packed(statistics: Mapping[str, Any], rows: int) -> Statistics:
-    scalars = {
-        name: _as_scalar(name, value) for name, value in statistics.items() if name != TD_ERROR
-    }
-    td_error = statistics.get(TD_ERROR)
-    if td_error is not None and td_error.shape != (rows,):
-        raise ValueError(f"td_error must have the shape [rows], not {list(td_error.shape)}.")
-    values = torch.stack(list(scalars.values()))
-    return Statistics(tuple(scalars), values, None if td_error is None else td_error.detach())
+def _stack_means(device: torch.device, values: list[Any]) -> Tensor:
+    def mean(value: Any) -> Tensor:
+        if not isinstance(value, Tensor):
+            return torch.full((), float(np.mean(value)), device=device)
+        value = value.to(device, torch.float32)
+        return value.mean() if value.dim() else value
+
+    return torch.stack([mean(value) for value in values]).detach()
 
 
-def _as_scalar(name: str, value: Any) -> Tensor:
-    if not isinstance(value, Tensor | int | float | np.number | np.ndarray):
-        raise TypeError(f"The statistic {name!r} must be a number, not {describe(value)}.")
-    tensor = torch.as_tensor(value).detach().float()
-    return tensor.mean() if tensor.dim() else tensor
+def _on_host(steps: Sequence[_Step]) -> Updates:
+    def shape(step: _Step) -> Any:
+        return step.rows, [(tower.layout, tower.td_error is None) for tower in step.statistics]
 
+    def fetched(tensors: Sequence[Any]) -> Any:
+        return None if tensors[0] is None else torch.stack(list(tensors)).numpy(force=True)
 
-def _on_host(steps: Sequence[Statistics]) -> list[dict[str, Any]]:
-    values = iter(torch.cat([step.values for step in steps]).tolist())
-    updates: list[dict[str, Any]] = [{name: next(values) for name in step.names} for step in steps]
-    for update, step in zip(updates, steps, strict=True):
-        if step.td_error is not None:
-            update[TD_ERROR] = step.td_error.numpy()
+    updates = Updates()
+    for (rows, _), alike in itertools.groupby(steps, shape):
+        norms, statistics, _ = zip(*alike, strict=True)
+        towers = [zip(*tower, strict=True) for tower in zip(*statistics, strict=True)]
+        packed = [Packed(layouts[0], fetched(v), fetched(td)) for layouts, v, td in towers]
+        updates.add(packed, rows, fetched(norms))
     return updates

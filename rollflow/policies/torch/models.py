@@ -1,7 +1,6 @@
 """PyTorch models: the default one, a base for users' own, and what every model is given."""
 
-import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,10 @@ from torch import Tensor, nn
 
 from rollflow.core.errors import ConfigError, describe
 from rollflow.envs.spaces import SpaceLayout, has_action_mask
-from rollflow.policies import features
+from rollflow.policies.model_calls import ModelCalls, flat_size
 from rollflow.policies.network import Network
+from rollflow.policies.placement import Placement
+from rollflow.policies.torch import devices
 
 
 class TorchModel(nn.Module):
@@ -37,7 +38,7 @@ class TorchModel(nn.Module):
         self.num_outputs = num_outputs
         self.model_config = model_config
         self.name = name
-        self.obs_flat_size = sum(map(features.vector_size, SpaceLayout(obs_space).leaves))
+        self.obs_flat_size = flat_size(obs_space)
 
 
 class DefaultModel(nn.Module):
@@ -80,58 +81,16 @@ class DefaultModel(nn.Module):
         return {**super().__getstate__(), "_values": torch.empty(0), "_addresses": []}
 
 
-def prepare_model(model: Any, observations: SpaceLayout) -> None:
-    """Gives any module `obs_flat` on the way in, and the action mask on the way out."""
+def make_model(make: Callable[[], Any], observations: SpaceLayout, placement: Placement) -> Any:
+    model = make()
     if not isinstance(model, nn.Module):
-        raise ConfigError(f"A PyTorch model must be a torch.nn.Module, not {describe(model)}.")
-    model.eval()
-    hooks = _Hooks(observations, model)
-    if type(model) is not DefaultModel:
-        model.register_forward_pre_hook(hooks.before)
-    if type(model) is not DefaultModel or has_action_mask(observations.space):
-        model.register_forward_hook(hooks.after)
-
-
-class _Hooks:
-    def __init__(self, observations: SpaceLayout, model: nn.Module) -> None:
-        self._observations = observations
-        self._masked = has_action_mask(observations.space)
-        parameters = inspect.signature(model.forward).parameters.values()
-        self._arity = sum(
-            p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters
+        raise ConfigError(
+            f"With framework='torch', a model must be a torch.nn.Module, not {describe(model)}."
         )
-
-    def before(self, model: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        # A model ported from RLlib also wants `state` and `seq_lens`.
-        padding: tuple[Any, ...] = ([], None)[len(arguments) - 1 : self._arity - 1]
-        return _ModelInput(arguments[0], self._observations), *arguments[1:], *padding
-
-    def after(self, model: nn.Module, arguments: tuple[Any, ...], result: Any) -> Any:
-        if not isinstance(result, tuple) or len(result) != 2:
-            raise ConfigError(
-                f"{type(model).__name__}.forward must return (dist_inputs, state), "
-                f"such as (logits, []), not a {type(result).__name__}."
-            )
-        if self._masked:
-            return features.masked_logits(result[0], arguments[0]["obs"]), result[1]
-        return result
-
-
-class _ModelInput(Mapping[str, Any]):
-    def __init__(self, batch: Mapping[str, Any], observations: SpaceLayout) -> None:
-        self._batch = batch
-        self._observations = observations
-
-    def __getitem__(self, name: str) -> Any:
-        if name == "obs_flat":
-            return features.flat_observations(self._observations, self._batch["obs"])
-        return self._batch[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name == "obs_flat" or name in self._batch
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([*self._batch, "obs_flat"])
-
-    def __len__(self) -> int:
-        return len(self._batch)
+    model.eval()
+    calls = ModelCalls(observations, model.forward)
+    if type(model) is not DefaultModel:
+        model.register_forward_pre_hook(calls.before)
+    if type(model) is not DefaultModel or has_action_mask(observations.space):
+        model.register_forward_hook(calls.after)
+    return model.to(devices.for_towers(placement)[0])

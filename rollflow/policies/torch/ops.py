@@ -17,6 +17,7 @@ silu = functional.silu
 sigmoid = torch.sigmoid
 softplus = functional.softplus
 where = torch.where
+lerp = torch.lerp
 mean = torch.mean
 reshape = torch.reshape
 transpose = torch.permute
@@ -76,6 +77,10 @@ def one_hot(indices: Tensor, n: int) -> Tensor:
 
 def concat(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(parts), -1)
+
+
+def take_rows(x: Tensor, indices: Tensor) -> Tensor:
+    return x.index_select(0, indices)
 
 
 def repeat_rows(x: Tensor, rows: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""A model's trained weights as one flat tensor, and the optimizers that step it."""
+"""The optimizers that step a model's flat weights."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -6,101 +6,50 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.nests import map_leaves
-from rollflow.policies.checks import check_same_arrays
 from rollflow.policies.hyper import Hyper
-
-_BETA1, _BETA2 = 0.9, 0.999
-
-
-class FlatWeights:
-    """Makes each trained parameter a view of `flat`, so an update is a few large operations."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        if not self.parameters:
-            raise ConfigError(f"{type(model).__name__} has no weights to train.")
-        for name, parameter in self.parameters.items():
-            if parameter.dtype != torch.float32:
-                raise ConfigError(f"The weight {name} is {parameter.dtype}. Use torch.float32.")
-        self._sizes = [parameter.numel() for parameter in self.parameters.values()]
-        self.flat = self.join([parameter.detach() for parameter in self.parameters.values()])
-        for name, view in self.split(self.flat).items():
-            self.parameters[name].data = view
-        self._places = {name: (id(p), p.data_ptr()) for name, p in self.parameters.items()}
-
-    def still_backs(self, model: nn.Module) -> bool:
-        """False once a weight has been replaced, frozen, thawed or given other memory."""
-        now = {n: (id(p), p.data_ptr()) for n, p in model.named_parameters() if p.requires_grad}
-        return now == self._places
-
-    def join(self, tensors: Sequence[Tensor]) -> Tensor:
-        return torch.cat([tensor.reshape(-1) for tensor in tensors])
-
-    def split(self, flat: Tensor) -> dict[str, Tensor]:
-        parts = zip(self.parameters.items(), flat.split(self._sizes), strict=True)
-        return {name: part.view(parameter.shape) for (name, parameter), part in parts}
-
-    def to_host(self, flat: Tensor) -> dict[str, np.ndarray]:
-        return {name: part.numpy() for name, part in self.split(flat.clone()).items()}
-
-    def from_host(self, arrays: Mapping[str, np.ndarray], what: str) -> Tensor:
-        check_same_arrays(arrays, self.parameters, what)
-        return self.join([torch.tensor(arrays[n], dtype=torch.float32) for n in self.parameters])
+from rollflow.policies.torch.towers import FlatWeights, to_host
+from rollflow.policies.update_rules import UpdateRule, restored_state, saved_state
 
 
-class FlatAdam:
-    """Adam (Kingma and Ba 2015) in plain tensor operations, so that it can be traced."""
+class BuiltInOptimizer:
+    """An update rule with its state. It is plain tensor operations, so it can be traced."""
 
     traceable = True
-    kind = "adam"
 
-    def __init__(self, weights: FlatWeights, hyper: Hyper, epsilon: float) -> None:
+    def __init__(self, weights: FlatWeights, hyper: Hyper, rule: UpdateRule) -> None:
         self._weights = weights
         self._hyper = hyper
-        self._epsilon = epsilon
-        # The step count is a double: in single precision 1 - 0.999 is wrong in the fifth digit.
-        steps = torch.zeros((), dtype=torch.float64)
-        self.tensors = [torch.zeros_like(weights.flat), torch.zeros_like(weights.flat), steps]
+        self._rule = rule
+        self.kind = rule.kind
+        fresh = restored_state(rule, weights.layout)
+        self.tensors = [torch.from_numpy(array).to(weights.flat.device) for array in fresh]
 
     def step(self, flat: Tensor, tensors: Sequence[Tensor], gradient: Tensor, go: Tensor) -> None:
-        mean, square, steps = tensors
-        new_steps = steps + 1
-        new_mean = torch.lerp(mean, gradient, 1 - _BETA1)
-        new_square = torch.lerp(square, gradient * gradient, 1 - _BETA2)
-        rate = self._hyper["lr"] / (1 - _BETA1**new_steps).float()
-        spread = (new_square / (1 - _BETA2**new_steps).float()).sqrt() + self._epsilon
-        updated = (flat - rate * new_mean / spread, new_mean, new_square, new_steps)
+        updated = self._rule.step(flat, tensors, gradient, self._hyper["lr"])
         for old, new in zip((flat, *tensors), updated, strict=True):
             old.copy_(torch.where(go, new, old))
 
-    def over(self, weights: FlatWeights) -> "FlatAdam":
-        moved = FlatAdam(weights, self._hyper, self._epsilon)
+    def over(self, weights: FlatWeights) -> "BuiltInOptimizer":
+        moved = BuiltInOptimizer(weights, self._hyper, self._rule)
         moved.set_state(self.get_state())
         return moved
 
     def get_state(self) -> dict[str, Any]:
-        mean, square, steps = self.tensors
-        to_host = self._weights.to_host
-        return {"mean": to_host(mean), "square": to_host(square), "steps": int(steps)}
+        return saved_state(self._rule, self._weights.layout, [to_host(t) for t in self.tensors])
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """A weight that was frozen then, or did not exist, starts with no moments."""
-        self.restore([0, 0, state["steps"]])
-        for flat, saved in zip(self.tensors, (state["mean"], state["square"]), strict=False):
-            for name, part in self._weights.split(flat).items():
-                if name in saved and saved[name].shape == part.shape:
-                    part.copy_(torch.tensor(saved[name]))
+        self.restore(map(torch.from_numpy, restored_state(self._rule, self._weights.layout, state)))
 
     def snapshot(self) -> Any:
         return [tensor.clone() for tensor in self.tensors]
 
     def restore(self, snapshot: Any) -> None:
         for tensor, saved in zip(self.tensors, snapshot, strict=True):
-            tensor[...] = saved
+            tensor.copy_(saved)
 
 
 class UsersOptimizer:
@@ -120,25 +69,25 @@ class UsersOptimizer:
         self.tensors: list[Tensor] = []
 
     def step(self, flat: Tensor, tensors: Sequence[Tensor], gradient: Tensor, go: Tensor) -> None:
-        if not go:
-            return
+        """Reading `go` would make the host wait, so it steps anyway, and the learner undoes it."""
         if self._lr != self._hyper.value("lr"):
             self._lr = self._hyper.value("lr")
             for group, share in zip(self._optimizer.param_groups, self._shares, strict=True):
                 group["lr"] = share * self._lr
         self._optimizer.zero_grad()
-        for name, part in self._weights.split(gradient).items():
+        for name, part in self._weights.split(torch.where(go, gradient, 0)).items():
             self._weights.parameters[name].grad = part
         self._optimizer.step()
 
     def over(self, weights: FlatWeights) -> "UsersOptimizer":
         self._weights = weights
+        self.restore(self.snapshot())  # Loading puts each moment on its weight's device.
         return self
 
     def get_state(self) -> dict[str, Any]:
         """Its moments. Its settings are left out, since those come from the config."""
         state = {str(index): part for index, part in self.snapshot().items()}
-        return {"own": map_leaves(lambda x: x.numpy() if isinstance(x, Tensor) else x, state)}
+        return {"own": map_leaves(lambda x: to_host(x) if isinstance(x, Tensor) else x, state)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         own = map_leaves(

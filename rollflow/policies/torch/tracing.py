@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +10,19 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from rollflow.core.seeding import global_generators_kept
-from rollflow.policies.torch import ops
+from rollflow.policies.torch import devices, ops
 
-_OPTIONS = {
-    "cpp_wrapper": True,  # Calls the kernels from C++. In Python, that costs more than they do.
-    "compile_threads": 1,  # No pool of compiler processes to outlive the run.
-}
+_OPTIONS = {"compile_threads": 1}  # No pool of compiler processes to outlive the run.
+# Calls the kernels from C++. In Python, that costs more than they do.
+_CPU_OPTIONS = {**_OPTIONS, "cpp_wrapper": True}
 # So that users' models get the faster tanh too.
 _DECOMPOSITIONS: dict[Any, Any] = {torch.ops.aten.tanh.default: ops.tanh}
+
+
+class Compiled(NamedTuple):
+    call: Callable[..., Sequence[Tensor]]
+    draws: bool
+    """Whether it draws random numbers."""
 
 
 def has_cpp_compiler() -> bool:
@@ -42,7 +47,7 @@ def python_state(model: nn.Module) -> dict[str, Any]:
 
 def compile_function(
     function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]
-) -> Callable[..., Sequence[Tensor]]:
+) -> Compiled:
     """Compiles `function` for tensors shaped like `examples`, without running it on them.
 
     This goes round Dynamo, whose guards would be checked on every call.
@@ -50,17 +55,21 @@ def compile_function(
     import torch._inductor
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    device = examples[0].device
+    options = _OPTIONS if devices.is_accelerator(device) else _CPU_OPTIONS
     # When compiling happens must not change what a seed gives.
-    with global_generators_kept(), torch.random.fork_rng([]), warnings.catch_warnings():
+    with global_generators_kept(), devices.generators_kept([device]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trace = make_fx(function, _DECOMPOSITIONS, "fake", _allow_non_fake_inputs=True)
         graph, captured = _with_captured_tensors_as_inputs(trace(*examples))
         storages = {example.untyped_storage().data_ptr() for example in examples}
         if any(tensor.untyped_storage().data_ptr() in storages for tensor in captured):
             raise RuntimeError("it reaches a weight through a reference kept outside the model")
+        tags = {tag for node in graph.graph.nodes for tag in getattr(node.target, "tags", ())}
         with torch.no_grad():
-            compiled = torch._inductor.compile(graph, [*examples, *captured], dict(_OPTIONS))
-    return lambda *tensors: compiled(*tensors, *captured)
+            compiled = torch._inductor.compile(graph, [*examples, *captured], dict(options))
+    draws = torch.Tag.nondeterministic_seeded in tags
+    return Compiled(lambda *tensors: compiled(*tensors, *captured), draws)
 
 
 def _with_captured_tensors_as_inputs(module: GraphModule) -> tuple[GraphModule, list[Tensor]]:
@@ -88,13 +97,14 @@ def _with_captured_tensors_as_inputs(module: GraphModule) -> tuple[GraphModule, 
 
 def call_with(
     model: nn.Module, stand_ins: Mapping[str, Tensor], function: Callable[[], Any]
-) -> Any:
-    """Calls `function` while the model's named weights and buffers are these tensors."""
+) -> tuple[Any, bool]:
+    """Calls `function` while the model's named weights and buffers are these tensors.
+
+    Gives its result, and whether the model replaced any of them.
+    """
     renamed = {f"model.{name}": tensor for name, tensor in stand_ins.items()}
     result = torch.func.functional_call(_Caller(model), renamed, (function,))
-    if any(renamed[f"model.{name}"] is not tensor for name, tensor in stand_ins.items()):
-        raise RuntimeError("the model replaces a buffer instead of changing it in place")
-    return result
+    return result, any(renamed[f"model.{name}"] is not old for name, old in stand_ins.items())
 
 
 class _Caller(nn.Module):

@@ -15,6 +15,7 @@ from rollflow.core.imports import import_object
 from rollflow.core.notices import say_once
 from rollflow.core.settings import Config, merged
 from rollflow.policies import Policy
+from rollflow.policies.placement import ON_THE_CPU
 from rollflow.policies.policy import for_acting
 from rollflow.training.checkpoints.descriptions import (
     describe_space,
@@ -72,6 +73,7 @@ def load_policy(
     directory: Any,
     policy_id: str = DEFAULT_POLICY_ID,
     *,
+    framework: str | None = None,
     policy_class: type[Policy] | None = None,
     config: Config | None = None,
 ) -> Policy:
@@ -79,7 +81,9 @@ def load_policy(
 
     This needs no Ray and unpickles nothing, but imports the classes that the checkpoint names.
     Give `policy_class`, or keys of `config` such as `model.custom_model`, for any that has moved.
+    It runs on the CPU, in the framework that saved it unless `framework` names the other.
     """
+    config = {**(config or {}), **({} if framework is None else {"framework": framework})}
     with local_folder(directory) as folder:
         return _load(CheckpointFiles(folder), policy_id, policy_class, config)
 
@@ -92,7 +96,7 @@ def _load(
     entry, weights = saved[policy_id], read_weights(files, policy_id)
     policy_class = policy_class or _find_class(files, entry)
     # No seed: setting one would reseed the caller's global generator.
-    settings = _settings(files, entry["config"], merged({"seed": None}, config or {}))
+    settings = _settings(files, entry["config"], merged({"seed": None, **ON_THE_CPU}, config or {}))
     spaces = space_from(entry["observation_space"]), space_from(entry["action_space"])
     policy = policy_class(*spaces, settings)
     state, pickled = _plain_state(files, policy_id)

@@ -112,6 +112,7 @@ def set_trainer_state(trainer: Any, state: dict[str, Any], saved_config: Mapping
         trainer.set_own_state(before["trainer"])
         raise
     if added := workers.remote_workers()[len(states) - 1 :]:
+        workers.share_learner_state(added)
         workers.sync_weights(global_vars=local.global_vars, to=added)
     notices += [
         f"Environments start new episodes, because {reason}." for reason in reasons if reason

@@ -1,0 +1,189 @@
+"""Training on the workers themselves, with every gradient averaged among them."""
+
+import math
+import time
+import traceback
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rollflow.batches import Batch, per_policy
+from rollflow.core.errors import ConfigError, NonFiniteError, check_count, describe
+from rollflow.core.ray_runtime import is_actor
+from rollflow.dataflow import LocalIterator, ParallelIterator
+from rollflow.execution.common import (
+    LEARN_ON_BATCH_TIMER,
+    WORKER_UPDATE_TIMER,
+    count_trained,
+    get_global_vars,
+    get_shared_metrics,
+    record_learner_info,
+)
+from rollflow.execution.multi_gpu import LearnerInfoBuilder
+from rollflow.execution.protocols import Workers
+from rollflow.execution.train_ops import Info, OnPolicies
+from rollflow.policies import GradientPolicy
+from rollflow.policies.backend import PeerLost
+from rollflow.policies.normalizers import PREFIX
+from rollflow.policies.statistics import with_custom_metrics
+from rollflow.workers import RolloutWorker, get_global_worker
+from rollflow.workers.peer_group import join_as_peers, leave_peers
+from rollflow.workers.weights import PackedWeights
+
+
+def AllReduceTraining(
+    batches: ParallelIterator[Batch],
+    workers: Workers,
+    *,
+    num_sgd_iter: int = 1,
+    sgd_minibatch_size: int = 0,
+    policies: Collection[str] | None = None,
+) -> LocalIterator[Info]:
+    """Each worker runs SGD epochs on its own batch, and they take each step together. Gives `info`.
+
+    `sgd_minibatch_size` is per worker. The local worker gets the weights after each round.
+    """
+    if not isinstance(batches, ParallelIterator):
+        raise TypeError(
+            f"AllReduceTraining wants batches that are still on the workers, not "
+            f"{describe(batches)}. Start from ParallelRollouts(workers, mode='raw')."
+        )
+    collect = CollectFromPeers(workers, policies)
+    learn = LearnWithPeers(collect.names, num_sgd_iter, sgd_minibatch_size)
+    return batches.for_each(learn).batch_across_shards().for_each(collect)
+
+
+class Round(NamedTuple):
+    """What one worker did."""
+
+    info: Info
+    env_steps: int
+    rows: dict[str, int]
+    seconds: float
+    checksum: int
+    weights: dict[str, PackedWeights] | None
+
+
+class Failure(NamedTuple):
+    error: Any
+    is_cause: bool
+
+
+class LearnWithPeers:
+    """Runs on a worker. It returns a failure, so that the driver can tell cause from consequence."""
+
+    def __init__(self, policies: Sequence[str], num_sgd_iter: int, minibatch_size: int) -> None:
+        self.policies = policies
+        self.num_sgd_iter = check_count("num_sgd_iter", num_sgd_iter)
+        self.minibatch_size = check_count("sgd_minibatch_size", minibatch_size, least=0)
+
+    def __call__(self, batch: Batch) -> Round | Failure:
+        worker, started = get_global_worker(), time.perf_counter()
+        before = {name: worker.get_policy(name).get_state() for name in self.policies}
+        try:
+            info = {name: self._learn(worker, name, batch) for name in self.policies}
+        except Exception as error:
+            leave_peers(worker)
+            for name, state in before.items():
+                worker.get_policy(name).set_state(state)
+            from ray.exceptions import RayTaskError
+
+            sendable = RayTaskError(type(self).__name__, traceback.format_exc(), error)
+            return Failure(sendable, is_cause=not isinstance(error, PeerLost))
+        weights = worker.packed_weights(self.policies)
+        is_first = worker.get_policy(self.policies[0]).learner.peers.rank == 0  # type: ignore[attr-defined]
+        return Round(
+            info,
+            batch.count,
+            {name: per_policy(batch)[name].count for name in self.policies},
+            time.perf_counter() - started,
+            _checksum(weights),
+            weights if is_first else None,
+        )
+
+    def _learn(self, worker: RolloutWorker, name: str, batch: Batch) -> dict[str, Any]:
+        policy: Any = worker.get_policy(name)
+        rows, custom = worker.before_learning(name, per_policy(batch)[name])
+        counts = policy.learner.peers.gather(policy.load_batch_into_buffer(rows))
+        # Batches may differ in size, yet each worker must take the same number of steps.
+        parts = min(math.ceil(max(counts) / (self.minibatch_size or max(counts))), *counts)
+        try:
+            info = policy.learn_epochs(self.num_sgd_iter, 0, parts=parts)
+        except NonFiniteError as error:
+            if policy.learner.peers.own_were_finite():
+                raise PeerLost("the mean gradient is not finite") from error
+            raise
+        return with_custom_metrics(info, custom)
+
+
+def _checksum(weights: Mapping[str, PackedWeights]) -> int:
+    checksum = 0
+    for packed in weights.values():
+        for name, array in packed.unpacked().items():
+            if not name.startswith(PREFIX):
+                checksum = zlib.crc32(array.tobytes(), checksum)
+    return checksum
+
+
+class CollectFromPeers(OnPolicies):
+    """Runs on the driver: sends the settings before a round, and takes the results after it."""
+
+    resumable = True
+
+    def __init__(self, workers: Workers, policies: Collection[str] | None) -> None:
+        super().__init__(workers, policies)
+        actors = workers.remote_workers()
+        if not actors or not all(map(is_actor, actors)):
+            raise ConfigError("All-reducing needs remote workers. Set 'num_workers' to 2 or more.")
+        for policy in self._chosen().values():
+            if not isinstance(policy, GradientPolicy) or policy.config["framework"] != "torch":
+                raise ConfigError(
+                    "All-reducing goes through torch.distributed, so it needs a GradientPolicy "
+                    "with framework='torch'."
+                )
+        self.names = list(self._chosen())
+        self._joined = False
+
+    def _on_fetch_start(self) -> None:
+        actors = self.workers.remote_workers()
+        if not self._joined:
+            join_as_peers(actors, self.names)
+        self._joined = False  # Until the round has ended well.
+        scalars = {name: policy.hyper.numbers() for name, policy in self._chosen().items()}
+        for actor in actors:
+            actor.apply.remote(_set_scalars, scalars)  # Such as a KL penalty that has adapted.
+
+    def __call__(self, rounds: Sequence[Round | Failure]) -> Info:
+        done = [one for one in rounds if isinstance(one, Round)]
+        if failures := [one for one in rounds if isinstance(one, Failure)]:
+            raise max(failures, key=lambda failure: failure.is_cause).error.as_instanceof_cause()
+        if len({one.checksum for one in done}) > 1:
+            raise RuntimeError(
+                "The workers' weights are no longer the same. Something has changed the weights "
+                "or the optimizer of some of them alone."
+            )
+        self._joined = True
+        timers, builder = get_shared_metrics().timers, LearnerInfoBuilder()
+        for one in done:
+            count_trained(one.env_steps, sum(one.rows.values()))
+            for name, info in one.info.items():
+                builder.add_learn_on_batch_results(info, name, one.rows[name])
+        timers[LEARN_ON_BATCH_TIMER].push(max(one.seconds for one in done))
+        timers[LEARN_ON_BATCH_TIMER].push_units_processed(sum(one.env_steps for one in done))
+        with timers[WORKER_UPDATE_TIMER]:
+            [weights] = (one.weights for one in done if one.weights is not None)
+            self.workers.local_worker().set_weights(weights)
+            # Normalisers are merged here and travel with the weights. Otherwise none need be sent.
+            merged = [name for name, policy in self._chosen().items() if policy.normalizers.moments]
+            self.workers.sync_weights(merged, get_global_vars())
+        record_learner_info(info := builder.finalize())
+        return info
+
+
+def _set_scalars(worker: RolloutWorker, scalars: Mapping[str, Mapping[str, float]]) -> None:
+    for policy_id, numbers in scalars.items():
+        for name, value in numbers.items():
+            worker.get_policy(policy_id).hyper[name] = value
+
+
+__all__ = ["AllReduceTraining"]

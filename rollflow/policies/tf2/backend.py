@@ -1,0 +1,39 @@
+"""TensorFlow's side of the `Backend` protocol."""
+
+import tensorflow as tf
+
+from rollflow.core.settings import Config
+from rollflow.policies.hyper import Hyper
+from rollflow.policies.placement import Placement
+from rollflow.policies.tf2 import devices, models, randomness, running, weights
+from rollflow.policies.tf2.learner import TFLearner
+
+DefaultModel = models.DefaultModel
+make_model = models.make_model
+make_learner = TFLearner
+
+acting = running.acting
+make_runner = running.Runner
+to_tensors = running.to_tensors
+to_arrays = running.to_arrays
+
+seed_generator = randomness.seed_generator
+get_random_state = randomness.get_random_state
+set_random_state = randomness.set_random_state
+
+get_weights = weights.get_weights
+weight_shapes = weights.weight_shapes
+set_weights = weights.set_weights
+
+
+def start(config: Config) -> None:
+    devices.configure(config)
+    devices.for_towers(Placement.for_policy(config))
+
+
+def make_hyper(placement: Placement) -> Hyper:
+    def make_scalar(value: float) -> tf.Variable:
+        with tf.device(devices.for_towers(placement)[0]):
+            return tf.Variable(value, trainable=False, dtype=tf.float32)
+
+    return Hyper(make_scalar, lambda scalar, value: scalar.assign(value))

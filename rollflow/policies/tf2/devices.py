@@ -1,0 +1,55 @@
+"""TensorFlow's devices and threads, which are fixed once its runtime has started."""
+
+import contextlib
+import itertools
+from typing import Any
+
+import tensorflow as tf
+
+from rollflow.core.notices import say_once
+from rollflow.core.settings import Config
+from rollflow.policies.placement import Placement
+
+CPU = "/device:CPU:0"
+# Split ahead of need, since an operator may ask for fake GPUs after the runtime has started.
+_LOGICAL_CPUS = 8
+
+
+def configure(config: Config) -> None:
+    """Leaves alone whatever the user has set, and everything once the runtime has started."""
+    placement, gpus = Placement.for_policy(config), tf.config.list_physical_devices("GPU")
+    with contextlib.suppress(RuntimeError):
+        if config.get("worker_index") and not placement.real_gpus:
+            tf.config.set_visible_devices([], "GPU")
+        for gpu in gpus:
+            if not tf.config.get_logical_device_configuration(gpu):
+                # Otherwise it takes all of a GPU's memory, which trials may be sharing.
+                tf.config.experimental.set_memory_growth(gpu, True)
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        if not tf.config.get_logical_device_configuration(cpu):
+            parts = [tf.config.LogicalDeviceConfiguration()] * max(_LOGICAL_CPUS, placement.towers)
+            tf.config.set_logical_device_configuration(cpu, parts)
+    if (threads := config["num_threads"]) != "auto":
+        try:
+            tf.config.threading.set_intra_op_parallelism_threads(threads)
+        except RuntimeError:
+            say_once(f"TensorFlow has already started, so it cannot change to {threads} threads.")
+
+
+def for_towers(placement: Placement) -> list[str]:
+    if placement.real_gpus:
+        gpus = tf.config.list_logical_devices("GPU")
+        placement.check_available(len(gpus), "TensorFlow")
+        return [gpu.name for gpu in gpus[: placement.gpus]]
+    cpus = [cpu.name for cpu in tf.config.list_logical_devices("CPU")]
+    if len(cpus) < placement.towers:
+        say_once(
+            f"TensorFlow had started with {len(cpus)} logical CPU devices, so the "
+            f"{placement.towers} fake GPUs share those."
+        )
+    return list(itertools.islice(itertools.cycle(cpus), placement.towers))
+
+
+def upload(value: Any, device: str) -> tf.Tensor:
+    with tf.device(device):
+        return tf.identity(value)

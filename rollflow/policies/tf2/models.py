@@ -1,0 +1,181 @@
+"""Keras models: the default one, a base for users' own, and an adapter for any other."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from gymnasium import Space
+
+from rollflow.core.errors import ConfigError, describe
+from rollflow.envs.spaces import SpaceLayout
+from rollflow.policies.model_calls import ModelCalls, flat_size
+from rollflow.policies.network import Network
+from rollflow.policies.placement import Placement
+from rollflow.policies.tf2 import devices
+from rollflow.policies.tf2.naming import NamedWeight, name_weights, refuse_untracked_variables
+
+
+class PolicyModel(keras.Model):
+    """A Keras model that is called as `model(batch)`, and knows whether it is being trained."""
+
+    def __init__(self, name: str = "model") -> None:
+        super().__init__(name=name)
+        self._training = False
+        self._calls: ModelCalls | None = None
+        self._calling: Any = None
+        self.built = True  # Its layers make their weights when they are first called.
+
+    def forward(self, batch: Mapping[str, Any]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        raise ConfigError(f"{type(self).__name__} must define forward(batch).")
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._calls is None:
+            return self.forward(*arguments)
+        given = self._calls.before(self, arguments)
+        return self._calls.after(self, given, self.in_keras(lambda: self.forward(*given)))
+
+    def in_keras(self, function: Callable[[], Any]) -> Any:
+        """Runs it inside a Keras call, from which layers learn whether they are training.
+
+        The batch goes round Keras, which would read and convert all of its columns.
+        """
+        results: list[Any] = []
+        self.__dict__["_calling"] = lambda: results.append(function())
+        super().__call__(tf.zeros(()), training=self._training)
+        return results[0]
+
+    def call(self, nothing: tf.Tensor, training: bool = False) -> tf.Tensor:
+        self._calling()
+        return nothing
+
+    def named_weights(self) -> dict[str, NamedWeight]:
+        return name_weights(self)
+
+    def learned(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Hears the values that its variables have just been given, all or some."""
+
+
+class KerasModel(PolicyModel):
+    """A base for your own model.
+
+    Define `forward(batch)`, which returns `(dist_inputs, state)`, and for a critic
+    `value_function()`, which returns the values of the last `forward` with the shape [rows].
+    `batch["obs"]` has the space's structure; `batch["obs_flat"]` is [rows, `obs_flat_size`].
+    """
+
+    def __init__(
+        self,
+        obs_space: Space,
+        action_space: Space,
+        num_outputs: int,
+        model_config: Mapping[str, Any],
+        name: str = "model",
+    ) -> None:
+        super().__init__(name)
+        # Round Keras, which would wrap a dictionary or a tuple to look for layers in it.
+        self.__dict__.update(
+            obs_space=obs_space, action_space=action_space, model_config=model_config
+        )
+        self.num_outputs = num_outputs
+        self.obs_flat_size = flat_size(obs_space)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "call" in vars(cls):
+            raise ConfigError(f"{cls.__name__} defines call. Name it forward(self, batch).")
+        if (critic := vars(cls).get("value_function")) is not None:
+
+            @functools.wraps(critic)
+            def value_function(self: KerasModel) -> tf.Tensor:
+                return self.in_keras(lambda: critic(self))
+
+            cls.value_function = value_function
+
+
+class _Adapter(PolicyModel):
+    """Any Keras model from flat observations to `dist_inputs`, or to those and values."""
+
+    def __init__(self, inner: keras.Layer) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, batch: Mapping[str, Any]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        outputs = self.inner(batch["obs_flat"])
+        if not isinstance(outputs, list | tuple):
+            return outputs, []
+        if len(outputs) != 2:
+            raise ConfigError(
+                f"{type(self.inner).__name__} must give dist_inputs, or (dist_inputs, values), "
+                f"not {len(outputs)} outputs."
+            )
+        inputs, values = outputs
+        self.__dict__["value_function"] = lambda: (
+            values[:, 0] if values.shape[1:] == (1,) else values
+        )
+        return inputs, []
+
+    def named_weights(self) -> dict[str, NamedWeight]:
+        return name_weights(self.inner)
+
+
+class _WatchedVariable(keras.Variable):
+    """Drops its NumPy copy when it is assigned."""
+
+    copies: dict[str, np.ndarray]
+
+    def assign(self, value: Any) -> Any:
+        self.copies.pop(self.name, None)
+        return super().assign(value)
+
+
+class DefaultModel(PolicyModel):
+    """Holds the weights of a `Network`. `model.by_name` has each variable."""
+
+    def __init__(self, network: Network, weights: Mapping[str, np.ndarray]) -> None:
+        super().__init__()
+        self.__dict__.update(network=network, _arrays={})
+        self.by_name = {name: _WatchedVariable(array, name=name) for name, array in weights.items()}
+        for variable in self.by_name.values():
+            variable.copies = self._arrays
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """NumPy copies of the weights, to sample with."""
+        if len(self._arrays) < len(self.by_name):
+            missing = self.by_name.keys() - self._arrays.keys()
+            self._arrays.update({name: self.by_name[name].numpy() for name in missing})
+        return self._arrays
+
+    def learned(self, weights: Mapping[str, np.ndarray]) -> None:
+        self._arrays.update(weights)
+
+    def named_weights(self) -> dict[str, NamedWeight]:
+        return {name: NamedWeight(variable) for name, variable in self.by_name.items()}
+
+    def in_keras(self, function: Callable[[], Any]) -> Any:
+        return function()  # It has no layers.
+
+    def forward(self, batch: Mapping[str, Any]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        weights = {name: tf.convert_to_tensor(v) for name, v in self.by_name.items()}
+        outputs, self.__dict__["_values"] = self.network(weights, batch["obs"])
+        return outputs, []
+
+    def value_function(self) -> tf.Tensor:
+        return self._values
+
+
+def make_model(make: Callable[[], Any], observations: SpaceLayout, placement: Placement) -> Any:
+    device = devices.for_towers(placement)[0]
+    with tf.device(device):
+        model = make()
+    if not isinstance(model, keras.Layer):
+        raise ConfigError(
+            f"With framework='tf2', a model must be a Keras model, not {describe(model)}."
+        )
+    refuse_untracked_variables(model)
+    if not isinstance(model, PolicyModel):
+        model = _Adapter(model)
+    model.__dict__.update(_calls=ModelCalls(observations, model.forward), home=device)
+    return model

@@ -1,0 +1,132 @@
+"""A Keras model's weights under the names and in the layouts that PyTorch would give them.
+
+Keras numbers its own names per process, so they would differ between a worker and the learner.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from rollflow.core.errors import ConfigError
+
+_NAMES = {
+    "kernel": "weight",
+    "gamma": "weight",
+    "embeddings": "weight",
+    "beta": "bias",
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
+_OUTPUTS_LAST = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+
+
+class NamedWeight(NamedTuple):
+    variable: keras.Variable
+    axes: tuple[int, ...] | None = None
+    """What transposes the variable into the shared layout."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        own = tuple(self.variable.shape)
+        return own if self.axes is None else tuple(own[axis] for axis in self.axes)
+
+    def to_shared(self, value: Any) -> tf.Tensor:
+        return tf.convert_to_tensor(value) if self.axes is None else tf.transpose(value, self.axes)
+
+    def to_own(self, value: Any) -> Any:
+        return value if self.axes is None else tf.transpose(value, np.argsort(self.axes))
+
+
+def name_weights(model: keras.Layer) -> dict[str, NamedWeight]:
+    """By the attributes that lead to each, such as `body.0.weight`."""
+    named: dict[str, NamedWeight] = {}
+    seen: set[int] = set()
+    for path, layer in layers_of(model):
+        attributes = {id(value): name for name, value in _members(layer)}
+        below = {id(weight) for child in layer._layers for weight in child.weights}
+        for weight in layer.weights:
+            if id(weight) in seen or id(weight) in below:
+                continue
+            seen.add(id(weight))
+            name, axes = attributes.get(id(weight), weight.name), None
+            if type(layer).__module__.startswith("keras.") and weight.name in _NAMES:
+                name = _NAMES[weight.name]
+                if weight.name == "kernel" and isinstance(layer, _OUTPUTS_LAST):
+                    axes = (weight.ndim - 1, weight.ndim - 2, *range(weight.ndim - 2))
+            while path + name in named:
+                name += "_"
+            named[path + name] = NamedWeight(weight, axes)
+    return named
+
+
+def layers_of(model: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
+    """The model and each layer within it once, with the prefix of its weights' names."""
+    seen: set[int] = set()
+
+    def walk(path: str, layer: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
+        if id(layer) in seen:
+            return
+        seen.add(id(layer))
+        yield path, layer
+        if isinstance(layer, keras.Sequential | keras.Function):
+            inner = [c for c in layer.layers if not isinstance(c, keras.layers.InputLayer)]
+            children = [(str(index), child) for index, child in enumerate(inner)]
+        else:
+            children = [(n, v) for n, v in _members(layer) if isinstance(v, keras.Layer)]
+            children += [(str(index), child) for index, child in enumerate(layer._layers)]
+        for name, child in children:
+            yield from walk(f"{path}{name}.", child)
+
+    return walk("", model)
+
+
+def _members(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
+    """Its attributes, and the items of those that are lists or dictionaries."""
+
+    def within(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, Mapping | list | tuple):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from within(f"{name}.{key}", item)
+        else:
+            yield name, value
+
+    for name, value in vars(layer).items():
+        if name not in _bookkeeping():
+            yield from within(name, value)
+
+
+@functools.cache
+def _bookkeeping() -> frozenset[str]:
+    """The attributes that Keras keeps for itself on every model."""
+    return frozenset(vars(keras.Model(name="blank"))) | {"_training", "_calling", "_calls"}
+
+
+def refuse_untracked_variables(model: keras.Layer) -> None:
+    for path, layer in layers_of(model):
+        for name, value in _members(layer):
+            if isinstance(value, tf.Variable) and value.trainable:
+                raise ConfigError(
+                    f"{type(model).__name__}'s {path}{name} is a tf.Variable, which Keras 3 does "
+                    "not track, so it would never be trained. Make it with self.add_weight."
+                )
+
+
+class PythonState:
+    """The plain values on a model's layers, as they are now. Tracing freezes them."""
+
+    def __init__(self, model: keras.Layer) -> None:
+        self._values = [
+            (vars(layer), name, value, path + name)
+            for path, layer in layers_of(model)
+            for name, value in vars(layer).items()
+            if isinstance(value, int | float | str | np.generic) and name not in _bookkeeping()
+        ]
+
+    def changed(self) -> str | None:
+        """The name of one that has another value by now."""
+        found = (path for holder, name, old, path in self._values if holder.get(name) != old)
+        return next(found, None)

@@ -1,0 +1,73 @@
+"""Running a Keras model to choose actions."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from rollflow.core.nests import Nest, leaves, map_leaves
+from rollflow.core.notices import say_once
+from rollflow.policies.backend import run_once
+from rollflow.policies.compile_schedule import why_compiling_failed
+from rollflow.policies.minibatches import capacity_for, tensor_dtype
+from rollflow.policies.tf2 import randomness
+from rollflow.policies.tf2.models import PolicyModel
+from rollflow.policies.tf2.naming import PythonState
+
+
+def acting(model: PolicyModel) -> Any:
+    return tf.device(model.home)
+
+
+def to_tensors(arrays: Nest, model: PolicyModel) -> Nest:
+    with acting(model):
+        return map_leaves(lambda a: tf.identity(np.asarray(a, tensor_dtype(a.dtype))), arrays)
+
+
+def to_arrays(tensors: Nest) -> Nest:
+    return map_leaves(lambda t: np.asarray(t.numpy()) if tf.is_tensor(t) else t, tensors)
+
+
+class Runner:
+    """A model that may be traced runs as a graph, since an eager Keras call takes milliseconds."""
+
+    def __init__(self, model: PolicyModel, may_trace: bool) -> None:
+        self._model = model
+        self._traces = may_trace
+        self._graphs: dict[Hashable, Any] = {}
+        self._python_state: PythonState | None = None
+
+    def __call__(self, obs: Nest) -> tuple[np.ndarray, np.ndarray | None]:
+        if self._traces and self._python_state and (changed := self._python_state.changed()):
+            self._stop_tracing(f"its {changed} changes; keep it in a variable")
+        with acting(self._model):
+            if self._traces and (outputs := self._run_graph(obs)) is not None:
+                return outputs
+            inputs, values = run_once(self._model, to_tensors(obs, self._model))
+        return to_arrays(inputs), to_arrays(values)
+
+    def _run_graph(self, obs: Nest) -> Any:
+        rows = len(leaves(obs)[0])
+        # The number of rows varies when episodes are bootstrapped, and each costs a trace.
+        kept = np.minimum(np.arange(capacity_for(rows)), rows - 1)
+        padded = map_leaves(lambda a: tf.constant(np.asarray(a[kept], tensor_dtype(a.dtype))), obs)
+        given = padded, tf.constant(randomness.new_seed())
+        key = tuple((*leaf.shape, leaf.dtype) for leaf in leaves(padded))
+        if key not in self._graphs:
+            self._python_state = PythonState(self._model)
+            try:
+                function = tf.function(self._seeded, autograph=False)
+                self._graphs[key] = function.get_concrete_function(*given)
+            except Exception as error:
+                self._stop_tracing(why_compiling_failed(error))
+                return None
+        return tuple(t if t is None else t.numpy()[:rows] for t in self._graphs[key](*given))
+
+    def _seeded(self, obs: Nest, seed: tf.Tensor) -> Any:
+        with randomness.drawing_from(seed):
+            return run_once(self._model, obs)
+
+    def _stop_tracing(self, reason: str) -> None:
+        self._traces = False
+        say_once(f"The model chooses actions eagerly, which is slower: {reason}.")

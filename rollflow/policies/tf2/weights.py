@@ -1,0 +1,127 @@
+"""A model's variables as plain tensors, so that an update is a pure function of them."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from rollflow.core.errors import ConfigError
+from rollflow.policies.tf2.models import PolicyModel
+from rollflow.policies.update_rules import FlatLayout
+
+
+def signature(model: PolicyModel) -> list[tuple[int, bool]]:
+    """Changes when a variable is added, replaced, frozen or thawed."""
+    trained = {id(variable) for variable in model.trainable_variables}
+    return [(id(variable), id(variable) in trained) for variable in model.variables]
+
+
+class FlatWeights:
+    """The trained weights as one flat tensor in the shared layout, and the rest as they are."""
+
+    def __init__(self, model: PolicyModel) -> None:
+        self._model = model
+        self.signature = signature(model)
+        is_trained, named = dict(self.signature), model.named_weights()
+        self.trained = {n: weight for n, weight in named.items() if is_trained[id(weight.variable)]}
+        if not self.trained:
+            raise ConfigError(f"{type(model).__name__} has no weights to train.")
+        for name, weight in self.trained.items():
+            if weight.variable.dtype != "float32":
+                raise ConfigError(f"The weight {name} is {weight.variable.dtype}. Use float32.")
+        self.layout = FlatLayout({name: weight.shape for name, weight in self.trained.items()})
+        self.untrained = [v for v in model.variables if not is_trained[id(v)]]
+        weights = {id(weight.variable) for weight in named.values()}
+        self.seeds = [variable for variable in self.untrained if id(variable) not in weights]
+        # One call each, in place of one for every variable.
+        self.read: Callable[[], tuple[tf.Tensor, list[tf.Tensor]]] = _graph(self._read)
+        self._write_at_once = _graph(self._write, *self.read())
+
+    def split(self, flat: tf.Tensor) -> list[tf.Tensor]:
+        """Each trained weight, in its variable's own layout."""
+        parts = zip(self.trained.values(), tf.split(flat, self.layout.sizes), strict=True)
+        return [weight.to_own(tf.reshape(part, weight.shape)) for weight, part in parts]
+
+    def join(self, tensors: Sequence[Any]) -> tf.Tensor:
+        parts = zip(self.trained.values(), tensors, strict=True)
+        return tf.concat([tf.reshape(weight.to_shared(part), [-1]) for weight, part in parts], 0)
+
+    def _read(self) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        flat = self.join([weight.variable for weight in self.trained.values()])
+        return flat, [tf.convert_to_tensor(variable) for variable in self.untrained]
+
+    def _write(self, flat: tf.Tensor, untrained: Sequence[tf.Tensor]) -> None:
+        variables = [*(weight.variable for weight in self.trained.values()), *self.untrained]
+        for variable, value in zip(variables, [*self.split(flat), *untrained], strict=True):
+            variable.assign(value)
+
+    def write(self, flat: tf.Tensor, untrained: Sequence[tf.Tensor]) -> None:
+        self._write_at_once(flat, list(untrained))
+        self._model.learned(self.layout.split(flat.numpy()))
+
+    @contextlib.contextmanager
+    def standing_in(
+        self, weights: Sequence[tf.Tensor], untrained: list[tf.Tensor], tower: int
+    ) -> Iterator[None]:
+        """Has the model train on these tensors. What it assigns ends up in the list `untrained`."""
+        seeds = {id(variable) for variable in self.seeds}
+        mapping = list(zip((w.variable for w in self.trained.values()), weights, strict=True))
+        for variable, value in zip(self.untrained, untrained, strict=True):
+            if tower and id(variable) in seeds:  # Or every tower would drop out the same units.
+                value += tf.constant([tower, 0], value.dtype)
+            mapping.append((variable, value))
+        scope = _ScopeOfOneModel(mapping)
+        self._model.__dict__["_training"] = True
+        try:
+            with scope:
+                yield
+            if len(self._model.variables) != len(self.signature):
+                self._refuse_new_weights()
+        finally:
+            self._model.__dict__["_training"] = False
+        untrained[:] = [scope.get_current_value(variable) for variable in self.untrained]
+
+    def _refuse_new_weights(self) -> None:
+        known, named = dict(self.signature), self._model.named_weights()
+        new = [name for name, weight in named.items() if id(weight.variable) not in known]
+        raise ConfigError(
+            f"The model made {', '.join(new)} only when the loss ran, so the workers have no such "
+            "weights. Call that layer's build() in the model's __init__."
+        )
+
+
+class _ScopeOfOneModel(keras.StatelessScope):
+    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+        """Keras would drop what a loss assigns to a variable of its own."""
+        variable, value = update
+        if id(variable) in self.state_mapping:
+            super().add_update(update)
+        else:
+            variable._direct_assign(value)
+
+
+def _graph(function: Callable[..., Any], *examples: Any) -> Any:
+    return tf.function(function, autograph=False).get_concrete_function(*examples)
+
+
+def get_weights(model: PolicyModel) -> dict[str, np.ndarray]:
+    if hasattr(model, "by_name"):
+        arrays = model.arrays()
+        return {name: arrays[name].copy() for name in model.by_name}
+    named = model.named_weights().items()
+    return {name: np.array(weight.to_shared(weight.variable)) for name, weight in named}
+
+
+def weight_shapes(model: PolicyModel) -> Mapping[str, Any]:
+    return model.named_weights()
+
+
+def set_weights(model: PolicyModel, weights: Mapping[str, np.ndarray]) -> None:
+    named = model.named_weights()
+    arrays = {name: np.array(weights[name], w.variable.dtype) for name, w in named.items()}
+    for name, weight in named.items():
+        weight.variable.assign(weight.to_own(arrays[name]))
+    model.learned(arrays)

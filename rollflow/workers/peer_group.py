@@ -1,0 +1,88 @@
+"""Joining remote workers' learners into a group that averages every gradient."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from rollflow.workers.rollout_worker import RolloutWorker
+
+# A peer may be sampling slow episodes, or compiling, while the others wait for it.
+_PATIENCE_S = 1800.0
+
+
+class Rendezvous:
+    """Where the peers leave their addresses for each other."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, bytes] = {}
+        self._arrived: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+
+    async def put(self, key: str, value: bytes) -> None:
+        self._values[key] = value
+        self._arrived[key].set()
+
+    async def get(self, key: str) -> bytes:
+        await self._arrived[key].wait()
+        return self._values[key]
+
+
+def join_as_peers(actors: Sequence[Any], policy_ids: Sequence[str]) -> None:
+    """Gives each of these policies' learners `peers`. On one machine they talk over loopback."""
+    import ray
+
+    nodes = ray.get([actor.apply.remote(_leave_and_locate) for actor in actors])
+    one_machine = len(set(nodes)) == 1
+    rendezvous: Any = ray.remote(num_cpus=0)(Rendezvous).remote()
+    try:
+        joining = [
+            actor.apply.remote(_join, policy_ids, rank, len(actors), one_machine, rendezvous)
+            for rank, actor in enumerate(actors)
+        ]
+        while joining:  # The first failure is raised at once, since the rest wait for that peer.
+            done, joining = ray.wait(joining)
+            ray.get(done)
+    finally:
+        ray.kill(rendezvous)
+
+
+def leave_peers(worker: RolloutWorker) -> None:
+    for policy in worker.policy_map.values():
+        if peers := getattr(getattr(policy, "learner", None), "peers", None):
+            policy.learner.peers = None  # type: ignore[attr-defined]
+            peers.leave()
+
+
+def _leave_and_locate(worker: RolloutWorker) -> str:
+    leave_peers(worker)
+    return _node_address()
+
+
+def _node_address() -> str:
+    import ray
+
+    own = ray.get_runtime_context().get_node_id()
+    return next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == own)
+
+
+def _join(
+    worker: RolloutWorker,
+    policy_ids: Sequence[str],
+    rank: int,
+    size: int,
+    one_machine: bool,
+    rendezvous: Any,
+) -> None:
+    import ray
+
+    for name in policy_ids:
+        policy: Any = worker.get_policy(name)
+        policy.learner.peers = policy.backend.Peers(
+            rank,
+            size,
+            None if one_machine else _node_address(),
+            lambda key, value, name=name: ray.get(rendezvous.put.remote(f"{name}/{key}", value)),
+            lambda key, name=name: ray.get(rendezvous.get.remote(f"{name}/{key}")),
+            policy.learner.device,
+            _PATIENCE_S,
+        )

@@ -1,0 +1,14 @@
+import pytest
+
+from tests.gpu import cases
+from tests.helpers import FRAMEWORKS
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_the_gpu_cases_pass_on_fake_gpus(framework, tmp_path):
+    cases.same_update_as_the_cpu(framework, 2, compile=framework == "tf2", fake=True)
+    cases.ppo_learns(framework, 2, tmp_path, fake=True)
+
+
+def test_ddppo_learns_on_fake_gpus(ray_cluster):
+    cases.ddppo_learns("torch", 2, fake=True)
