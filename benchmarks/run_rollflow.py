@@ -7,7 +7,7 @@ import time
 from workloads import WORKLOADS, measure
 
 
-def config_for(workload, seed, compile, workers=0, native=False):
+def config_for(workload, seed, compile, workers=0, native=False, **settings):
     config = {
         "env": workload.env,
         "seed": seed,
@@ -19,6 +19,8 @@ def config_for(workload, seed, compile, workers=0, native=False):
         "sgd_minibatch_size": workload.minibatch,
         "num_sgd_iter": workload.epochs,
         "lr": workload.lr,
+        "gamma": workload.gamma,
+        **settings,
     }
     if native:
         import gymnasium

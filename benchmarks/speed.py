@@ -10,25 +10,51 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
-
-from workloads import WORKLOADS
+from typing import NamedTuple
 
 HERE = Path(__file__).parent
-PEERS = {
-    "Stable-Baselines3, 1 thread": {"threads": 1},
-    "Stable-Baselines3, 2 threads": {"threads": 2},
-}
-OURS = {
-    "Rollflow, compiled": {"compile": True},
-    "Rollflow, eager": {"compile": False},
-    "Rollflow, compiled, 2 workers": {"compile": True, "workers": 2},
-    "Rollflow, eager, 2 workers": {"compile": False, "workers": 2},
-    "Rollflow, compiled, native vector env": {"compile": True, "native": True},
+
+
+class System(NamedTuple):
+    name: str
+    script: str
+    options: dict
+    peer: str | None = None
+    """The folder of a peer's environment."""
+
+
+def ours(name, **options):
+    return System(f"Rollflow, {name}", "run_rollflow.py", options)
+
+
+def sb3_like(name, peer, package):
+    return [
+        System(f"{name}, {label}", "run_sb3.py", {"package": package, "threads": threads}, peer)
+        for threads, label in [(1, "1 thread"), (2, "2 threads")]
+    ]
+
+
+PPO_SYSTEMS = [
+    *sb3_like("Stable-Baselines3", "sb3", "stable_baselines3"),
+    *sb3_like("SBX", "sbx", "sbx"),
+    ours("PyTorch", compile=True),
+    ours("PyTorch, eager", compile=False),
+    ours("TensorFlow", compile=True, framework="tf2"),
+]
+SYSTEMS = {
+    "ppo-cartpole": [
+        *PPO_SYSTEMS,
+        ours("PyTorch, 2 workers", compile=True, workers=2),
+        ours("TensorFlow, 2 workers", compile=True, framework="tf2", workers=2),
+        ours("PyTorch, native vector env", compile=True, native=True),
+    ],
+    "ppo-pendulum": PPO_SYSTEMS,
 }
 
 
-def run(python, script, workload, seed, options):
-    command = [python, HERE / script, workload, str(seed), json.dumps(options)]
+def run(system, peers, workload, seed):
+    python = peers / system.peer / "bin/python" if system.peer else sys.executable
+    command = [python, HERE / system.script, workload, str(seed), json.dumps(system.options)]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return json.loads(output.splitlines()[-1])
 
@@ -37,7 +63,7 @@ def report(workload, runs):
     def median(name, key):
         return statistics.median(figures[key] for figures in runs[name])
 
-    fastest_peer = max(median(name, "steps_per_s") for name in PEERS)
+    fastest_peer = max(median(s.name, "steps_per_s") for s in SYSTEMS[workload] if s.peer)
     print(f"\n| {workload} | Steps/s | Range | Ratio | Start, s | Warm-up, s | Peak MiB | Return |")
     print("|---|" + "--:|" * 7)
     for name in runs:
@@ -53,20 +79,18 @@ def report(workload, runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sb3-python", required=True, help="a Python with Stable-Baselines3")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("workloads", nargs="*", default=list(SYSTEMS), help="by default, all")
+    parser.add_argument("--peers", type=Path, required=True, help="holds the peers' environments")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    systems = [
-        (arguments.sb3_python, "run_sb3.py", PEERS),
-        (sys.executable, "run_rollflow.py", OURS),
-    ]
-    for workload in WORKLOADS:
+    for workload in arguments.workloads:
         runs = {}
         for seed in range(arguments.rounds):
-            for python, script, variants in systems:
-                for name, options in variants.items():
-                    print(f"{workload}, round {seed + 1}: {name}", file=sys.stderr)
-                    runs.setdefault(name, []).append(run(python, script, workload, seed, options))
+            for system in SYSTEMS[workload]:
+                print(f"{workload}, round {seed + 1}: {system.name}", file=sys.stderr)
+                runs.setdefault(system.name, []).append(
+                    run(system, arguments.peers, workload, seed)
+                )
         report(workload, runs)
 
 

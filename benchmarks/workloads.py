@@ -15,13 +15,17 @@ class PPOWorkload(NamedTuple):
     epochs: int
     iterations: int
     lr: float = 1e-3
+    gamma: float = 0.99
 
     @property
     def batch(self) -> int:
         return self.envs * self.steps
 
 
-WORKLOADS = {"ppo-cartpole": PPOWorkload("CartPole-v1", 16, 128, 256, 4, iterations=50)}
+WORKLOADS = {
+    "ppo-cartpole": PPOWorkload("CartPole-v1", 16, 128, 256, 4, iterations=50),
+    "ppo-pendulum": PPOWorkload("Pendulum-v1", 4, 512, 64, 10, iterations=15, gamma=0.9),
+}
 WARM_UP_ITERATIONS = 2
 
 

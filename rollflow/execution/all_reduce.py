@@ -70,7 +70,7 @@ class Failure(NamedTuple):
 
 
 class LearnWithPeers:
-    """Runs on a worker. It returns a failure, so that the driver can tell cause from consequence."""
+    """Runs on a worker. A failure is returned, so that the driver can tell cause from effect."""
 
     def __init__(self, policies: Sequence[str], num_sgd_iter: int, minibatch_size: int) -> None:
         self.policies = policies

@@ -21,6 +21,8 @@ from rollflow.policies.placement import Placement
 from rollflow.policies.statistics import Updates
 
 MODELS = Registry("model")
+# Below this, threads spend longer meeting than working.
+FEWEST_WEIGHTS_FOR_THREADS = 100_000
 
 Arrays = dict[str, np.ndarray]
 Runner = Callable[[Nest], tuple[np.ndarray, np.ndarray | None]]
@@ -104,7 +106,7 @@ class Learner(Protocol):
 class Backend(Protocol):
     DefaultModel: type
 
-    def start(self, config: Config) -> None:
+    def start(self, config: Config, model_is_small: bool) -> None:
         """Readies the framework for a policy with this config, or refuses it."""
 
     def make_hyper(self, placement: Placement) -> Hyper: ...

@@ -66,7 +66,6 @@ class Categorical(Distribution):
     def __init__(self, inputs: Tensor, model: Any = None, space: Any = None) -> None:
         super().__init__(inputs, model, space)
         self._start = 0 if space is None else int(space.start)
-        self._log_probs = ops.log_softmax(inputs)
 
     @staticmethod
     def required_model_output_shape(action_space: Any, model_config: Any = None) -> int:
@@ -90,6 +89,10 @@ class Categorical(Distribution):
 
     def kl(self, other: Categorical) -> Tensor:
         return ops.sum_last(self._probs * (self._log_probs - other._log_probs))
+
+    @cached_property
+    def _log_probs(self) -> Tensor:
+        return ops.log_softmax(self.inputs)
 
     @cached_property
     def _probs(self) -> Tensor:

@@ -14,7 +14,13 @@ from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections
 from rollflow.envs.spaces import has_action_mask
 from rollflow.policies import checks, features
-from rollflow.policies.backend import NonFiniteGradient, custom_model, load_backend, run_once
+from rollflow.policies.backend import (
+    FEWEST_WEIGHTS_FOR_THREADS,
+    NonFiniteGradient,
+    custom_model,
+    load_backend,
+    run_once,
+)
 from rollflow.policies.distributions import (
     Distribution,
     custom_distribution,
@@ -23,9 +29,10 @@ from rollflow.policies.distributions import (
 )
 from rollflow.policies.hyper import is_pure, pure
 from rollflow.policies.network import Network, resolve_model_config
+from rollflow.policies.numpy_acting import numpy_actor
 from rollflow.policies.ops import Tensor
 from rollflow.policies.placement import Placement
-from rollflow.policies.policy import Policy, Weights
+from rollflow.policies.policy import FragmentActor, Policy, Weights
 from rollflow.policies.schedules import schedule_section
 from rollflow.policies.statistics import flat_statistics
 from rollflow.policies.subclassing import updated_policy_class
@@ -59,7 +66,7 @@ class GradientPolicy(Policy):
             )
         features.check_action_mask(self.observation_layout, self.action_layout, self.num_outputs)
         self.backend = load_backend(self.config["framework"])
-        self.backend.start(self.config)
+        self.backend.start(self.config, self._is_known_to_be_small())
         self.hyper = self.backend.make_hyper(self.placement)
         for key in ("lr", *self.hyper_keys):
             if key not in self.config:
@@ -102,6 +109,13 @@ class GradientPolicy(Policy):
     @classmethod
     def all_sections(cls) -> Sections:
         return *cls.config_sections, schedule_section(tuple(cls.hyper_keys))
+
+    def _is_known_to_be_small(self) -> bool:
+        settings = self.config["model"]
+        if settings["custom_model"] or type(self).make_model is not GradientPolicy.make_model:
+            return False
+        network = Network(self.observation_layout, self.action_layout, self.num_outputs, settings)
+        return network.num_weights() < FEWEST_WEIGHTS_FOR_THREADS
 
     def _can_act_in_numpy(self, placement: Placement) -> bool:
         is_default = type(self.model) is self.backend.DefaultModel
@@ -164,6 +178,12 @@ class GradientPolicy(Policy):
         actions = distribution.sample(self.rng) if explore else distribution.deterministic_sample()
         return actions, [], _extras(distribution, actions, inputs, values)
 
+    def fragment_actor(self, explore: bool) -> FragmentActor:
+        is_stock = getattr(self.compute_actions, "__func__", None) is GradientPolicy.compute_actions
+        if self._in_numpy and is_stock and not self._acts_in_backend:
+            return numpy_actor(self, explore)
+        return super().fragment_actor(explore)
+
     def extra_action_out(
         self, input_dict: Mapping[str, Any], state: list[Any], model: Any, action_dist: Any
     ) -> dict[str, Tensor]:
@@ -171,6 +191,8 @@ class GradientPolicy(Policy):
         return {}
 
     def compute_values(self, obs: Nest) -> np.ndarray:
+        if self._in_numpy:
+            return self.model.network.values_alone(self.model.arrays(), self._normalized(obs))
         values = self._run_model(obs)[1]
         if values is None:
             raise ConfigError(f"{type(self.model).__name__} needs a value_function() method.")

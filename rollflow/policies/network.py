@@ -158,14 +158,30 @@ class Network:
         return {name: np.ascontiguousarray(w, np.float32) for name, w in weights.items()}
 
     def __call__(self, weights: Weights, obs: Nest) -> tuple[Tensor, Tensor]:
-        values = zip(self._encoders, self._observations.flatten(obs), strict=True)
-        inputs = [encode(leaf, value) for (encode, leaf), value in values]
+        inputs = self._encoded(obs)
         hidden = [trunk(weights, inputs) for trunk in self._trunks]
-        policy, value = self._policy_head, self._value_head
-        outputs = ops.linear(hidden[0], weights[policy.weight], weights[policy.bias])
-        if self._num_stds:
-            outputs = self._with_log_stds(outputs, weights["policy.log_std"])
-        return outputs, ops.linear(hidden[-1], weights[value.weight], weights[value.bias])[:, 0]
+        return self._outputs(weights, hidden[0]), self._values(weights, hidden[-1])
+
+    def outputs_alone(self, weights: Weights, obs: Nest) -> Tensor:
+        return self._outputs(weights, self._trunks[0](weights, self._encoded(obs)))
+
+    def values_alone(self, weights: Weights, obs: Nest) -> Tensor:
+        return self._values(weights, self._trunks[-1](weights, self._encoded(obs)))
+
+    def _encoded(self, obs: Nest) -> list[Tensor]:
+        values = zip(self._encoders, self._observations.flatten(obs), strict=True)
+        return [encode(leaf, value) for (encode, leaf), value in values]
+
+    def _outputs(self, weights: Weights, hidden: Tensor) -> Tensor:
+        head = self._policy_head
+        outputs = ops.linear(hidden, weights[head.weight], weights[head.bias])
+        return (
+            self._with_log_stds(outputs, weights["policy.log_std"]) if self._num_stds else outputs
+        )
+
+    def _values(self, weights: Weights, hidden: Tensor) -> Tensor:
+        head = self._value_head
+        return ops.linear(hidden, weights[head.weight], weights[head.bias])[:, 0]
 
     def _with_log_stds(self, outputs: Tensor, log_std: Tensor) -> Tensor:
         parts = []

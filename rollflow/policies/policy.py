@@ -1,7 +1,7 @@
 """The contract between a policy and the workers and operators that use it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from gymnasium import Space
@@ -21,6 +21,13 @@ from rollflow.policies.schedules import scheduled_value
 from rollflow.policies.statistics import learner_info
 
 Weights = dict[str, np.ndarray]
+
+
+class FragmentActor(NamedTuple):
+    step: Callable[[Nest], Any]
+    """Observations → `(actions, extras)`."""
+    finish: Callable[[Mapping[str, Nest]], Mapping[str, Nest]]
+    """The fragment's columns → the extras that are cheaper for all its rows at once."""
 
 
 class Policy:
@@ -86,6 +93,12 @@ class Policy:
         layout = self.action_layout
         action = layout.row(layout.clipped([np.asarray(a) for a in layout.flatten(actions)]), 0)
         return action, state, {k: map_leaves(lambda x: x[0], v) for k, v in extras.items()}
+
+    def fragment_actor(self, explore: bool) -> FragmentActor:
+        """How a worker has this policy act during one fragment."""
+        return FragmentActor(
+            lambda obs: self.compute_actions(obs, None, explore)[::2], lambda _: {}
+        )
 
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
         """Adds columns to a whole fragment at once. It may hold many trajectories."""

@@ -50,12 +50,10 @@ class Sampler:
         self._obs = None
         envs, fragment = self.envs, Fragment(self.envs, self.length)
         infos = np.empty(fragment.shape, object) if self._wants(SampleBatch.INFOS) else None
-        observer, explore = self.observer, self._config["explore"]
+        observer, actor = self.observer, policy.fragment_actor(self._config["explore"])
         for step in range(self.length):
             fragment.store_obs(step, obs)
-            actions, _, extras = policy.compute_actions(
-                envs.observations.unflatten(obs), None, explore
-            )
+            actions, extras = actor.step(envs.observations.unflatten(obs))
             chosen = fragment.store_choice(step, actions, extras)
             steps = envs.step(envs.actions.clipped(chosen), observer is None)
             fragment.store_outcome(step, steps)
@@ -74,6 +72,8 @@ class Sampler:
         if infos is not None:
             fragment.extras[SampleBatch.INFOS] = infos
         batch = self._as_batch(fragment, obs, policy)
+        if batch.count:
+            batch.update(actor.finish(batch))
         self._obs = obs
         return batch
 

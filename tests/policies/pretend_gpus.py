@@ -48,6 +48,8 @@ class Mode(TorchFunctionMode):
             return function(*args, **kwargs)
         if name == "to":
             return self.to(*args, **kwargs)
+        if name == "__deepcopy__":
+            return self.labelled(args[0].clone(), where(args[0]))
         if name == "pin_memory":
             return self.labelled(args[0].clone(), pinned=True)
         if name == "copy_":

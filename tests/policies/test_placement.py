@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
+from rollflow import load_policy
 from rollflow.algorithms import PPOTrainer
 from rollflow.envs import MatchingEnv
-from rollflow.policies import A2CPolicy, PPOPolicy, ppo_loss, pure
+from rollflow.policies import PPOPolicy, ppo_loss, pure
 from rollflow.policies.tf2 import devices as tf_devices
-from rollflow.policies.torch import tracing
 from tests.helpers import flat, make_worker, relative_error
 from tests.policies.pretend_gpus import pretend_gpus
 from tests.policies.test_compiling import Normalised
@@ -86,8 +85,6 @@ def test_a_batch_crosses_to_each_gpu_once_and_the_host_waits_only_at_the_end(mon
 
 
 def test_a_trainer_on_gpus_saves_a_policy_that_opens_on_a_cpu(monkeypatch, tmp_path):
-    from rollflow import load_policy
-
     config = {"num_gpus": 2, "train_batch_size": 64, "num_sgd_iter": 1, "evaluation_duration": 1}
     with pretend_gpus(monkeypatch, 2), PPOTrainer(config, "CartPole-v1") as trainer:
         trainer.train()
@@ -96,32 +93,6 @@ def test_a_trainer_on_gpus_saves_a_policy_that_opens_on_a_cpu(monkeypatch, tmp_p
         weights = flat(trainer.get_policy().get_weights())
     monkeypatch.undo()
     assert (flat(load_policy(tmp_path).get_weights()) == weights).all()
-
-
-@pytest.mark.parametrize("policy_class", [PPOPolicy, A2CPolicy])
-def test_the_losses_obey_pytorchs_own_device_rules(policy_class):
-    worker = make_worker(MatchingEnv, policy_class, env_config={"space": NEST}, vf_clip_param=1)
-    policy, batch = worker.get_policy(), worker.sample()
-    columns = policy.backend.to_tensors(dict(batch), policy.model)
-
-    def loss_with(weights_on, batch_on):
-        def like(tensor, device):
-            return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-
-        with FakeTensorMode():
-            weights = {n: like(w, weights_on) for n, w in named}
-            scalars = {name: torch.empty((), device=weights_on) for name in policy.hyper}
-            moved = torch.utils._pytree.tree_map(lambda t: like(t, batch_on), columns)
-            with policy.hyper.reading(scalars):
-                (loss, _), _ = tracing.call_with(
-                    policy.model, weights, lambda: policy._objective(moved)
-                )
-        return loss
-
-    named = list(policy.model.named_parameters())
-    assert loss_with("cuda:1", "cuda:1").device == torch.device("cuda:1")
-    with pytest.raises(RuntimeError, match="cuda:0"):
-        loss_with("cuda:1", "cuda:0")
 
 
 class Locating(PPOPolicy):

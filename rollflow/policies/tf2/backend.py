@@ -26,8 +26,9 @@ weight_shapes = weights.weight_shapes
 set_weights = weights.set_weights
 
 
-def start(config: Config) -> None:
+def start(config: Config, model_is_small: bool) -> None:
     devices.configure(config)
+    devices.choose_threads(config, model_is_small)
     devices.for_towers(Placement.for_policy(config))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 from typing import Any
 
 import tensorflow as tf
@@ -29,11 +30,21 @@ def configure(config: Config) -> None:
         if not tf.config.get_logical_device_configuration(cpu):
             parts = [tf.config.LogicalDeviceConfiguration()] * max(_LOGICAL_CPUS, placement.towers)
             tf.config.set_logical_device_configuration(cpu, parts)
-    if (threads := config["num_threads"]) != "auto":
-        try:
-            tf.config.threading.set_intra_op_parallelism_threads(threads)
-        except RuntimeError:
-            say_once(f"TensorFlow has already started, so it cannot change to {threads} threads.")
+
+
+def choose_threads(config: Config, model_is_small: bool) -> None:
+    wanted, now = config["num_threads"], tf.config.threading.get_intra_op_parallelism_threads()
+    if wanted == "auto":
+        if now == 1 and not model_is_small and not config.get("worker_index"):
+            say_once("TensorFlow has already started with 1 thread, which may slow this model.")
+        # Ray limits a worker's threads by this variable, which TensorFlow does not read.
+        allowed = os.environ.get("OMP_NUM_THREADS", "") if config.get("worker_index") else ""
+        wanted = now or (1 if model_is_small else int(allowed) if allowed.isdigit() else 0)
+    try:
+        tf.config.threading.set_intra_op_parallelism_threads(wanted)
+    except RuntimeError:
+        if config["num_threads"] != "auto":
+            say_once(f"TensorFlow has already started, so it cannot change to {wanted} threads.")
 
 
 def for_towers(placement: Placement) -> list[str]:
@@ -51,5 +62,6 @@ def for_towers(placement: Placement) -> list[str]:
 
 
 def upload(value: Any, device: str) -> tf.Tensor:
+    """`value` is an array, or a tensor on the host."""
     with tf.device(device):
-        return tf.identity(value)
+        return tf.convert_to_tensor(value) if device == CPU else tf.identity(value)

@@ -95,14 +95,18 @@ def _members(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
             yield name, value
 
     for name, value in vars(layer).items():
-        if name not in _bookkeeping():
+        if not _is_bookkeeping(name):
             yield from within(name, value)
 
 
+def _is_bookkeeping(name: str) -> bool:
+    """Whether it is an attribute that Keras, TensorFlow's tracking or our base class keeps."""
+    return name in _blank_attributes() or name.startswith(("_self_", "_training", "_call"))
+
+
 @functools.cache
-def _bookkeeping() -> frozenset[str]:
-    """The attributes that Keras keeps for itself on every model."""
-    return frozenset(vars(keras.Model(name="blank"))) | {"_training", "_calling", "_calls"}
+def _blank_attributes() -> frozenset[str]:
+    return frozenset(vars(keras.Model(name="blank")))
 
 
 def refuse_untracked_variables(model: keras.Layer) -> None:
@@ -123,7 +127,7 @@ class PythonState:
             (vars(layer), name, value, path + name)
             for path, layer in layers_of(model)
             for name, value in vars(layer).items()
-            if isinstance(value, int | float | str | np.generic) and name not in _bookkeeping()
+            if isinstance(value, int | float | str | np.generic) and not _is_bookkeeping(name)
         ]
 
     def changed(self) -> str | None:

@@ -24,7 +24,7 @@ from rollflow.policies.torch.towers import to_host
 make_learner = TorchLearner
 
 
-def start(config: Config) -> None:
+def start(config: Config, model_is_small: bool) -> None:
     devices.for_towers(Placement.for_policy(config))
 
 

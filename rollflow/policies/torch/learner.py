@@ -14,7 +14,13 @@ from torch import Tensor, nn
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
 from rollflow.core.settings import Config
-from rollflow.policies.backend import Arrays, NonFiniteGradient, Objective, restore_optimizer
+from rollflow.policies.backend import (
+    FEWEST_WEIGHTS_FOR_THREADS,
+    Arrays,
+    NonFiniteGradient,
+    Objective,
+    restore_optimizer,
+)
 from rollflow.policies.compile_schedule import CompileSchedule
 from rollflow.policies.hyper import Hyper
 from rollflow.policies.minibatches import Minibatch
@@ -27,9 +33,6 @@ from rollflow.policies.torch.optimizers import BuiltInOptimizer, UsersOptimizer
 from rollflow.policies.torch.peers import Peers
 from rollflow.policies.torch.towers import FlatWeights, Replica, Tower, join, to_host
 from rollflow.policies.update_rules import clipped, update_rule
-
-# Below this, threads spend longer meeting than working.
-_FEWEST_WEIGHTS_FOR_THREADS = 100_000
 
 
 class _Step(NamedTuple):
@@ -63,7 +66,7 @@ class TorchLearner:
         )
         self._threads = config["num_threads"]
         if self._threads == "auto":
-            self._threads = 1 if len(self._weights.flat) < _FEWEST_WEIGHTS_FOR_THREADS else None
+            self._threads = 1 if len(self._weights.flat) < FEWEST_WEIGHTS_FOR_THREADS else None
         self._buffers: dict[int, DeviceBuffer] = {}
         self._schedule = CompileSchedule(config)
         self._compiler = Compiler(model, objective, hyper, untraceable)

@@ -1,0 +1,38 @@
+"""Sampling with the default network in NumPy.
+
+On a few rows, each operation costs far more than its arithmetic. So a step computes only what
+its actions need, and the values and log-probabilities follow for the whole fragment at once.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollflow.batches import SampleBatch
+from rollflow.core.nests import Nest
+from rollflow.envs.spaces import has_action_mask
+from rollflow.policies import features
+from rollflow.policies.policy import FragmentActor
+
+
+def numpy_actor(policy: Any, explore: bool) -> FragmentActor:
+    model, dist_class, rng = policy.model, policy.dist_class, policy.rng
+    weights, normalize = model.arrays(), policy.normalizers.normalize
+    masked = has_action_mask(policy.observation_space)
+
+    def step(obs: Nest) -> tuple[Nest, dict[str, Any]]:
+        inputs = model.network.outputs_alone(weights, normalize(obs))
+        if masked:
+            inputs = features.masked_logits(inputs, obs)
+        distribution = dist_class(inputs, model)
+        actions = distribution.sample(rng) if explore else distribution.deterministic_sample()
+        return actions, {SampleBatch.ACTION_DIST_INPUTS: inputs}
+
+    def finish(columns: Mapping[str, Nest]) -> dict[str, Nest]:
+        distribution = dist_class(columns[SampleBatch.ACTION_DIST_INPUTS], model)
+        obs = normalize(columns[SampleBatch.OBS])
+        return {
+            SampleBatch.ACTION_LOGP: distribution.logp(columns[SampleBatch.ACTIONS]),
+            SampleBatch.VF_PREDS: model.network.values_alone(weights, obs),
+        }
+
+    return FragmentActor(step, finish)
