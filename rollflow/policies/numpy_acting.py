@@ -4,14 +4,29 @@ On a few rows, each operation costs far more than its arithmetic. So a step comp
 its actions need, and the values and log-probabilities follow for the whole fragment at once.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from rollflow.batches import SampleBatch
-from rollflow.core.nests import Nest
+from rollflow.batches.columns import take_rows
+from rollflow.core.nests import Nest, leaves, map_leaves
 from rollflow.envs.spaces import has_action_mask
 from rollflow.policies import features
 from rollflow.policies.policy import FragmentActor
+
+# With more, OpenBLAS wakes its threads for a small network, and they then spin on a core each.
+_ROWS_AT_A_TIME = 64
+
+
+def in_pieces(function: Callable[[Nest], Nest], obs: Nest) -> Nest:
+    starts = range(0, len(leaves(obs)[0]), _ROWS_AT_A_TIME)
+    if len(starts) <= 1:
+        return function(obs)
+    pieces = [function(take_rows(obs, slice(at, at + _ROWS_AT_A_TIME))) for at in starts]
+    return map_leaves(lambda *parts: np.concatenate(parts), *pieces)
 
 
 def numpy_actor(policy: Any, explore: bool) -> FragmentActor:
@@ -32,7 +47,7 @@ def numpy_actor(policy: Any, explore: bool) -> FragmentActor:
         obs = normalize(columns[SampleBatch.OBS])
         return {
             SampleBatch.ACTION_LOGP: distribution.logp(columns[SampleBatch.ACTIONS]),
-            SampleBatch.VF_PREDS: model.network.values_alone(weights, obs),
+            SampleBatch.VF_PREDS: in_pieces(partial(model.network.values_alone, weights), obs),
         }
 
     return FragmentActor(step, finish)

@@ -178,3 +178,15 @@ def test_an_interrupted_experiment_resumes_to_the_same_weights(tmp_path):
         expected = flat(straight.get_policy().get_weights())
     assert since_restore == "3"
     assert np.array_equal(flat(load_policy(checkpoint).get_weights()), expected)
+
+
+def test_a_trial_reserves_real_gpus_and_no_fake_ones(ray_cluster, monkeypatch):
+    def bundles(**config):
+        return PPOTrainer.default_resource_request(config).bundles
+
+    monkeypatch.setattr("ray.cluster_resources", lambda: {"CPU": 8, "GPU": 2})
+    assert bundles(num_gpus=0.25) == [{"CPU": 1, "GPU": 0.25}]
+    assert bundles(num_workers=2, num_gpus_per_worker=1)[1:] == [{"CPU": 1, "GPU": 1}] * 2
+    assert bundles(num_workers=1, num_gpus=4, _fake_gpus=True) == [{"CPU": 1}] * 2
+    with pytest.raises(ConfigError, match="needs 3 GPUs.* with 2"):
+        bundles(num_gpus=3)
