@@ -6,7 +6,13 @@ from rollflow.core.imports import lazy_exports
 
 if TYPE_CHECKING:
     from rollflow.batches import DEFAULT_POLICY_ID, MultiAgentBatch, SampleBatch
-    from rollflow.core import CheckpointError, ConfigError, NonFiniteError, start_ray
+    from rollflow.core import (
+        CheckpointError,
+        ConfigError,
+        NonFiniteError,
+        WorkerFailedError,
+        start_ray,
+    )
     from rollflow.envs import register_env
     from rollflow.training import Trainer, build_trainer, load_policy, with_common_config
     from rollflow.workers import Callbacks
@@ -22,6 +28,7 @@ __all__ = [
     "NonFiniteError",
     "SampleBatch",
     "Trainer",
+    "WorkerFailedError",
     "build_trainer",
     "load_policy",
     "register_env",
@@ -33,7 +40,13 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "batches": ["DEFAULT_POLICY_ID", "MultiAgentBatch", "SampleBatch"],
-        "core": ["CheckpointError", "ConfigError", "NonFiniteError", "start_ray"],
+        "core": [
+            "CheckpointError",
+            "ConfigError",
+            "NonFiniteError",
+            "WorkerFailedError",
+            "start_ray",
+        ],
         "envs": ["register_env"],
         "training": ["Trainer", "build_trainer", "load_policy", "with_common_config"],
         "workers": ["Callbacks"],

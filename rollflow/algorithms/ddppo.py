@@ -58,6 +58,10 @@ class DDPPOTrainer(Trainer):
             raise ConfigError("DD-PPO learns on its workers. Set 'num_workers' to 2 or more.")
         if config["num_gpus"]:
             raise ConfigError("DD-PPO's driver does not learn. Set 'num_gpus_per_worker' instead.")
+        if config["num_gpus_per_worker"] % 1 and not config["_fake_gpus"]:
+            raise ConfigError(
+                "NCCL needs a whole GPU for each worker. Raise 'num_gpus_per_worker'."
+            )
         towers = config["num_workers"] * Placement.of(config["num_gpus_per_worker"]).towers
         if config["sgd_minibatch_size"] < towers:
             raise ConfigError(

@@ -7,7 +7,12 @@ from rollflow.batches.multi_agent import (
     concat_samples,
     per_policy,
 )
-from rollflow.batches.returns import compute_advantages, discounted_sums, generalized_advantages
+from rollflow.batches.returns import (
+    compute_advantages,
+    discounted_sums,
+    generalized_advantages,
+    vtrace,
+)
 from rollflow.batches.sample_batch import SampleBatch
 
 __all__ = [
@@ -20,4 +25,5 @@ __all__ = [
     "discounted_sums",
     "generalized_advantages",
     "per_policy",
+    "vtrace",
 ]

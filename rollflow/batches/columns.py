@@ -70,3 +70,8 @@ def compressed(leaf: Any) -> Any:
 
 def decompressed(leaf: Any) -> Any:
     return leaf.decompress() if isinstance(leaf, CompressedArray) else leaf
+
+
+def standardized(column: np.ndarray) -> np.ndarray:
+    centred = column - column.mean(dtype=np.float64)
+    return (centred / max(centred.std(), 1e-8)).astype(np.float32)

@@ -45,6 +45,39 @@ def generalized_advantages(
     return discounted_sums(td_errors, carried).astype(np.float32)
 
 
+def vtrace(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminateds: np.ndarray,
+    segment_ends: np.ndarray,
+    log_ratios: np.ndarray,
+    gamma: float,
+    lambda_: float = 1.0,
+    rho_limit: float = 1.0,
+    trace_limit: float = 1.0,
+) -> tuple[np.ndarray, np.ndarray]:
+    """V-trace (Espeholt et al. 2018): the value targets v, and r + gamma·v(next) - V for each row.
+
+    `log_ratios` is log π/μ. The second result is the advantage before it is weighted by its own
+    row's ratio, which each loss does in its own way.
+    """
+    check_one_per_row(
+        rewards=rewards,
+        values=values,
+        next_values=next_values,
+        terminateds=terminateds,
+        segment_ends=segment_ends,
+        log_ratios=log_ratios,
+    )
+    rho, trace = (np.exp(np.minimum(log_ratios, np.log(x))) for x in (rho_limit, trace_limit))
+    td_errors = rewards + gamma * np.where(terminateds, 0.0, next_values.astype(float)) - values
+    carried = np.where(np.logical_or(segment_ends, terminateds), 0.0, gamma * lambda_)
+    corrections = discounted_sums(rho * td_errors, carried * trace)
+    advantages = td_errors + carried * np.roll(corrections, -1)
+    return (values + corrections).astype(np.float32), advantages.astype(np.float32)
+
+
 def compute_advantages(
     batch: SampleBatch,
     gamma: float,

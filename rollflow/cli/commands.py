@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from rollflow.core.errors import ConfigError, NonFiniteError, check_choice
+from rollflow.core.errors import ConfigError, NonFiniteError, WorkerFailedError, check_choice
 from rollflow.core.notices import printable
 
 BAD_INPUT = 2
@@ -49,21 +49,25 @@ def train(
         int | None, typer.Option(help="Save every this many iterations, not every five minutes.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
+    address: Annotated[
+        str | None, typer.Option(help="Run the workers on this Ray cluster: HOST:PORT, or auto.")
+    ] = None,
     plain: Annotated[bool, typer.Option("--plain", help="Print lines, not a live panel.")] = False,
 ) -> None:
     """Train from flags, or from a file whose values the flags override."""
     with _clean_exit():
         from rollflow.cli.experiments import read_experiments
         from rollflow.cli.run_folder import saved_experiment
-        from rollflow.cli.train import train_all
+        from rollflow.cli.train import join_cluster, train_all
 
         if resume:
             if out is None:
                 raise ConfigError("--resume needs --out, the folder of the run to go on with.")
             file = file or saved_experiment(out)
-        train_all(
-            read_experiments(file, run, env, config, stop, checkpoint_freq), out, resume, plain
-        )
+        experiments = read_experiments(file, run, env, config, stop, checkpoint_freq)
+        if address is not None:
+            join_cluster(address, experiments)
+        train_all(experiments, out, resume, plain)
 
 
 @app.command()
@@ -107,7 +111,7 @@ def explain(
 def _clean_exit() -> Iterator[None]:
     try:
         yield
-    except (ConfigError, NonFiniteError) as error:
+    except (ConfigError, NonFiniteError, WorkerFailedError) as error:
         # From a worker, Ray wraps the error in one whose text is a whole traceback.
         cause = getattr(error, "cause", error)
         print(f"Error: {printable(str(cause))}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """`rollflow train`."""
 
 import contextlib
+import os
 import signal
 import time
 from pathlib import Path
@@ -14,10 +15,21 @@ from rollflow.cli.run_folder import RunFolder
 from rollflow.cli.stopping import StopCriteria
 from rollflow.core.errors import ConfigError
 from rollflow.core.notices import logger
-from rollflow.core.ray_runtime import stop_ray
+from rollflow.core.ray_runtime import start_ray, stop_ray
 from rollflow.training.checkpoints.files import FOLDER_IN_A_RUN, MANIFEST
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
+
+
+def join_cluster(address: str, experiments: list[Experiment]) -> None:
+    for experiment in experiments:
+        if not trainer_class(experiment.run).resolve_config(experiment.config)["num_workers"]:
+            raise ConfigError(f"--address is for remote workers, but {experiment.name} has none.")
+    os.environ["RAY_ADDRESS"] = address
+    try:
+        start_ray()
+    except (ConnectionError, ValueError) as error:
+        raise ConfigError(f"Cannot join the Ray cluster at {address}: {error}") from error
 
 
 def train_all(experiments: list[Experiment], out: Path | None, resume: bool, plain: bool) -> None:

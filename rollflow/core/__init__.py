@@ -1,6 +1,13 @@
 """Errors, registries and starting Ray. Nothing here knows about reinforcement learning."""
 
-from rollflow.core.errors import CheckpointError, ConfigError, NonFiniteError
+from rollflow.core.errors import CheckpointError, ConfigError, NonFiniteError, WorkerFailedError
 from rollflow.core.ray_runtime import start_ray, stop_ray
 
-__all__ = ["CheckpointError", "ConfigError", "NonFiniteError", "start_ray", "stop_ray"]
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "NonFiniteError",
+    "WorkerFailedError",
+    "start_ray",
+    "stop_ray",
+]

@@ -16,6 +16,10 @@ class CheckpointError(ConfigError):
     """A checkpoint cannot be used. The message says why, and nothing has been changed."""
 
 
+class WorkerFailedError(RuntimeError):
+    """A remote worker died or hung, and is not brought back. The message says which and why."""
+
+
 class NonFiniteError(FloatingPointError):
     """A NaN or an infinity turned up. The message names where it came from."""
 

@@ -28,9 +28,17 @@ def ray_is_running() -> bool:
     return ray is not None and ray.is_initialized()
 
 
+def was_restarted() -> bool:
+    """Whether this process is an actor's second, or later."""
+    context = sys.modules["ray"].get_runtime_context() if ray_is_running() else None
+    if context is None or context.worker.mode != sys.modules["ray"].WORKER_MODE:
+        return False
+    return context.get_actor_id() is not None and context.was_current_actor_reconstructed
+
+
 def ray_is_ours() -> bool:
     """Whether the running Ray is the one that `start_ray` started in this process."""
-    return ray_is_running() and _own_cluster == _node_id()
+    return ray_is_running() and _own_cluster == node_id()
 
 
 def start_ray(**options: Any) -> None:
@@ -53,7 +61,7 @@ def start_ray(**options: Any) -> None:
         options = {"include_dashboard": False, "logging_level": logging.WARNING, **options}
         with _daemons_kept_local(), _sigterm_handler_kept():
             ray.init(address="local", runtime_env=runtime_env, **options)
-        _own_cluster = _node_id()
+        _own_cluster = node_id()
 
 
 def stop_ray() -> None:
@@ -62,7 +70,7 @@ def stop_ray() -> None:
         sys.modules["ray"].shutdown()
 
 
-def _node_id() -> str:
+def node_id() -> str:
     return sys.modules["ray"].get_runtime_context().get_node_id()
 
 

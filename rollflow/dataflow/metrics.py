@@ -122,6 +122,10 @@ class MetricsContext:
         """Whether the plan has asked `actor` for an item that it has yet to receive."""
         return any(gatherer.awaits(actor) for gatherer in self.root.gatherers)
 
+    def num_answered(self) -> int:
+        """How many items actors have finished that the plan has yet to receive."""
+        return sum(gatherer.num_answered() for gatherer in self.root.gatherers)
+
     def scope(self, name: str) -> MetricsContext:
         if name not in self.scopes:
             self.scopes[name] = MetricsContext(self)

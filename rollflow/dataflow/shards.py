@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import copy
+import math
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rollflow.core.ray_runtime import is_actor, ray_is_running
+from rollflow.core.shared_memory import Address
+from rollflow.dataflow.links import ActorRestarted, link_of
 from rollflow.dataflow.local import LocalIterator
 from rollflow.dataflow.metrics import current_metrics
+from rollflow.dataflow.parcels import Packer, Parcel, Unpacker
 from rollflow.dataflow.stage import Site, Stage
-from rollflow.dataflow.waiting import END, ActorCall
+from rollflow.dataflow.waiting import END, LOST, ActorCall
 
 
 class RemoteStage(Stage):
@@ -49,6 +53,7 @@ class Reply(NamedTuple):
     items: list[Any]  # Empty once the shard has ended.
     figures: list[tuple[float, float, int]]
     counters: dict[str, Any]
+    parcel: Parcel | None = None  # Holds `items`, if shared memory was offered.
 
 
 class _Runner:
@@ -64,6 +69,7 @@ class _Runner:
         for stage, label in zip(self.stages, labels, strict=True):
             stage.name, stage.site = label
         self._counters_sent: dict[str, Any] = {}
+        self._packer = Packer()
 
     def reply(self) -> Reply:
         items = self.iterator.take(1)
@@ -74,6 +80,10 @@ class _Runner:
         changes = {key: n - self._counters_sent.get(key, 0) for key, n in counters.items()}
         self._counters_sent = counters
         return Reply(items, figures, changes)
+
+    def packed_reply(self, slot: Address | None) -> Reply:
+        reply = self.reply()
+        return reply._replace(items=[], parcel=self._packer.pack(reply.items, slot))
 
     def get_state(self) -> dict[str, Any]:
         return self.iterator.get_state()
@@ -94,6 +104,8 @@ def _open(actor: Any, key: str, open_source: Callable[[Any], Iterable[Any]], *pl
 
 def _run(actor: Any, key: str, opened: None, method: str, *arguments: Any) -> Any:
     """Taking `opened` makes a failure to send the stages surface here."""
+    if key not in _runners:
+        return ActorRestarted("its process ended, and Ray has started a new one")
     return getattr(_runners[key], method)(*arguments)
 
 
@@ -113,10 +125,15 @@ class ShardLine:
         self._remote = is_actor(shard.actor)
         self._key = uuid.uuid4().hex
         self._opened: Any = None
+        self._opened_in_life = 0
+        self._unpacker = Unpacker()
+        self.link = link_of(shard.actor)
 
     def _open(self) -> Any:
         shard = self._shard
-        if self._opened is None:
+        if self._opened is None or self._opened_in_life != self.link.life:
+            self._opened_in_life = self.link.life
+            self.abandon_slots()
             plan = shard.steps, [(stage.name, stage.site) for stage in shard.stages]
             if self._remote:
                 self._opened = self._call(_open, shard.open_source, *plan)
@@ -127,30 +144,46 @@ class ShardLine:
     def request(self) -> ActorCall | None:
         """Asks for the next item. In this process nothing happens until `receive`."""
         opened = self._open()
-        return ActorCall(self._call(_run, opened, "reply")) if self._remote else None
+        if not self._remote:
+            return None
+        if self._unpacker.is_worthwhile and self.link.least_shared_bytes() < math.inf:
+            lease = self._unpacker.lease()
+            ref = self._call(_run, opened, "packed_reply", lease and lease.address)
+            return ActorCall(ref, self.link.life, lease)
+        return ActorCall(self._call(_run, opened, "reply"), self.link.life)
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        """Calls a method of the shard's runner, and waits for it."""
+        """Calls a method of the shard's runner, and waits for it. `LOST` if its actor is down."""
         if not self._remote:
             return getattr(self._open(), method)(*arguments)
+        if not self.link.is_up():
+            return LOST
+        answer = self._answer(ActorCall(self._call(_run, self._open(), method, *arguments)))
+        # A copy, since what Ray delivers is read-only.
+        return answer if answer is LOST else copy.deepcopy(answer)
+
+    def _answer(self, call: ActorCall) -> Any:
         import ray
 
-        # A copy, since what Ray delivers is read-only.
-        return copy.deepcopy(ray.get(self._call(_run, self._open(), method, *arguments)))
+        try:
+            return self.link.result_of(call)
+        except ray.exceptions.RayActorError as error:
+            error.add_note(f"The actor is that of shard {self.index}.")
+            raise
 
     def receive(self, call: ActorCall | None, gatherer: Stage) -> Any:
-        """The item that a finished call brought, or `END`."""
+        """The item that a finished call brought, or `END`, or `LOST`."""
         if call is None:
             reply = self._opened.reply()
             gatherer.own_s -= sum(own + waiting for own, waiting, _ in reply.figures)
+        elif (reply := self._answer(call)) is LOST:
+            return LOST
         else:
-            import ray
-
-            try:
-                reply = ray.get(call.ref)
-            except ray.exceptions.RayActorError as error:
-                error.add_note(f"The actor is remote worker {self.index + 1}, counting from 1.")
-                raise
+            self.link.delivered()
+            lease, call.lease = call.lease, None
+            if reply.parcel is not None:
+                items = self._unpacker.unpack(reply.parcel, lease, self.link.least_shared_bytes())
+                reply = reply._replace(items=items)
         for stage, (own_s, waiting_s, items) in zip(self._shard.stages, reply.figures, strict=True):
             stage.own_s += own_s
             stage.waiting_s += waiting_s
@@ -160,8 +193,12 @@ class ShardLine:
         self.ended = not reply.items
         return END if self.ended else reply.items[0]
 
+    def abandon_slots(self) -> None:
+        self._unpacker.abandon()
+
     def close(self) -> None:
         self.ended = True
+        self.abandon_slots()
         if not self._remote:
             if self._opened is not None:
                 self._opened.iterator.close()

@@ -30,6 +30,8 @@ class Signal:
 
 
 END = Signal()
+LOST = Signal()
+"""In place of an item whose actor failed. It gets no further than the stage that gathers."""
 
 
 class Wait:
@@ -101,8 +103,11 @@ def _watchers_of(queue: Any) -> list[Callable[[], None]]:
 class ActorCall:
     """A Ray call in flight."""
 
-    def __init__(self, ref: Any) -> None:
+    def __init__(self, ref: Any, life: int = 0, lease: Any = None) -> None:
         self.ref = ref
+        self.life = life
+        self.lease = lease
+        self.asked_at = time.monotonic()
         self.wake: Callable[[], None] = lambda: None
 
     @cached_property
@@ -115,8 +120,9 @@ class ActorCall:
 class ActorWait(Wait):
     from_outside = True
 
-    def __init__(self, what: str, calls: Sequence[ActorCall]) -> None:
+    def __init__(self, what: str, calls: Sequence[ActorCall], recheck_s: float) -> None:
         super().__init__(what)
+        self.recheck_s = recheck_s
         self.calls = calls
 
     @contextlib.contextmanager

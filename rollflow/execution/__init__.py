@@ -1,6 +1,13 @@
 """The operators that plans are made of."""
 
 from rollflow.execution.all_reduce import AllReduceTraining
+from rollflow.execution.async_ops import (
+    ASPUpdateLearnerWeights,
+    BroadcastUpdateLearnerWeights,
+    EASGDUpdateLearnerWeights,
+    LocalTrainOneStep,
+    UpdateWorkerWeights,
+)
 from rollflow.execution.common import (
     AGENT_STEPS_SAMPLED_COUNTER,
     AGENT_STEPS_TRAINED_COUNTER,
@@ -26,6 +33,7 @@ from rollflow.execution.common import (
     get_shared_metrics,
 )
 from rollflow.execution.concurrency_ops import Concurrently, Dequeue, Enqueue
+from rollflow.execution.learner_thread import LearnerThread, MultiGPULearnerThread
 from rollflow.execution.metric_ops import (
     CollectMetrics,
     OncePerTimeInterval,
@@ -75,18 +83,24 @@ __all__ = [
     "STEPS_TRAINED_COUNTER",
     "STEPS_TRAINED_THIS_ITER_COUNTER",
     "WORKER_UPDATE_TIMER",
+    "ASPUpdateLearnerWeights",
     "AllReduceTraining",
     "ApplyGradients",
     "AsyncGradients",
     "AverageGradients",
+    "BroadcastUpdateLearnerWeights",
     "CollectMetrics",
     "ComputeAdvantages",
     "ComputeGradients",
     "ConcatBatches",
     "Concurrently",
     "Dequeue",
+    "EASGDUpdateLearnerWeights",
     "Enqueue",
     "LearnerInfoBuilder",
+    "LearnerThread",
+    "LocalTrainOneStep",
+    "MultiGPULearnerThread",
     "MultiGPUTrainOneStep",
     "OncePerTimeInterval",
     "OncePerTimestepsElapsed",
@@ -98,6 +112,7 @@ __all__ = [
     "TrainTFMultiGPU",
     "UpdateKL",
     "UpdateTargetNetwork",
+    "UpdateWorkerWeights",
     "_check_sample_batch_type",
     "_get_global_vars",
     "_get_shared_metrics",

@@ -11,6 +11,7 @@ from rollflow.batches import Batch, per_policy
 from rollflow.core.errors import ConfigError, NonFiniteError, check_count, describe
 from rollflow.core.ray_runtime import is_actor
 from rollflow.dataflow import LocalIterator, ParallelIterator
+from rollflow.dataflow.links import link_of
 from rollflow.execution.common import (
     LEARN_ON_BATCH_TIMER,
     WORKER_UPDATE_TIMER,
@@ -27,6 +28,7 @@ from rollflow.policies.backend import PeerLost
 from rollflow.policies.normalizers import PREFIX
 from rollflow.policies.statistics import with_custom_metrics
 from rollflow.workers import RolloutWorker, get_global_worker
+from rollflow.workers.calls import Answer, answers_of
 from rollflow.workers.peer_group import join_as_peers, leave_peers
 from rollflow.workers.weights import PackedWeights
 
@@ -50,7 +52,7 @@ def AllReduceTraining(
         )
     collect = CollectFromPeers(workers, policies)
     learn = LearnWithPeers(collect.names, num_sgd_iter, sgd_minibatch_size)
-    return batches.for_each(learn).batch_across_shards().for_each(collect)
+    return batches.for_each(learn).batch_across_shards().combine(collect)
 
 
 class Round(NamedTuple):
@@ -103,6 +105,8 @@ class LearnWithPeers:
 
     def _learn(self, worker: RolloutWorker, name: str, batch: Batch) -> dict[str, Any]:
         policy: Any = worker.get_policy(name)
+        if policy.learner.peers is None:
+            raise PeerLost("this worker has been brought back, and has no peers yet")
         rows, custom = worker.before_learning(name, per_policy(batch)[name])
         counts = policy.learner.peers.gather(policy.load_batch_into_buffer(rows))
         # Batches may differ in size, yet each worker must take the same number of steps.
@@ -128,34 +132,67 @@ def _checksum(weights: Mapping[str, PackedWeights]) -> int:
 class CollectFromPeers(OnPolicies):
     """Runs on the driver: sends the settings before a round, and takes the results after it."""
 
-    resumable = True
-
     def __init__(self, workers: Workers, policies: Collection[str] | None) -> None:
         super().__init__(workers, policies)
         actors = workers.remote_workers()
         if not actors or not all(map(is_actor, actors)):
             raise ConfigError("All-reducing needs remote workers. Set 'num_workers' to 2 or more.")
-        for policy in self._chosen().values():
+        for policy in self.chosen().values():
             if not isinstance(policy, GradientPolicy) or policy.config["framework"] != "torch":
                 raise ConfigError(
                     "All-reducing goes through torch.distributed, so it needs a GradientPolicy "
                     "with framework='torch'."
                 )
-        self.names = list(self._chosen())
+        self.names = list(self.chosen())
         self._joined = False
+        self._lives = [link_of(actor).life for actor in actors]
+        self._versions = self._local_versions()
+
+    def _local_versions(self) -> list[int]:
+        return [policy.weights_version for policy in self.chosen().values()]
+
+    def get_state(self) -> dict[str, Any]:
+        """Copies the optimizers to the local policies, for a plan that learns there to go on."""
+        for first in self.workers.healthy_workers()[:1]:
+            for states in answers_of([first], "apply", _learner_states, self.names):
+                for name, policy in self.chosen().items():
+                    policy.learner.set_state(states[name])
+        return {}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._versions = self._local_versions()
 
     def _on_fetch_start(self) -> None:
         actors = self.workers.remote_workers()
         if not self._joined:
-            join_as_peers(actors, self.names)
+            self._join(actors)
+        if self._versions != self._local_versions():  # Someone has set the local weights.
+            self.workers.sync_weights(self.names)
         self._joined = False  # Until the round has ended well.
-        scalars = {name: policy.hyper.numbers() for name, policy in self._chosen().items()}
+        scalars = {name: policy.hyper.numbers() for name, policy in self.chosen().items()}
         for actor in actors:
-            actor.apply.remote(_set_scalars, scalars)  # Such as a KL penalty that has adapted.
+            Answer(actor, "apply", _set_scalars, scalars)  # Such as a KL penalty that has adapted.
 
-    def __call__(self, rounds: Sequence[Round | Failure]) -> Info:
+    def _join(self, actors: Sequence[Any]) -> None:
+        """Workers that have been brought back first take a survivor's weights and optimizer."""
+        while True:
+            self.workers.await_healthy()
+            lives = [link_of(actor).life for actor in actors]
+            if lives != self._lives:
+                kept = (a for a, x, y in zip(actors, lives, self._lives, strict=True) if x == y)
+                source = next(kept, actors[0])
+                self.workers.share_learner_state([a for a in actors if a != source], source)
+            if join_as_peers(actors, self.names) and lives == [link_of(a).life for a in actors]:
+                self._lives = lives
+                return
+
+    def __call__(self, rounds: Sequence[Round | Failure]) -> list[Info]:
         done = [one for one in rounds if isinstance(one, Round)]
-        if failures := [one for one in rounds if isinstance(one, Failure)]:
+        failures = [one for one in rounds if isinstance(one, Failure)]
+        has_lost_one = self._lives != [link_of(a).life for a in self.workers.remote_workers()]
+        if has_lost_one and not any(failure.is_cause for failure in failures):
+            return []
+        if failures:
             raise max(failures, key=lambda failure: failure.is_cause).error.as_instanceof_cause()
         if len({one.checksum for one in done}) > 1:
             raise RuntimeError(
@@ -173,11 +210,16 @@ class CollectFromPeers(OnPolicies):
         with timers[WORKER_UPDATE_TIMER]:
             [weights] = (one.weights for one in done if one.weights is not None)
             self.workers.local_worker().set_weights(weights)
+            self._versions = self._local_versions()
             # Normalisers are merged here and travel with the weights. Otherwise none need be sent.
-            merged = [name for name, policy in self._chosen().items() if policy.normalizers.moments]
+            merged = [name for name, policy in self.chosen().items() if policy.normalizers.moments]
             self.workers.sync_weights(merged, get_global_vars())
         record_learner_info(info := builder.finalize())
-        return info
+        return [info]
+
+
+def _learner_states(worker: Any, names: Sequence[str]) -> dict[str, Any]:
+    return {name: worker.get_policy(name).learner.get_state() for name in names}
 
 
 def _set_scalars(worker: RolloutWorker, scalars: Mapping[str, Mapping[str, float]]) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from rollflow.batches import Batch
 from rollflow.batches.multi_agent import check_sample_batch_type
+from rollflow.core.errors import describe
 from rollflow.dataflow.metrics import MetricsContext, current_metrics
 from rollflow.policies.statistics import LEARNER_STATS_KEY
 
@@ -45,6 +46,17 @@ def steps_so_far(counter: str) -> int:
 _get_shared_metrics = get_shared_metrics
 _get_global_vars = get_global_vars
 _check_sample_batch_type = check_sample_batch_type
+
+
+def actor_and_item(operator: Any, item: Any, wanted: str, parts: int = 0) -> tuple[Any, Any]:
+    """Checks what `zip_with_source_actor` gives. With `parts`, the item is a tuple of that many."""
+    is_pair = isinstance(item, tuple) and len(item) == 2
+    if not is_pair or (parts and not (isinstance(item[1], tuple) and len(item[1]) == parts)):
+        raise TypeError(
+            f"{type(operator).__name__} wants (actor, {wanted}), not {describe(item)}. "
+            "Put it after zip_with_source_actor()."
+        )
+    return item
 
 
 def count_sampled(batch: Batch) -> Batch:

@@ -67,7 +67,7 @@ class _QueueReader:
 
     @property
     def resumable(self) -> bool:
-        return self._queue.empty()
+        return self._queue.empty() or getattr(self._queue, "is_saved", False)
 
     def __iter__(self) -> "_QueueReader":
         return self

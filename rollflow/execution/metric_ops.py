@@ -88,7 +88,7 @@ class CollectMetrics:
             "timesteps_this_iter": steps - self._steps_reported,
             "timesteps_total": metrics.counters[STEPS_SAMPLED_COUNTER],
             "agent_timesteps_total": metrics.counters[AGENT_STEPS_SAMPLED_COUNTER],
-            "num_healthy_workers": len(self.workers.remote_workers()),
+            "num_healthy_workers": len(self.workers.healthy_workers()),
             "timers": _timers(metrics),
             "info": _info(metrics),
         }

@@ -34,15 +34,21 @@ class MultiGPUTrainOneStep(TrainOneStep):
     ) -> None:
         super().__init__(workers, policies, num_sgd_iter, sgd_minibatch_size)
         self.shuffle = shuffle_sequences
-        placement = Placement.of(num_gpus, _fake_gpus)
-        placement.check_minibatch(self.sgd_minibatch_size)
-        for name, policy in self._chosen().items():
-            if policy.placement.gpus and policy.placement != placement:
-                raise ConfigError(
-                    f"{type(self).__name__} is told to use {placement}, but the policy {name!r} is "
-                    f"on {policy.placement}. Give it the config's 'num_gpus' and '_fake_gpus'."
-                )
-            policy.use_devices(num_gpus, _fake_gpus)
+        place_policies(self.chosen(), num_gpus, _fake_gpus, self.sgd_minibatch_size)
+
+
+def place_policies(
+    policies: Mapping[str, Any], num_gpus: float, fake: bool, minibatch_size: int
+) -> None:
+    placement = Placement.of(num_gpus, fake)
+    placement.check_minibatch(minibatch_size)
+    for name, policy in policies.items():
+        if policy.placement.gpus and policy.placement != placement:
+            raise ConfigError(
+                f"The plan asks for {placement}, but the policy {name!r} is on {policy.placement}. "
+                "Pass on the config's 'num_gpus' and '_fake_gpus'."
+            )
+        policy.use_devices(num_gpus, fake)
 
 
 class TrainTFMultiGPU(MultiGPUTrainOneStep):

@@ -7,6 +7,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from rollflow.batches import Batch, SampleBatch, compute_advantages, concat_samples, per_policy
+from rollflow.batches.columns import standardized
 from rollflow.batches.multi_agent import check_sample_batch_type, with_policy_batches
 from rollflow.core.errors import ConfigError, check_choice, check_count, check_names
 from rollflow.dataflow import LocalIterator, ParallelIterator, from_actors
@@ -17,6 +18,7 @@ from rollflow.execution.common import (
     get_shared_metrics,
     record_learner_info,
 )
+from rollflow.execution.learner_figures import LearnerFigures
 from rollflow.execution.protocols import LocalWorker, Workers
 from rollflow.workers import WorkerSet, get_global_worker
 
@@ -59,25 +61,33 @@ def synchronous_parallel_sample(*, worker_set: WorkerSet, max_env_steps: int = 1
 def AsyncGradients(workers: Workers) -> LocalIterator[tuple[Any, int]]:
     """`(gradients, count)` from each worker as it finishes a fragment, computed on that worker."""
     computed = ParallelRollouts(workers, mode="raw").for_each(_compute_gradients)
-    return computed.gather_async().for_each(_RecordGradients()).named("AsyncGradients")
+    return computed.gather_async().for_each(_RecordGradients(workers)).named("AsyncGradients")
 
 
-def _compute_gradients(batch: Batch) -> tuple[Any, dict[str, Any], int]:
-    return *get_global_worker().compute_gradients(batch), batch.count
+def _compute_gradients(batch: Batch) -> tuple[Any, dict[str, Any], int, dict[str, int]]:
+    worker = get_global_worker()
+    versions = {name: policy.weights_version for name, policy in worker.policy_map.items()}
+    return *worker.compute_gradients(batch), batch.count, versions
 
 
 class _RecordGradients:
     resumable = True
 
-    def __init__(self) -> None:
-        self._asked_at = time.perf_counter()
+    def __init__(self, workers: Workers) -> None:
+        self._policies = workers.local_worker().policy_map
+        self._figures = LearnerFigures()
+        self._asked_at = self._given_at = time.perf_counter()
 
     def _on_fetch_start(self) -> None:
         self._asked_at = time.perf_counter()
 
-    def __call__(self, item: tuple[Any, dict[str, Any], int]) -> tuple[Any, int]:
-        gradients, info, count = item
-        get_shared_metrics().timers[GRAD_WAIT_TIMER].push(time.perf_counter() - self._asked_at)
+    def __call__(self, item: tuple[Any, dict[str, Any], int, dict[str, int]]) -> tuple[Any, int]:
+        (gradients, info, count, versions), metrics = item, get_shared_metrics()
+        busy_s, self._given_at = self._asked_at - self._given_at, time.perf_counter()
+        metrics.timers[GRAD_WAIT_TIMER].push(idle_s := self._given_at - self._asked_at)
+        lags = [self._policies[name].weights_version - versions[name] for name in gradients]
+        self._figures.add(idle_s, busy_s, metrics.num_answered(), [(lag, lag) for lag in lags])
+        metrics.info.update(self._figures.summary())
         record_learner_info(info)
         return gradients, count
 
@@ -144,12 +154,7 @@ class StandardizeFields:
         self.fields = check_names("fields", fields)
 
     def __call__(self, batch: Batch) -> Batch:
-        return _with_columns(batch, lambda rows: {f: _standardized(rows[f]) for f in self.fields})
-
-
-def _standardized(column: np.ndarray) -> np.ndarray:
-    centred = column - column.mean(dtype=np.float64)
-    return (centred / max(centred.std(), 1e-8)).astype(np.float32)
+        return _with_columns(batch, lambda rows: {f: standardized(rows[f]) for f in self.fields})
 
 
 class ComputeAdvantages:

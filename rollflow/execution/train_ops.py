@@ -44,28 +44,39 @@ def do_minibatch_sgd(
 ) -> Info:
     """Runs the epochs for each of `policies` that has rows in `samples`, and returns `info`."""
     timers = get_shared_metrics().timers
-    batches = _rows_for(policies, samples)
+    batches = rows_for(policies, samples)
     rows = sum(batch.count for batch in batches.values())
-    custom: dict[str, Any] = {}
     with timers[LOAD_BATCH_TIMER] as timer:
         timer.push_units_processed(rows)
-        for name, batch in batches.items():
-            ready: Any = (
-                StandardizeFields(standardize_fields)(batch) if standardize_fields else batch
-            )
-            if local_worker is not None:
-                ready, custom[name] = local_worker.before_learning(name, ready)
-            policies[name].load_batch_into_buffer(ready)
+        custom = load_for_training(samples, policies, local_worker, 0, standardize_fields)
     with timers[LEARN_ON_BATCH_TIMER] as timer:
         timer.push_units_processed(rows)
         order = {} if shuffle else {"shuffle": False}
         info = {
             n: policies[n].learn_epochs(num_sgd_iter, sgd_minibatch_size, **order) for n in batches
         }
-    return {name: with_custom_metrics(info[name], custom.get(name, {})) for name in info}
+    return {name: with_custom_metrics(info[name], custom[name]) for name in info}
 
 
-def _rows_for(policies: Collection[str], samples: Batch) -> dict[str, SampleBatch]:
+def load_for_training(
+    samples: Batch,
+    policies: Mapping[str, Any],
+    local_worker: LocalWorker | None,
+    buffer_index: int,
+    standardize_fields: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Loads each policy's rows, and gives the custom metrics that callbacks left for each."""
+    custom: dict[str, Any] = {}
+    for name, batch in rows_for(policies, samples).items():
+        ready: Any = StandardizeFields(standardize_fields)(batch) if standardize_fields else batch
+        custom[name] = {}
+        if local_worker is not None:
+            ready, custom[name] = local_worker.before_learning(name, ready)
+        policies[name].load_batch_into_buffer(ready, buffer_index)
+    return custom
+
+
+def rows_for(policies: Collection[str], samples: Batch) -> dict[str, SampleBatch]:
     return {name: rows for name, rows in per_policy(samples).items() if name in policies and rows}
 
 
@@ -79,7 +90,7 @@ class OnPolicies:
             if name not in (known := workers.local_worker().policy_map):
                 raise ConfigError(f"Unknown policy {name!r}. {suggest(name, known)}")
 
-    def _chosen(self) -> dict[str, Any]:
+    def chosen(self) -> dict[str, Any]:
         local = self.workers.local_worker()
         trained = filter(local.is_policy_to_train, local.policy_map)
         names = trained if self.policies is None else self.policies
@@ -112,10 +123,10 @@ class TrainOneStep(OnPolicies):
         self.shuffle = True
 
     def __call__(self, batch: Batch) -> tuple[Batch, Info]:
-        local, policies = self.workers.local_worker(), self._chosen()
+        local, policies = self.workers.local_worker(), self.chosen()
         sizes = self.num_sgd_iter, self.sgd_minibatch_size
         info = do_minibatch_sgd(batch, policies, local, *sizes, shuffle=self.shuffle)
-        agent_steps = sum(rows.count for rows in _rows_for(policies, batch).values())
+        agent_steps = sum(rows.count for rows in rows_for(policies, batch).values())
         count_trained(batch.count if agent_steps else 0, agent_steps)
         record_learner_info(info)
         self._send_weights(policies, None if self.sync_weights else [])
@@ -204,7 +215,7 @@ class ApplyGradients(OnPolicies):
             self.workers.local_worker().apply_gradients(gradients)
             timer.push_units_processed(count)
         count_trained(count, count)
-        self._send_weights(self._chosen(), None if self.update_all else [metrics.current_actor])
+        self._send_weights(self.chosen(), None if self.update_all else [metrics.current_actor])
 
 
 class UpdateTargetNetwork(OnPolicies):
@@ -225,7 +236,7 @@ class UpdateTargetNetwork(OnPolicies):
     def __call__(self, item: Any = None) -> Any:
         counters, now = get_shared_metrics().counters, steps_so_far(self._counter)
         if now - self._updated_at >= self.target_update_freq:
-            for policy in self._chosen().values():
+            for policy in self.chosen().values():
                 policy.update_target()
             counters[LAST_TARGET_UPDATE_TS] = self._updated_at = now
             counters[NUM_TARGET_UPDATES] += 1

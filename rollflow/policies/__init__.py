@@ -17,14 +17,17 @@ from rollflow.policies.hyper import pure
 from rollflow.policies.losses import a2c_loss, ppo_loss
 from rollflow.policies.policy import Policy
 from rollflow.policies.statistics import Spanning
+from rollflow.policies.vtrace_policies import APPOPolicy, IMPALAPolicy
 
 __all__ = [
     "A2CPolicy",
+    "APPOPolicy",
     "Bernoulli",
     "Categorical",
     "DiagGaussian",
     "Distribution",
     "GradientPolicy",
+    "IMPALAPolicy",
     "MultiCategorical",
     "PPOPolicy",
     "Policy",

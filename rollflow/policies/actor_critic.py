@@ -43,19 +43,24 @@ class EpochsConfig(Section):
     """Rows per gradient step. Unless it is set, at most `train_batch_size`."""
 
 
+def values_after(policy: Any, batch: SampleBatch, values: np.ndarray) -> np.ndarray:
+    """The value of each row's next observation: 0 if its episode terminated."""
+    ends = np.flatnonzero(batch.segment_ends())
+    next_values = np.roll(values, -1)
+    next_values[ends] = 0
+    cut_short = ends[~batch[SampleBatch.TERMINATEDS][ends]]
+    if len(cut_short):
+        next_values[cut_short] = policy.compute_values(batch.next_obs_at(cut_short))
+    return next_values
+
+
 def add_advantages(
     policy: Any, batch: SampleBatch, other_agent_batches: Any = None, episode: Any = None
 ) -> SampleBatch:
     """Adds `advantages`, `value_targets` and `next_vf_preds`, by GAE. A valid `postprocess_fn`."""
     if SampleBatch.VF_PREDS not in batch:
         raise ConfigError("Advantages need 'vf_preds', so the model needs a value_function().")
-    ends = np.flatnonzero(batch.segment_ends())
-    next_values = np.roll(batch[SampleBatch.VF_PREDS], -1)
-    next_values[ends] = 0
-    cut_short = ends[~batch[SampleBatch.TERMINATEDS][ends]]
-    if len(cut_short):
-        next_values[cut_short] = policy.compute_values(batch.next_obs_at(cut_short))
-    batch[SampleBatch.NEXT_VF_PREDS] = next_values
+    batch[SampleBatch.NEXT_VF_PREDS] = values_after(policy, batch, batch[SampleBatch.VF_PREDS])
     batch[SampleBatch.ADVANTAGES], batch[SampleBatch.VALUE_TARGETS] = compute_advantages(
         batch, policy.config["gamma"], policy.config.get("lambda", 1.0)
     )

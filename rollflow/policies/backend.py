@@ -21,6 +21,7 @@ from rollflow.policies.placement import Placement
 from rollflow.policies.statistics import Updates
 
 MODELS = Registry("model")
+_OF_A_MODEL = ("state_dict", "trainable_weights")
 # Below this, threads spend longer meeting than working.
 FEWEST_WEIGHTS_FOR_THREADS = 100_000
 
@@ -38,6 +39,11 @@ def register_model(name: str, model_class: Callable[..., Any]) -> None:
 def custom_model(obs_space: Any, action_space: Any, num_outputs: int, settings: Config) -> Any:
     """It is given the `custom_model_config` entries that it names, and can read the rest."""
     model_class, own = MODELS.resolve(settings["custom_model"]), settings["custom_model_config"]
+    if not isinstance(model_class, type) and any(hasattr(model_class, x) for x in _OF_A_MODEL):
+        raise ConfigError(
+            "'custom_model' is a model that has been made already, but each worker makes its own. "
+            "Give a class, or a function of (obs_space, action_space, num_outputs, model_config)."
+        )
     signature, name = inspect.signature(model_class), getattr(model_class, "__name__", "The model")
     parameters = signature.parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -90,6 +96,12 @@ class Learner(Protocol):
     def load(
         self, names: frozenset[str], read: Callable[[str], Nest], buffer_index: int
     ) -> None: ...
+
+    def add_columns(self, names: Sequence[str], buffer_index: int) -> None:
+        """Loads these too, or again."""
+
+    def loaded(self, name: str, buffer_index: int) -> Nest:
+        """A column on the first device. It may have rows to spare."""
 
     def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> Updates:
         """One update per minibatch. If any fails, all are undone."""

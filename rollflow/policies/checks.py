@@ -12,6 +12,7 @@ from rollflow.core.nests import named_leaves
 from rollflow.policies.statistics import GRADIENT_NORM
 
 _TRIAL_ROWS = 3
+_BATCH_COUNT = "num_batches_tracked"
 
 
 def check_model_outputs(policy: Any, run_model: Callable[[Any], tuple[Any, Any]]) -> None:
@@ -67,6 +68,9 @@ def fitting_weights(
         renamed = {str(name).removeprefix("module."): array for name, array in given.items()}
         if len(renamed) == len(given) and len(renamed.keys() & own) > len(given.keys() & own):
             given = renamed
+    if isinstance(given, Mapping):  # PyTorch's batch norm has this count, and Keras's has none.
+        kept = {n: w for n, w in given.items() if n in own or not str(n).endswith(_BATCH_COUNT)}
+        given = {name: np.array(0) for name in own if name.endswith(_BATCH_COUNT)} | kept
     check_same_arrays(given, own, "weights")
     arrays = {name: np.asarray(to_array(given[name])) for name in own}
     for name, array in arrays.items():

@@ -85,12 +85,18 @@ class PolicyConfig(Section):
     gamma: Fraction = 0.99
     """The discount."""
     lr: NonNegative = 1e-3
-    """Adam's learning rate."""
-    lr_schedule: Schedule | None = None
-    """[timestep, value] pairs, joined by straight lines. Replaces `lr`. Each of a policy's
-    `hyper_keys` takes one too, as in `clip_param_schedule`."""
+    """The learning rate."""
+    lr_schedule: Schedule = None
+    """A [schedule](policies.md#schedules). Each of a policy's `hyper_keys` takes one too, as in
+    `clip_param_schedule`."""
+    opt_type: Literal["adam", "rmsprop"] = "adam"
+    """The built-in optimizer."""
     adam_epsilon: Positive = 1e-5
     """Added to the denominator of Adam's step."""
+    rmsprop_decay: Annotated[Fraction, Field(lt=1)] = 0.99
+    """How much of RMSProp's mean square is kept in a step."""
+    rmsprop_epsilon: Positive = 1e-5
+    """Added to the denominator of RMSProp's step."""
     grad_clip: Positive | None = 0.5
     """The largest norm of the whole gradient."""
 

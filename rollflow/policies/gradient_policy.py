@@ -7,7 +7,9 @@ import numpy as np
 from gymnasium import Space
 
 from rollflow.batches import SampleBatch
+from rollflow.batches.columns import take_rows
 from rollflow.core.errors import ConfigError, NonFiniteError
+from rollflow.core.locks import locked
 from rollflow.core.memory import check_fits_in_memory
 from rollflow.core.nests import Nest
 from rollflow.core.seeding import derive_seed
@@ -29,7 +31,7 @@ from rollflow.policies.distributions import (
 )
 from rollflow.policies.hyper import is_pure, pure
 from rollflow.policies.network import Network, resolve_model_config
-from rollflow.policies.numpy_acting import numpy_actor
+from rollflow.policies.numpy_acting import in_pieces, numpy_actor
 from rollflow.policies.ops import Tensor
 from rollflow.policies.placement import Placement
 from rollflow.policies.policy import FragmentActor, Policy, Weights
@@ -49,6 +51,8 @@ class GradientPolicy(Policy):
     uses_normalizers = True
     supports_towers = True
     """Set it to false if the loss is no mean over rows, and so cannot be split among towers."""
+    late_columns: tuple[str, ...] = ()
+    """Columns that depend on the learner's weights, and so are computed just before an update."""
     hyper_keys: tuple[str, ...] = ()
     """The config keys besides `lr` that become scalars in `hyper`, unless they are None."""
 
@@ -84,9 +88,7 @@ class GradientPolicy(Policy):
         self._in_numpy = False
         self._runner = self.backend.make_runner(self.model, may_trace=False)
         checks.check_model_outputs(self, self._run_model)  # Lazy layers make their weights here.
-        self.backend.seed_generator(
-            derive_seed(seed, "backend", self.config.get("worker_index", 0))
-        )
+        self.reseed(self.config.get("worker_index", 0))
         impure = [hook.__name__ for hook in (self.loss, self.stats) if not is_pure(hook)]
         self.learner = self.backend.make_learner(
             self.model,
@@ -98,7 +100,7 @@ class GradientPolicy(Policy):
         )
         may_trace = not impure and self.config["compile"] is not False
         self._runner = self.backend.make_runner(self.model, may_trace)
-        self._in_numpy = self._can_act_in_numpy(self.placement)
+        self._in_numpy = self._can_act_in_numpy()
         self._acts_in_backend = (
             self.config["model"]["custom_action_dist"] is not None
             or type(self).extra_action_out is not GradientPolicy.extra_action_out
@@ -117,13 +119,13 @@ class GradientPolicy(Policy):
         network = Network(self.observation_layout, self.action_layout, self.num_outputs, settings)
         return network.num_weights() < FEWEST_WEIGHTS_FOR_THREADS
 
-    def _can_act_in_numpy(self, placement: Placement) -> bool:
-        is_default = type(self.model) is self.backend.DefaultModel
-        return is_default and not self.model.network.has_images and not placement.real_gpus
+    def _can_act_in_numpy(self) -> bool:
+        return type(self.model) is self.backend.DefaultModel and self.model.acts_in_numpy()
 
+    @locked
     def _move_to(self, placement: Placement) -> None:
         self.learner.place(placement)
-        self._in_numpy = self._can_act_in_numpy(placement)
+        self._in_numpy = self._can_act_in_numpy()
 
     def before_init(self) -> None:
         """Called when `config` and `hyper` are ready, before the model is made."""
@@ -157,10 +159,18 @@ class GradientPolicy(Policy):
         rng = np.random.default_rng(derive_seed(self.config["seed"], "weights"))
         return self.backend.DefaultModel(network, network.initial_weights(rng))
 
+    def copy_of_model(self) -> Any:
+        """Another model with the same weights, such as for a target network."""
+        copy = self.backend.make_model(self.make_model, self.observation_layout, self.placement)
+        checks.check_model_outputs(self, self.backend.make_runner(copy, may_trace=False))
+        self.backend.set_weights(copy, self.backend.get_weights(self.model))
+        return copy
+
     def make_optimizer(self) -> Any:
         """An optimizer of the backend's, or None for the built-in Adam, which compiles."""
         return None
 
+    @locked
     def compute_actions(
         self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
@@ -190,6 +200,7 @@ class GradientPolicy(Policy):
         """More columns, from the model as it stands after choosing these actions."""
         return {}
 
+    @locked
     def compute_values(self, obs: Nest) -> np.ndarray:
         if self._in_numpy:
             return self.model.network.values_alone(self.model.arrays(), self._normalized(obs))
@@ -197,6 +208,13 @@ class GradientPolicy(Policy):
         if values is None:
             raise ConfigError(f"{type(self.model).__name__} needs a value_function() method.")
         return values
+
+    def logp_of(self, dist_inputs: np.ndarray, actions: Nest) -> np.ndarray:
+        if self.config["model"]["custom_action_dist"] is None:
+            return self.dist_class(dist_inputs, self.model).logp(actions)
+        with self.backend.acting(self.model):
+            inputs, actions = self.backend.to_tensors((dist_inputs, actions), self.model)
+            return self.backend.to_arrays(self.dist_class(inputs, self.model).logp(actions))
 
     def _run_model(self, obs: Nest) -> tuple[np.ndarray, np.ndarray | None]:
         obs = self._normalized(obs)
@@ -223,9 +241,33 @@ class GradientPolicy(Policy):
             return self.normalizers.normalize(batch[name]) if name in observations else batch[name]
 
         on_demand = [name for name in (SampleBatch.NEXT_OBS, SampleBatch.DONES) if name in batch]
-        self.learner.load(frozenset([*batch.keys(), *on_demand]), read, buffer_index)
+        names = frozenset([*batch.keys(), *on_demand]) - set(self.late_columns)
+        self.learner.load(names, read, buffer_index)
         return count
 
+    def compute_late_columns(
+        self, batch: SampleBatch, dist_inputs: np.ndarray, values: np.ndarray | None
+    ) -> dict[str, np.ndarray]:
+        """The `late_columns`, from the model's outputs for `batch` with the weights of now."""
+        raise NotImplementedError(f"{type(self).__name__} must define compute_late_columns.")
+
+    def _add_late_columns(self, buffer_index: int) -> None:
+        if not self.late_columns:
+            return
+        batch = self._loaded[buffer_index]
+        if self.placement.gpus:  # The observations are on the device already.
+            with self.backend.acting(self.model):
+                loaded = self.learner.loaded(SampleBatch.OBS, buffer_index)
+                outputs = run_once(self.model, take_rows(loaded, slice(batch.count)))
+            inputs, values = map(self.backend.to_arrays, outputs)
+        elif self._in_numpy:
+            inputs, values = in_pieces(self._run_model, batch[SampleBatch.OBS])
+        else:
+            inputs, values = self._run_model(batch[SampleBatch.OBS])
+        batch.update(self.compute_late_columns(batch, inputs, values))
+        self.learner.add_columns(self.late_columns, buffer_index)
+
+    @locked
     def learn_on_batch(self, batch: SampleBatch) -> dict[str, Any]:
         rows = [np.arange(self.load_batch_into_buffer(batch, _OWN_BUFFER))]
         info = self._train(rows, _OWN_BUFFER)
@@ -238,6 +280,7 @@ class GradientPolicy(Policy):
         return self._train(minibatches, buffer_index)
 
     def _train(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
+        self._add_late_columns(buffer_index)
         try:
             updates = self.learner.train(minibatches, buffer_index)
         except NonFiniteGradient as failure:
@@ -254,14 +297,17 @@ class GradientPolicy(Policy):
             "The weights and the optimizer are as they were before this batch."
         )
 
+    @locked
     def compute_gradients(self, batch: SampleBatch) -> tuple[Weights, dict[str, Any]]:
         """The unclipped gradient of each trained weight, by name, and an `info`."""
         rows = np.arange(self.load_batch_into_buffer(batch, _OWN_BUFFER))
+        self._add_late_columns(_OWN_BUFFER)
         gradients, updates = self.learner.host_gradients(rows, _OWN_BUFFER)
         if not all(np.isfinite(gradient).all() for gradient in gradients.values()):
             raise self._non_finite(updates.non_finite(), _OWN_BUFFER)
         return gradients, updates.info([rows], self._current_hyper())
 
+    @locked
     def apply_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
         """Clips the gradients and takes one step."""
         try:
@@ -274,10 +320,12 @@ class GradientPolicy(Policy):
             ) from None
         self.weights_version += 1
 
+    @locked
     def get_weights(self) -> Weights:
         """A copy of each of the model's weights and buffers, and of the normalisers' moments."""
         return self.backend.get_weights(self.model) | self.normalizers.get_weights()
 
+    @locked
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Takes all of them, or raises and takes none. A leading `module.` is dropped."""
         own = {**self.backend.weight_shapes(self.model), **self.normalizers.get_weights()}
@@ -286,9 +334,11 @@ class GradientPolicy(Policy):
         self.normalizers.set_weights(weights)
         self.weights_version += 1
 
+    @locked
     def get_state(self) -> dict[str, Any]:
         return {**super().get_state(), "learner": self.learner.get_state()}
 
+    @locked
     def set_state(self, state: Mapping[str, Any]) -> None:
         super().set_state(state)
         if state["learner"] is not None:

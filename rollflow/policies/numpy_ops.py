@@ -16,6 +16,8 @@ maximum = np.maximum
 clip = np.clip
 where = np.where
 mean = np.mean
+amin = np.min
+amax = np.max
 transpose = np.transpose
 
 

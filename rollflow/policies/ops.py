@@ -59,6 +59,8 @@ to_float = _op("to_float")
 to_int = _op("to_int")
 
 mean = _op("mean")  # Of all entries.
+amin = _op("amin")  # Of all entries.
+amax = _op("amax")  # Of all entries.
 sum_last = _op("sum_last")
 argmax = _op("argmax")
 log_softmax = _op("log_softmax")
@@ -84,8 +86,9 @@ def concat(parts: Sequence[Tensor]) -> Tensor:
 
 
 __all__ = [
-    "abs", "argmax", "clip", "concat", "conv2d", "elu", "exp", "gumbel_like", "lerp", "linear",
-    "log", "log_softmax", "maximum", "mean", "minimum", "normal_like", "one_hot", "pick", "relu",
-    "repeat_rows", "reshape", "sigmoid", "silu", "softplus", "sqrt", "stop_gradient", "sum_last",
-    "take_rows", "tanh", "to_float", "to_int", "transpose", "uniform_like", "where",
+    "abs", "amax", "amin", "argmax", "clip", "concat", "conv2d", "elu", "exp", "gumbel_like",
+    "lerp", "linear", "log", "log_softmax", "maximum", "mean", "minimum", "normal_like", "one_hot",
+    "pick", "relu", "repeat_rows", "reshape", "sigmoid", "silu", "softplus", "sqrt",
+    "stop_gradient", "sum_last", "take_rows", "tanh", "to_float", "to_int", "transpose",
+    "uniform_like", "where",
 ]  # fmt: skip

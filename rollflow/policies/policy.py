@@ -8,6 +8,7 @@ from gymnasium import Space
 
 from rollflow.batches import SampleBatch
 from rollflow.core.errors import ConfigError, describe
+from rollflow.core.locks import CopyableLock
 from rollflow.core.nests import Nest, map_leaves
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections, merged
@@ -59,15 +60,22 @@ class Policy:
             )
         self.placement = Placement.for_policy(self.config)
         self._check_placement(self.placement)
-        seed, worker_index = self.config["seed"], self.config.get("worker_index", 0)
-        self.rng = np.random.default_rng(derive_seed(seed, "actions", worker_index))
-        self._shuffling = np.random.default_rng(derive_seed(seed, "minibatches", worker_index))
         self.model: Any = None
         self.backend: Any = None
+        self.reseed(self.config.get("worker_index", 0))
+        self.lock = CopyableLock()
+        """Held during an update, and by whoever needs the weights to stay whole."""
         self.hyper = Hyper()
         self.weights_version = 0
         self.global_timestep = 0
         self._loaded: dict[int, SampleBatch] = {}
+
+    def reseed(self, *stream: int) -> None:
+        seed = self.config["seed"]
+        self.rng = np.random.default_rng(derive_seed(seed, "actions", *stream))
+        self._shuffling = np.random.default_rng(derive_seed(seed, "minibatches", *stream))
+        if self.backend is not None:
+            self.backend.seed_generator(derive_seed(seed, "backend", *stream))
 
     @classmethod
     def get_default_config(cls) -> dict[str, Any]:
@@ -182,9 +190,10 @@ class Policy:
         return self._loaded[buffer_index]
 
     def _learn(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
-        version = self.weights_version
-        info = self._update_on(minibatches, buffer_index)
-        self.weights_version = version + 1
+        with self.lock:
+            version = self.weights_version
+            info = self._update_on(minibatches, buffer_index)
+            self.weights_version = version + 1
         return info
 
     def _update_on(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
@@ -199,8 +208,9 @@ class Policy:
         """Moves each scalar of `hyper` that has a `<name>_schedule` in the config."""
         self.global_timestep = global_vars.get("timestep", self.global_timestep)
         for name in self.hyper:
-            if points := self.config.get(f"{name}_schedule"):
-                self.hyper[name] = scheduled_value(points, self.global_timestep)
+            if schedule := self.config.get(f"{name}_schedule"):
+                peak = self.config.get(name) or 0
+                self.hyper[name] = scheduled_value(schedule, self.global_timestep, peak)
 
     def get_weights(self) -> Weights:
         """A copy of each weight, by name."""

@@ -15,6 +15,7 @@ CUSTOM_METRICS_KEY = "custom_metrics"
 TD_ERROR = "td_error"
 GRADIENT_NORM = "grad_gnorm"
 _CUSTOM = f"{CUSTOM_METRICS_KEY}/"
+_EXTREMES = {"min_": ops.amin, "max_": ops.amax}
 
 Merge = Callable[[Sequence[Sequence[Tensor]], Sequence[float]], Tensor]
 Layout = tuple[tuple[str, int, Merge | None], ...]
@@ -57,6 +58,10 @@ def pack(
                 value = value.merge([value.parts], [1.0])
             elif not (hasattr(value, "shape") or isinstance(value, int | float)):
                 raise TypeError(f"The statistic {name!r} must be a number, not {describe(value)}.")
+            elif (kind := name.removeprefix(_CUSTOM)[:4]) in _EXTREMES and len(
+                getattr(value, "shape", ())
+            ):
+                value = _EXTREMES[kind](ops.to_float(value))
             layout.append((name, 1, None))
             numbers.append(value)
     if (td_error := statistics.get(TD_ERROR)) is not None:

@@ -1,4 +1,4 @@
-"""The built-in optimizer and the gradient clip, as pure functions of flat tensors."""
+"""The built-in optimizers and the gradient clip, as pure functions of flat tensors."""
 
 import itertools
 import math
@@ -63,11 +63,28 @@ class Adam:
         return [flat - rate * mean / spread, mean, square, steps]
 
 
-UpdateRule = Adam
+class RMSProp:
+    """Tieleman and Hinton 2012, with epsilon outside the root, as PyTorch has it."""
+
+    kind = "rmsprop"
+    moments: tuple[str, ...] = ("square",)
+
+    def __init__(self, config: Config) -> None:
+        self._decay, self._epsilon = config["rmsprop_decay"], config["rmsprop_epsilon"]
+
+    def step(
+        self, flat: Tensor, state: Sequence[Tensor], gradient: Tensor, lr: Tensor
+    ) -> list[Tensor]:
+        square, steps = state
+        square = ops.lerp(square, gradient * gradient, 1 - self._decay)
+        return [flat - lr * gradient / (ops.sqrt(square) + self._epsilon), square, steps + 1]
+
+
+UpdateRule = Adam | RMSProp
 
 
 def update_rule(config: Config) -> UpdateRule:
-    return Adam(config)
+    return Adam(config) if config["opt_type"] == "adam" else RMSProp(config)
 
 
 def saved_state(

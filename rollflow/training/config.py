@@ -20,7 +20,7 @@ from rollflow.core.settings import (
 from rollflow.execution.metric_ops import ReportingConfig
 from rollflow.policies.config import PolicyConfig
 from rollflow.training.evaluation import EvaluationConfig
-from rollflow.workers.config import SamplingConfig
+from rollflow.workers.config import RemoteConfig, SamplingConfig
 
 # RLlib's keys that cannot change a result here. They are accepted, and a plan can read them.
 INERT_KEYS = {
@@ -34,7 +34,6 @@ INERT_KEYS = {
 }
 
 _NOT_AVAILABLE = {
-    "recreate_failed_workers": "a worker that fails ends the run",
     "multiagent": "environments have one agent",
 }
 
@@ -54,8 +53,6 @@ class RunConfig(Section):
     """The fewest steps that are learned from at once."""
     rollout_fragment_length: Count | Auto = "auto"
     """Steps per environment in one `sample()`. `auto` makes one round fill a batch."""
-    recreate_failed_workers: bool = False
-    """Must be false: a worker that fails ends the run."""
     multiagent: dict[str, Any] | None = None
     """Must be empty: environments have one agent."""
 
@@ -69,6 +66,7 @@ class RunConfig(Section):
 
 COMMON_SECTIONS: Sections = (
     RunConfig,
+    RemoteConfig,
     SamplingConfig,
     PolicyConfig,
     ReportingConfig,

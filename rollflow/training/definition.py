@@ -23,6 +23,8 @@ class TrainerDefinition:
     default_policy: ClassVar[type[Policy] | None] = None
     default_config: ClassVar[Config] = {}
     config_sections: ClassVar[Sections] = ()
+    learns_from_fragments: ClassVar[bool] = False
+    """Whether each update is on one worker's fragment, so that `train_batch_size` has no use."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -68,6 +70,12 @@ class TrainerDefinition:
         """`given` with defaults for what it leaves out, checked. Nothing is started."""
         policy = cls._policy_class(given)
         config = cls._config_for(policy, given, allow_unknown=False)
+        changes_the_batch = config["train_batch_size"] != cls.with_defaults({})["train_batch_size"]
+        if cls.learns_from_fragments and changes_the_batch:
+            raise ConfigError(
+                f"{cls.__name__} learns from each fragment, so 'train_batch_size' has no use. "
+                "Set 'rollout_fragment_length' and 'num_envs_per_worker' instead."
+            )
         size = config.get("sgd_minibatch_size")
         if isinstance(size, int) and size > config["train_batch_size"]:
             if "sgd_minibatch_size" in given:
@@ -84,9 +92,11 @@ class TrainerDefinition:
     @classmethod
     def check_config(cls, given: Config) -> None:
         """Raises if the keys, the environment or the model will not do. Starts no actor."""
-        RolloutWorker(
-            **worker_arguments(cls.resolve_config(given), cls._policy_class(given))
-        ).stop()
+        RolloutWorker(**cls._worker_arguments(cls.resolve_config(given), given)).stop()
+
+    @classmethod
+    def _worker_arguments(cls, config: dict[str, Any], given: Config) -> dict[str, Any]:
+        return worker_arguments(config, cls._policy_class(given), cls.learns_from_fragments)
 
     @classmethod
     def with_defaults(cls, given: Config) -> dict[str, Any]:

@@ -62,7 +62,8 @@ def evaluate_policy(
                         f"The environment's {key} is {theirs}, "
                         f"but the policy's is {getattr(policy, key)}."
                     )
-            player.set_state(copy.deepcopy(for_acting(policy.get_state())))
+            with policy.lock:
+                player.set_state(copy.deepcopy(for_acting(policy.get_state())))
             played = _play(worker, episodes)
         finally:
             worker.stop()

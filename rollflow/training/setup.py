@@ -19,11 +19,13 @@ _COPIES_OF_A_BATCH = 3
 _BYTES_OF_SMALL_COLUMNS = 80
 
 
-def worker_arguments(config: dict[str, Any], policy_class: type[Policy]) -> dict[str, Any]:
+def worker_arguments(
+    config: dict[str, Any], policy_class: type[Policy], by_fragment: bool = False
+) -> dict[str, Any]:
     """`RolloutWorker`'s arguments. Replaces the sizes that are `auto` in `config` as well."""
     creator = env_creator_for(config["env"])
     envs = _look_at_env(creator, config)
-    _settle_sizes(config, envs)
+    _settle_sizes(config, envs, by_fragment)
     model = dict(config["model"])
     # Looked up here, since a worker has none of this process's registrations.
     for key, registry in (("custom_model", MODELS), ("custom_action_dist", DISTRIBUTIONS)):
@@ -64,7 +66,7 @@ def _automatic_num_envs(config: dict[str, Any]) -> int:
     return max(1, min(DEFAULT_NUM_ENVS, config["train_batch_size"] // per_env))
 
 
-def _settle_sizes(config: dict[str, Any], envs: Envs) -> None:
+def _settle_sizes(config: dict[str, Any], envs: Envs, by_fragment: bool) -> None:
     all_envs = config["num_envs_per_worker"] * max(config["num_workers"], 1)
     if config["rollout_fragment_length"] == "auto":
         # A round that fell just short would be joined to a second, and double the batch.
@@ -79,7 +81,7 @@ def _settle_sizes(config: dict[str, Any], envs: Envs) -> None:
         f"A batch of {rows:,} steps",
         lambda share: f"Lower {key!r} to {int(share * config[key]):,} or less.",
     )
-    if rows > 1.3 * config["train_batch_size"]:
+    if not by_fragment and rows > 1.3 * config["train_batch_size"]:
         say_once(
             f"Batches will have {rows:,} steps, not {config['train_batch_size']:,}, because a "
             f"round of fragments has {a_round:,}. Change 'rollout_fragment_length'."

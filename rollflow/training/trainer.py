@@ -26,8 +26,9 @@ from rollflow.training.checkpoints.files import local_folder
 from rollflow.training.config import declared
 from rollflow.training.definition import TrainerDefinition
 from rollflow.training.evaluation import evaluate_policy
-from rollflow.training.setup import worker_arguments
 from rollflow.workers import WorkerSet
+
+_FIXED_FOR_AN_ACTOR = ("recreate_failed_workers", "num_gpus_per_worker")
 
 
 class SavedCheckpoint(str):
@@ -73,7 +74,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
         self._given = merged(given, {})
         self._evaluation = summarize_episodes([]) | {"episodes_this_iter": 0}
         self.before_init()
-        arguments = worker_arguments(self.config, self._policy_class(given))
+        arguments = self._worker_arguments(self.config, given)
         self._env_creator = arguments["env_creator"]
         if reusing is None:
             size = self.config["num_workers"], self.config["num_cpus_per_worker"]
@@ -108,8 +109,10 @@ class Trainer(TrainerDefinition, tune.Trainable):
         return True
 
     def _restart(self, given: Config) -> None:
-        num_workers = self.resolve_config(given)["num_workers"]
-        same_actors = num_workers == len(self.workers.remote_workers())
+        config = self.resolve_config(given)
+        same_actors = config["num_workers"] == len(self.workers.remote_workers()) and all(
+            config[key] == self.config[key] for key in _FIXED_FOR_AN_ACTOR
+        )
         self.plan.close()
         if not same_actors:
             self.workers.stop()
@@ -227,6 +230,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Sets them on every worker."""
+        self.workers.local_worker().settle()
         self.workers.local_worker().set_weights(weights)
         self.workers.sync_weights(list(weights))
 

@@ -7,7 +7,7 @@ from rollflow.core.ray_runtime import ray_is_ours
 from rollflow.workers.rollout_worker import RolloutWorker
 
 
-def worker_actor_class(num_workers: int, cpus_each: float, gpus_each: float) -> Any:
+def worker_actor_class(num_workers: int, cpus_each: float, gpus_each: float, restarts: bool) -> Any:
     import ray
 
     actor_class = RolloutWorker.as_remote()
@@ -16,13 +16,14 @@ def worker_actor_class(num_workers: int, cpus_each: float, gpus_each: float) -> 
             f"{num_workers} workers with {gpus_each:g} GPUs each would wait for ever on a Ray with "
             f"{gpus:g}. Lower 'num_gpus_per_worker' or 'num_workers', or set '_fake_gpus'."
         )
+    options = {"num_gpus": gpus_each, "max_restarts": -1 if restarts else 0}
     if ray_is_ours():
         # Nobody shares this Ray, so reserving CPUs could only make workers wait for ever.
         threads = {"OMP_NUM_THREADS": str(int(cpus_each))} if cpus_each >= 2 else {}
         environment = {"env_vars": threads} if threads else None
-        return actor_class.options(num_cpus=0, num_gpus=gpus_each, runtime_env=environment)
+        return actor_class.options(num_cpus=0, runtime_env=environment, **options)
     _check_cpus(num_workers, cpus_each)
-    return actor_class.options(num_cpus=cpus_each, num_gpus=gpus_each)
+    return actor_class.options(num_cpus=cpus_each, **options)
 
 
 def _check_cpus(num_workers: int, cpus_each: float) -> None:

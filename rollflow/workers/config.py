@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, StrictBool
 
-from rollflow.core.settings import Positive, Section
+from rollflow.core.settings import Count, Positive, Section
 
 
 class SamplingConfig(Section):
@@ -22,3 +22,14 @@ class SamplingConfig(Section):
         default_factory=list
     )
     """Columns that are sampled only when asked for."""
+
+
+class RemoteConfig(Section):
+    recreate_failed_workers: bool = False
+    """Brings back a remote worker that dies, hangs or raises while sampling, instead of raising."""
+    worker_timeout_s: Positive | None = 600
+    """A remote worker that takes longer over one call has hung."""
+    max_worker_failures: Count = 5
+    """A worker that fails this often in a row, delivering nothing in between, ends the run."""
+    transport: Literal["auto", "shared_memory", "object_store"] = "auto"
+    """What carries fragments and weights within a node. `auto` is shared memory from 100 kB."""

@@ -10,6 +10,7 @@ import numpy as np
 # If nobody collects, the oldest summaries are dropped. They are still counted.
 _MOST_SUMMARIES_KEPT = 10_000
 _EPISODE_BITS = 40
+_BITS_PER_LIFE = 32
 
 
 class EpisodeSummary(NamedTuple):
@@ -27,8 +28,9 @@ class FinishedEpisodes(NamedTuple):
 
 
 class EpisodeTracker:
-    def __init__(self, num_envs: int, worker_index: int) -> None:
-        self._first_ids = (worker_index << _EPISODE_BITS) + np.arange(num_envs)
+    def __init__(self, num_envs: int, worker_index: int, life: int = 0) -> None:
+        of_this_life = (life << _BITS_PER_LIFE) % (1 << _EPISODE_BITS)
+        self._first_ids = (worker_index << _EPISODE_BITS) + of_this_life + np.arange(num_envs)
         self._numbers = np.zeros(num_envs, np.int64)
         self._rewards = np.zeros(num_envs)
         self._lengths = np.zeros(num_envs, np.int64)

@@ -5,6 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from rollflow.dataflow.links import link_of
+from rollflow.dataflow.waiting import LOST, ActorCall
+from rollflow.workers.calls import answers_of
 from rollflow.workers.rollout_worker import RolloutWorker
 
 # A peer may be sampling slow episodes, or compiling, while the others wait for it.
@@ -27,23 +30,30 @@ class Rendezvous:
         return self._values[key]
 
 
-def join_as_peers(actors: Sequence[Any], policy_ids: Sequence[str]) -> None:
-    """Gives each of these policies' learners `peers`. On one machine they talk over loopback."""
+def join_as_peers(actors: Sequence[Any], policy_ids: Sequence[str]) -> bool:
+    """Gives each of these policies' learners `peers`. On one machine they talk over loopback.
+
+    False if a worker failed meanwhile, and is being brought back.
+    """
     import ray
 
-    nodes = ray.get([actor.apply.remote(_leave_and_locate) for actor in actors])
-    one_machine = len(set(nodes)) == 1
+    addresses = answers_of(actors, "apply", _leave_and_locate)
+    if len(addresses) < len(actors):
+        return False
     rendezvous: Any = ray.remote(num_cpus=0)(Rendezvous).remote()
     try:
-        joining = [
-            actor.apply.remote(_join, policy_ids, rank, len(actors), one_machine, rendezvous)
+        shared = len(actors), len(set(addresses)) == 1, rendezvous
+        joining = {
+            actor.apply.remote(_join, policy_ids, rank, *shared): link_of(actor)
             for rank, actor in enumerate(actors)
-        ]
-        while joining:  # The first failure is raised at once, since the rest wait for that peer.
-            done, joining = ray.wait(joining)
-            ray.get(done)
+        }
+        while joining:  # The first failure ends it at once, since the rest wait for that peer.
+            [done], _ = ray.wait(list(joining))
+            if joining.pop(done).result_of(ActorCall(done)) is LOST:
+                return False
     finally:
         ray.kill(rendezvous)
+    return True
 
 
 def leave_peers(worker: RolloutWorker) -> None:
@@ -75,6 +85,7 @@ def _join(
 ) -> None:
     import ray
 
+    worker.on_stop(lambda: leave_peers(worker))
     for name in policy_ids:
         policy: Any = worker.get_policy(name)
         policy.learner.peers = policy.backend.Peers(

@@ -13,9 +13,10 @@ from gymnasium import Space
 
 from rollflow.batches import DEFAULT_POLICY_ID, Batch, SampleBatch, per_policy
 from rollflow.core.errors import ConfigError, check_count, describe, suggest
-from rollflow.core.ray_runtime import start_ray
+from rollflow.core.ray_runtime import start_ray, was_restarted
 from rollflow.core.seeding import derive_seed, seed_global_generators
 from rollflow.core.settings import Config, merged, refuse_unknown_keys
+from rollflow.dataflow.links import ActorRestarted
 from rollflow.envs.creation import EnvContext, env_creator_for, is_atari
 from rollflow.envs.vector import open_envs
 from rollflow.policies import Policy
@@ -28,10 +29,12 @@ from rollflow.workers.episodes import FinishedEpisodes
 from rollflow.workers.observer import EpisodeObserver
 from rollflow.workers.postprocessing import postprocess, works_per_trajectory
 from rollflow.workers.sampler import Sampler
-from rollflow.workers.weights import PackedWeights
+from rollflow.workers.weights import PackedWeights, SharedWeights, WeightsReader
 from rollflow.workers.whole_episodes import WholeEpisodes
 
 T = TypeVar("T")
+
+WAS_SAMPLING = "was sampling"
 
 _latest_worker: RolloutWorker | None = None
 _this_thread = threading.local()
@@ -92,6 +95,13 @@ class RolloutWorker:
         self._length = check_count("rollout_fragment_length", rollout_fragment_length)
         self._num_envs = check_count("num_envs", num_envs)
         self._failed_update: Exception | None = None
+        self._life = 0
+        self._awaits_revival = worker_index > 0 and was_restarted()
+        self._weights_reader = WeightsReader()
+        self._on_stop: list[Callable[[], None]] = []
+        self.learner_threads: list[Any] = []
+        self.scratch: dict[str, Any] = {}
+        """For operators that run here and share state with calls from the driver."""
         self.hooks = Hooks(self.config["callbacks"])
         self._per_trajectory = works_per_trajectory(policy_spec, self.hooks)
 
@@ -117,7 +127,9 @@ class RolloutWorker:
 
     @cached_property
     def _sampler(self) -> Sampler:
-        seed = derive_seed(self.seed, "envs", self.worker_index)
+        # A worker that has been brought back must not play its first episodes again.
+        lives = (self._life,) if self._life else ()
+        seed = derive_seed(self.seed, "envs", self.worker_index, *lives)
         context = EnvContext(self.config["env_config"], self.worker_index, 0, self._num_envs, seed)
         envs = open_envs(self._creator, context)
         if self._num_envs not in (1, envs.num_envs):
@@ -130,7 +142,9 @@ class RolloutWorker:
             self._per_trajectory or hooks.episode_start or hooks.episode_step or hooks.episode_end
         )
         observer = EpisodeObserver(envs, hooks, self) if follows else None
-        return Sampler(envs, self._length, self.config, seed, self.worker_index, observer)
+        return Sampler(
+            envs, self._length, self.config, seed, self.worker_index, observer, self._life
+        )
 
     @cached_property
     def _source(self) -> Sampler | WholeEpisodes:
@@ -145,17 +159,42 @@ class RolloutWorker:
         return "_sampler" in vars(self)
 
     def sample(self) -> SampleBatch:
-        if self._failed_update is not None:
-            raise RuntimeError(
-                f"Worker {self.worker_index} could not take the weights it was last sent."
-            ) from self._failed_update
+        self._check_has_weights()
         self.become_global_worker()
         try:
-            batch = self._source.sample(self.get_policy())
-            return postprocess(self, batch, self._sampler.observer) if batch.count else batch
+            if self._failed_update is not None:
+                raise RuntimeError(
+                    f"Worker {self.worker_index} could not take the weights it was last sent."
+                ) from self._failed_update
+            with self.get_policy().lock:
+                batch = self._source.sample(self.get_policy())
+                return postprocess(self, batch, self._sampler.observer) if batch.count else batch
         except Exception as error:
-            error.add_note(f"While worker {self.worker_index} was sampling")
+            error.add_note(f"While worker {self.worker_index} {WAS_SAMPLING}")
             raise
+
+    def _check_has_weights(self) -> None:
+        if self._awaits_revival:
+            raise ActorRestarted("its process ended, and Ray has started a new one")
+
+    def revive(
+        self,
+        life: int,
+        arguments: Mapping[str, Any] | None,
+        weights: Mapping[str, PackedWeights],
+        global_vars: Mapping[str, Any],
+    ) -> None:
+        """After a failure: new environments and random numbers, and the current weights."""
+        with contextlib.suppress(Exception):  # What is being closed is broken.
+            self.stop()
+        if arguments is not None:
+            RolloutWorker.__init__(self, **arguments, worker_index=self.worker_index)
+        self._life, self._awaits_revival, self.scratch = life, False, {}
+        seed_global_generators(derive_seed(self.seed, "globals", self.worker_index, life))
+        for policy in self.policy_map.values():
+            policy.reseed(self.worker_index, life)
+        self.become_global_worker()
+        self.receive_weights(weights, global_vars)
 
     def take_episodes(self) -> FinishedEpisodes:
         """The episodes that have ended since the last call."""
@@ -204,32 +243,47 @@ class RolloutWorker:
         return {name: batches[name] for name in trained if batches[name].count}
 
     def get_weights(self, policies: Collection[str] | None = None) -> dict[str, Any]:
-        return {name: policy.get_weights() for name, policy in self._policies(policies).items()}
+        with self.policies_locked():
+            return {name: policy.get_weights() for name, policy in self._policies(policies).items()}
+
+    @contextlib.contextmanager
+    def policies_locked(self) -> Iterator[None]:
+        """No learner thread is in the middle of an update meanwhile."""
+        with contextlib.ExitStack() as stack:
+            for policy in self.policy_map.values():
+                stack.enter_context(policy.lock)
+            yield
 
     def packed_weights(self, policies: Collection[str] | None = None) -> dict[str, PackedWeights]:
         """The weights as they travel. `set_weights` takes these too."""
-        return {
-            name: PackedWeights.of(policy.get_weights(), policy.weights_version)
-            for name, policy in self._policies(policies).items()
-        }
+        with self.policies_locked():
+            return {
+                name: PackedWeights.of(policy.get_weights(), policy.weights_version)
+                for name, policy in self._policies(policies).items()
+            }
 
     def set_weights(
         self, weights: Mapping[str, Any], global_vars: Mapping[str, Any] | None = None
     ) -> None:
         for name, policy in self._policies(weights).items():
-            if isinstance(given := weights[name], PackedWeights):
-                policy.set_weights(given.unpacked())
-                policy.weights_version = given.version
-            else:
-                policy.set_weights(given)
+            with policy.lock:
+                if isinstance(given := weights[name], PackedWeights):
+                    policy.set_weights(given.unpacked())
+                    policy.weights_version = given.version
+                else:
+                    policy.set_weights(given)
         if global_vars is not None:
             self.set_global_vars(global_vars)
 
     def receive_weights(
-        self, weights: Mapping[str, PackedWeights], global_vars: Mapping[str, Any] | None
+        self,
+        weights: Mapping[str, PackedWeights] | SharedWeights,
+        global_vars: Mapping[str, Any] | None,
     ) -> None:
         """`set_weights` for a sender that does not wait. If it fails, so does the next `sample`."""
         try:
+            if isinstance(weights, SharedWeights):
+                weights = self._weights_reader.read(weights)
             self.set_weights(weights, global_vars)
             self._failed_update = None
         except Exception as error:
@@ -263,6 +317,7 @@ class RolloutWorker:
 
     def apply(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """`fn(worker, *args)`, wherever the worker is."""
+        self._check_has_weights()
         return fn(self, *args, **kwargs)
 
     def foreach_policy(self, fn: Callable[[Policy, str], T]) -> list[T]:
@@ -279,8 +334,10 @@ class RolloutWorker:
     def get_state(self) -> dict[str, Any]:
         """All that this worker needs to go on exactly."""
         whole = vars(self).get("_source")
+        with self.policies_locked():
+            policies = {name: policy.get_state() for name, policy in self.policy_map.items()}
         return {
-            "policies": {name: policy.get_state() for name, policy in self.policy_map.items()},
+            "policies": policies,
             "global_vars": self.global_vars,
             "callbacks": self.hooks.get_state(),
             "unsaved": self.hooks.unsaved(),
@@ -291,8 +348,9 @@ class RolloutWorker:
 
     def set_learned_state(self, state: Mapping[str, Any]) -> None:
         """The part of `get_state` that can be refused, and undone."""
-        for name, policy in self.policy_map.items():
-            policy.set_state(copy.deepcopy(state["policies"][name]))
+        with self.policies_locked():
+            for name, policy in self.policy_map.items():
+                policy.set_state(copy.deepcopy(state["policies"][name]))
         self.global_vars = dict(state["global_vars"])
         self.hooks.set_state(copy.deepcopy(state["callbacks"]))
         self._failed_update = None
@@ -314,10 +372,24 @@ class RolloutWorker:
         """Becomes a new worker with these arguments, which spares an actor its start-up."""
         self.stop()
         RolloutWorker.__init__(self, **arguments, worker_index=self.worker_index)
+        self._awaits_revival = False
+
+    def settle(self) -> None:
+        """Lets its learner threads finish the batches that they have been given."""
+        for thread in self.learner_threads:
+            thread.settle()
+
+    def on_stop(self, function: Callable[[], None]) -> None:
+        """Has `function` called, once, when this worker stops."""
+        self._on_stop.append(function)
 
     def stop(self) -> None:
-        """Closes the environments."""
+        """Closes the environments, and ends any thread that learns for this worker."""
         global _latest_worker
+        while self.learner_threads:
+            self.learner_threads.pop().stop()
+        while self._on_stop:
+            self._on_stop.pop()()
         if _latest_worker is self:
             _latest_worker = None
         if getattr(_this_thread, "worker", None) is self:

@@ -30,12 +30,13 @@ class Sampler:
         seed: int | None,
         worker_index: int,
         observer: EpisodeObserver | None,
+        life: int = 0,
     ) -> None:
         self.envs = envs
         self.observer = observer
         envs.copies_infos = observer is not None or SampleBatch.INFOS in config["extra_columns"]
         self.length = length
-        self.episodes = EpisodeTracker(envs.num_envs, worker_index)
+        self.episodes = EpisodeTracker(envs.num_envs, worker_index, life)
         self._config = config
         self._seed = self._next_seed = seed
         self._worker_index = worker_index

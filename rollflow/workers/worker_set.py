@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from rollflow.core.ray_runtime import is_actor, ray_is_running
+from rollflow.dataflow.links import attend, link_of
 from rollflow.dataflow.metrics import RUNNING, MetricsContext, current_metrics, metrics_context
+from rollflow.dataflow.waiting import LOST
+from rollflow.policies.policy import for_acting
 from rollflow.workers.actors import worker_actor_class
+from rollflow.workers.calls import Answer, answers_of, call_all
+from rollflow.workers.config import RemoteConfig
 from rollflow.workers.episodes import FinishedEpisodes
+from rollflow.workers.health import LARGEST_INLINE_BYTES, WorkerLink
 from rollflow.workers.rollout_worker import RolloutWorker
+from rollflow.workers.weights import Snapshot, WeightsBuffer
 
 T = TypeVar("T")
 
@@ -22,13 +30,28 @@ class WorkerSet:
     """The local worker learns. The remote ones sample; without any, the local one does.
 
     A "remote" worker that is a plain object is called in this process, which suits tests.
+    Calls to all workers leave out any that is down.
     """
 
     def __init__(self, local_worker: Any, remote_workers: Sequence[Any] | None = None) -> None:
         self._local = local_worker
-        self._remotes = list(remote_workers or ())
-        self._awaited: dict[tuple[Any, str], Any] = {}
+        self._remotes: list[Any] = []
+        self._links: list[Any] = []
+        self._awaited: dict[tuple[Any, str], Answer] = {}
+        self._weights_buffer = WeightsBuffer()
+        self._last_sent: dict[Any, int] = {}
+        self._settings = RemoteConfig.read(getattr(local_worker, "config", {}))
+        self._rebuilt_with: dict[str, Any] = {}
         self.metrics = MetricsContext()
+        for worker in remote_workers or ():
+            self._add(worker)
+
+    def _add(self, worker: Any) -> None:
+        self._remotes.append(worker)
+        if is_actor(worker):
+            revive = functools.partial(_revive, self._local, self._rebuilt_with)
+            link = WorkerLink(worker, len(self._remotes), self._settings, revive)
+            self._links.append(attend(worker, link))
 
     def counting(self) -> AbstractContextManager[MetricsContext]:
         """The running plan's metrics. Outside a plan this set's own, so that steps still add up."""
@@ -50,21 +73,37 @@ class WorkerSet:
             try:
                 config = workers._local.get_policy().config
                 gpus_each = 0 if config["_fake_gpus"] else config["num_gpus_per_worker"]
-                actor_class = worker_actor_class(num_workers, num_cpus_per_worker, gpus_each)
+                restarts = workers._settings["recreate_failed_workers"]
+                actors = worker_actor_class(num_workers, num_cpus_per_worker, gpus_each, restarts)
                 for index in range(1, num_workers + 1):
-                    workers._remotes.append(actor_class.remote(**arguments, worker_index=index))
+                    workers._add(actors.remote(**arguments, worker_index=index))
+                workers._await_start()
                 workers.sync_weights()
-                _call(workers._remotes, "foreach_env", id)  # Faults in making them surface now.
             except BaseException:
                 workers.stop()
                 raise
         return workers
+
+    def _await_start(self) -> None:
+        """Faults in making the workers or their environments surface now, and as themselves."""
+        import ray
+
+        ray.get([actor.foreach_env.remote(id) for actor in self._remotes])
 
     def local_worker(self) -> RolloutWorker:
         return self._local
 
     def remote_workers(self) -> list[Any]:
         return list(self._remotes)
+
+    def healthy_workers(self) -> list[Any]:
+        """The remote workers that are not known to be down."""
+        return [worker for worker in self._remotes if link_of(worker).is_up()]
+
+    def await_healthy(self) -> None:
+        """Waits until every remote worker is up."""
+        for link in self._links:
+            link.await_comeback()
 
     def sampling_workers(self) -> list[Any]:
         return self.remote_workers() or [self._local]
@@ -80,38 +119,76 @@ class WorkerSet:
         An actor takes calls in order, so whatever it is asked next it does with these weights.
         First, what those workers' normalisers have seen is merged into the local ones.
         """
-        local = self._local
-        targets = [w for w in (self._remotes if to is None else to) if w is not local]
+        targets = [w for w in (self._remotes if to is None else to) if w is not self._local]
         if global_vars is not None:
-            local.set_global_vars(global_vars)
-        if any(policy.normalizers.moments for policy in local.policy_map.values()):
-            for seen in self._collect([local, *targets], "take_moments"):
+            self._local.set_global_vars(global_vars)
+        self._merge_moments(targets)
+        if targets:
+            self.send_weights(Snapshot(self._local.packed_weights(policies)), global_vars, targets)
+
+    def snapshot_weights(self, policies: Collection[str] | None = None) -> Snapshot:
+        """The local weights as they are now, with what all the normalisers have seen."""
+        self._merge_moments(self._remotes)
+        return Snapshot(self._local.packed_weights(policies))
+
+    def send_weights(
+        self, snapshot: Snapshot, global_vars: Mapping[str, Any] | None, to: Sequence[Any]
+    ) -> None:
+        """A worker that has been sent a later snapshot is left with that."""
+        for worker in to:
+            if snapshot.number < self._last_sent.get(worker, 0):
+                continue
+            self._last_sent[worker] = snapshot.number
+            if not is_actor(worker):
+                if worker is not self._local:
+                    worker.set_weights(snapshot.weights, global_vars)
+            elif (link := link_of(worker)).is_up():
+                is_near = snapshot.size > link.least_shared_bytes()
+                if is_near and (shared := self._weights_buffer.share(snapshot)):
+                    call = worker.receive_weights.remote(shared, global_vars)
+                    self._weights_buffer.is_read_by(snapshot, call)
+                else:
+                    is_large = snapshot.size > LARGEST_INLINE_BYTES
+                    weights = snapshot.stored if is_large else snapshot.weights
+                    worker.receive_weights.remote(weights, global_vars)
+
+    def sync_normalizers(self, worker: Any) -> None:
+        """For a worker with weights of its own: merges what it has seen, and sends the result."""
+        if self._merge_moments([worker]):
+            moments = {n: p.normalizers.get_weights() for n, p in self._local.policy_map.items()}
+            Answer(worker, "foreach_policy", lambda p, n: p.normalizers.set_weights(moments[n]))
+
+    def _merge_moments(self, workers: Sequence[Any]) -> bool:
+        local = self._local
+        if not any(policy.normalizers.moments for policy in local.policy_map.values()):
+            return False
+        collected = self._collect([local, *workers], "take_moments")
+        with local.policies_locked():
+            for seen in collected:
                 for policy_id, moments in seen.items():
                     local.policy_map[policy_id].normalizers.merge(moments)
-        if not targets:
+        return True
+
+    def share_learner_state(self, to: Sequence[Any], source: Any = None) -> None:
+        """Gives these the weights and optimizers of `source`, or of the first remote worker."""
+        source = self._remotes[0] if source is None else source
+        if source in to:
             return
-        weights = shared = local.packed_weights(policies)
-        if sum(map(is_actor, targets)) > 1 and _size(weights) > _LARGEST_INLINE_BYTES:
-            import ray
-
-            shared = ray.put(weights)
-        for worker in targets:
-            if is_actor(worker):
-                worker.receive_weights.remote(shared, global_vars)
-            else:
-                worker.set_weights(weights, global_vars)
-
-    def share_learner_state(self, to: Sequence[Any]) -> None:
-        """Gives these the first remote worker's optimizers, since in some plans workers learn."""
-        if self._remotes[0] not in to:
-            [states] = _call(self._remotes[:1], "foreach_policy", lambda p, _: p.get_state())
+        for states in answers_of([source], "foreach_policy", lambda p, _: p.get_state()):
             unseeded = [{**state, "generators": [], "pending_moments": {}} for state in states]
             by_name = dict(zip(self._local.policy_map, unseeded, strict=True))
-            _call(to, "foreach_policy", lambda p, name: p.set_state(copy.deepcopy(by_name[name])))
+            call_all(to, "apply", _set_policy_states, by_name)
 
     def sample(self) -> list[Any]:
         """One fragment from each worker that samples."""
-        return _call(self.sampling_workers(), "sample")
+        workers = self.sampling_workers()
+        while not any(link_of(worker).is_up() for worker in workers):
+            self._links[0].await_comeback()
+        fragments = call_all(workers, "sample")
+        for worker, fragment in zip(workers, fragments, strict=True):
+            if fragment is not LOST:
+                link_of(worker).delivered()
+        return [fragment for fragment in fragments if fragment is not LOST] or self.sample()
 
     def take_episodes(self, remote_workers: Sequence[Any] | None = None) -> FinishedEpisodes:
         """The episodes that have ended since the last call, on all workers or on these."""
@@ -129,45 +206,58 @@ class WorkerSet:
         busy = [w for w in workers if is_actor(w) and current_metrics().is_busy(w)]
         answers = []
         for worker in filter(is_actor, workers):
-            import ray
-
-            ref = self._awaited.get((worker, method))
-            if ref is not None and (worker not in busy or ray.wait([ref], timeout=0)[0]):
-                answers.append(ray.get(self._awaited.pop((worker, method))))
+            earlier = self._awaited.get((worker, method))
+            if earlier is not None and (worker not in busy or earlier.is_ready()):
+                answers.append(self._awaited.pop((worker, method)).get())
             if worker in busy and (worker, method) not in self._awaited:
-                self._awaited[worker, method] = getattr(worker, method).remote()
-        return answers + _call([worker for worker in workers if worker not in busy], method)
+                self._awaited[worker, method] = Answer(worker, method)
+        answers += call_all([worker for worker in workers if worker not in busy], method)
+        return [answer for answer in answers if answer is not LOST]
 
     def foreach_worker(self, fn: Callable[[RolloutWorker], T]) -> list[T]:
         """`fn(worker)` on the local worker, then on each remote one."""
-        return _call(self._all(), "apply", fn)
+        return answers_of(self._all(), "apply", fn)
 
     def foreach_policy(self, fn: Callable[[Any, str], T]) -> list[T]:
         """`fn(policy, policy_id)` for every policy of every worker, in one list."""
-        return [x for results in _call(self._all(), "foreach_policy", fn) for x in results]
+        return [x for each in self.foreach_worker(lambda w: w.foreach_policy(fn)) for x in each]
 
     def foreach_trainable_policy(self, fn: Callable[[Any, str], T]) -> list[T]:
-        return [
-            x for results in _call(self._all(), "foreach_trainable_policy", fn) for x in results
-        ]
+        results = self.foreach_worker(lambda worker: worker.foreach_trainable_policy(fn))
+        return [x for each in results for x in each]
+
+    def get_states(self) -> list[dict[str, Any]]:
+        """Each worker's. One that is down has the local policies, and will start new episodes."""
+        states = call_all(self._all(), "apply", lambda worker: worker.get_state())
+        policies = {name: for_acting(state) for name, state in states[0]["policies"].items()}
+        blank: dict[str, Any] = {
+            "policies": policies,
+            "sampler": None,
+            "generators": None,
+            "unfinished": [],
+        }
+        return [copy.deepcopy(states[0] | blank) if state is LOST else state for state in states]
 
     def rebuild(self, **arguments: Any) -> None:
         """Makes every worker a new one with these arguments, on the actors that are running."""
         self._awaited.clear()
+        self._rebuilt_with.update(arguments)  # Ray would restart an actor with its first ones.
         self.foreach_worker(lambda worker: worker.rebuild(**arguments))
+        self._settings.update(RemoteConfig.read(self._local.config))
         self.sync_weights()
 
     def call_each(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         """Calls a method with one argument per worker, the local worker's first."""
         pairs = zip(self._all(), arguments, strict=False)
-        return [_call([worker], method, argument)[0] for worker, argument in pairs]
+        return [x for worker, argument in pairs for x in answers_of([worker], method, argument)]
 
     def _all(self) -> list[Any]:
         return self._remotes if self._local is None else [self._local, *self._remotes]
 
     def stop(self) -> None:
-        """Closes every environment, and ends the actors."""
-        workers, self._remotes = self._all(), []
+        """Closes every environment, and ends the actors and any learner thread."""
+        workers, self._remotes, self._links = self._all(), [], []
+        self._weights_buffer = WeightsBuffer()
         actors = [worker for worker in workers if is_actor(worker)]
         if actors and ray_is_running():
             import ray
@@ -178,23 +268,13 @@ class WorkerSet:
             finally:
                 for actor in actors:
                     ray.kill(actor)
-        _call([worker for worker in workers if not is_actor(worker)], "stop")
+        call_all([worker for worker in workers if not is_actor(worker)], "stop")
 
 
-# Up to here Ray sends an argument within the call, which is quicker than its object store.
-_LARGEST_INLINE_BYTES = 100_000
+def _revive(local: RolloutWorker, arguments: dict[str, Any], actor: Any, life: int) -> None:
+    actor.revive.remote(life, arguments or None, local.packed_weights(), local.global_vars)
 
 
-def _size(weights: Mapping[str, Any]) -> int:
-    return sum(packed.buffer.nbytes for packed in weights.values())
-
-
-def _call(workers: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
-    """Calls a method on each worker, the actors all at once, and returns the results in order."""
-    refs = {i: getattr(w, method).remote(*arguments) for i, w in enumerate(workers) if is_actor(w)}
-    results = {i: getattr(w, method)(*arguments) for i, w in enumerate(workers) if i not in refs}
-    if refs:
-        import ray
-
-        results.update(zip(refs, ray.get(list(refs.values())), strict=True))
-    return [results[index] for index in range(len(workers))]
+def _set_policy_states(worker: RolloutWorker, states: Mapping[str, Any]) -> None:
+    for name, state in states.items():
+        worker.get_policy(name).set_state(copy.deepcopy(state))

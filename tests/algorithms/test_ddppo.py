@@ -119,6 +119,17 @@ def test_workers_that_have_drifted_apart_are_noticed(trainer):
         trainer.train()
 
 
+def test_the_local_policys_weights_reach_the_workers_and_it_saves_their_optimizer(
+    trainer, tmp_path
+):
+    policy = trainer.get_policy()
+    policy.set_weights(policy.get_weights() | {"value.head.bias": np.array([100.0])})
+    trainer.train()
+    assert policy.get_weights()["value.head.bias"] == pytest.approx([100], abs=0.1)
+    trainer.save(tmp_path)
+    assert policy.get_state()["learner"]["optimizer"]["steps"] == 8
+
+
 def test_every_socket_of_the_workers_is_on_loopback(trainer):
     trainer.train()
     pids = trainer.workers.foreach_worker(lambda worker: os.getpid())[1:]
@@ -157,6 +168,7 @@ def test_a_worker_that_a_checkpoint_lacks_gets_the_others_optimizer(trainer, tmp
         ({"framework": "tf2"}, "PyTorch only"),
         ({"num_workers": 0}, "learns on its workers"),
         ({"num_gpus": 1}, "'num_gpus_per_worker'"),
+        ({"num_gpus_per_worker": 0.5}, "a whole GPU for each worker"),
         ({"sgd_minibatch_size": 1}, "Raise it to 2"),
         ({"num_gpus_per_worker": 16}, "16 GPUs each would wait for ever"),
     ],

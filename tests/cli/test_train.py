@@ -90,7 +90,7 @@ def test_a_run_is_never_overwritten(tmp_path):
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(arguments, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker_set, "_actor_class", None)
+    monkeypatch.setattr(worker_set, "worker_actor_class", None)
     done = train(*FLAGS, *arguments)
     [line] = done.stderr.splitlines()
     assert (done.exit_code, message in line) == (2, True), line

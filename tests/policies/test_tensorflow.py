@@ -274,6 +274,132 @@ def test_frozen_layers_and_changed_python_values_are_followed(caplog):
     assert entropy == pytest.approx(np.log(2)) and "temperature changes" in caplog.text
 
 
+class Idiomatic(SmallKeras):
+    """Things that Keras users do, each of which could go wrong without a word."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.scale = keras.layers.Normalization()
+        self.body = keras.layers.Dense(8, "tanh", activity_regularizer=keras.regularizers.L2(1.0))
+        self.dropout = keras.layers.Dropout(0.5)
+
+    @tf.function
+    def encode(self, obs):
+        return self.body(self.scale(obs))
+
+    def forward(self, batch):
+        self.hidden = self.encode(batch["obs_flat"])
+        return self.logits(self.hidden), []
+
+
+class Regularised(PPOPolicy):
+    @pure
+    def loss(self, model, dist_class, batch):
+        loss, _ = ppo_loss(self, model, dist_class, batch)
+        statistics = {"activity": sum(model.losses), "least": ops.amin(model.dropout(tf.ones(99)))}
+        return loss + sum(model.losses), statistics
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_tf_functions_activity_losses_and_layers_outside_forward_work_in_the_learner(compile):
+    worker = tf_worker(policy=Regularised, model={"custom_model": Idiomatic}, compile=compile)
+    policy, batch = worker.get_policy(), worker.sample()
+    for _ in range(2):
+        gradients, info = policy.compute_gradients(batch)
+        assert gradients["body.weight"].all()
+        assert info["learner_stats"]["activity"] > 0 == info["learner_stats"]["least"]
+    assert policy.learner.compilations == compile and not tf.config.functions_run_eagerly()
+
+
+def test_a_normalization_layer_follows_the_weights_that_it_is_given():
+    first, second = (tf_worker(model={"custom_model": functional_with_scale}) for _ in "12")
+    obs = second.sample()["obs"]
+    first.get_policy().model.inner.layers[1].adapt(obs)
+    second.set_weights(first.get_weights())
+    assert_same(*(worker.get_policy().compute_values(obs) for worker in (first, second)))
+
+
+def functional_with_scale(obs_space, action_space, num_outputs, model_config):
+    obs = keras.Input(obs_space.shape)
+    scaled = keras.layers.Normalization()(obs)
+    return keras.Model(obs, [keras.layers.Dense(n)(scaled) for n in (num_outputs, 1)])
+
+
+def test_keras_random_numbers_without_a_seed_differ_from_step_to_step():
+    def loss(policy, *arguments):
+        return ppo_loss(policy, *arguments)[0], {"noise": keras.random.normal(())}
+
+    worker = tf_worker(policy=PPOPolicy.with_updates(loss_fn=loss))
+    infos = [worker.get_policy().learn_on_batch(worker.sample()) for _ in range(3)]
+    assert len({info["learner_stats"]["noise"] for info in infos}) == 3
+
+
+def test_a_keras_optimizer_takes_a_layer_that_is_thawed():
+    class Frozen(SmallKeras):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.logits.trainable = False
+
+    worker = tf_worker(policy=WithKerasSGD, model={"custom_model": Frozen})
+    policy, before = worker.get_policy(), worker.get_policy().get_weights()["logits.weight"]
+    policy.model.logits.trainable = True
+    worker.learn_on_batch(worker.sample())
+    assert (policy.get_weights()["logits.weight"] != before).all()
+
+
+@pytest.mark.parametrize(
+    ("framework", "model"), [("torch", Small), ("tf2", SmallKeras), ("tf2", None)]
+)
+def test_a_copy_of_the_model_has_its_weights_and_is_not_trained(framework, model):
+    worker = make_worker(framework=framework, model={"custom_model": model})
+    policy, batch = worker.get_policy(), worker.sample()
+    policy.learn_on_batch(batch)
+    copy, weights = policy.copy_of_model(), policy.get_weights()
+    policy.learn_on_batch(batch)
+    assert_same(policy.backend.get_weights(copy), weights)
+
+
+class ConvTwin(Small):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        nn = torch.nn
+        layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4, 1e-3), nn.ConvTranspose2d(4, 2, 2)
+        self.body, self.last = nn.Sequential(*layers), nn.Linear(2 * 7 * 7, 16)
+
+    def forward(self, batch):
+        self.hidden = self.last(self.body(batch["obs"].permute(0, 3, 1, 2) / 255).flatten(1))
+        return self.logits(self.hidden), []
+
+
+class MyDense(keras.layers.Dense):
+    pass
+
+
+class KerasConvTwin(SmallKeras):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        layers = keras.layers
+        convs = layers.Conv2D(4, 3), layers.BatchNormalization(), layers.Conv2DTranspose(2, 2)
+        self.body = keras.Sequential([*convs, layers.Permute((3, 1, 2)), layers.Flatten()])
+        self.last = MyDense(16)
+
+    def forward(self, batch):
+        self.hidden = self.last(self.body(tf.cast(batch["obs"], tf.float32) / 255))
+        return self.logits(self.hidden), []
+
+
+def test_convolutional_twins_take_each_others_weights():
+    env = observing(pixels(8, 8, 3))
+    twin = make_worker(env, model={"custom_model": ConvTwin})
+    policy = tf_worker(env, model={"custom_model": KerasConvTwin}).get_policy()
+    twin.learn_on_batch(twin.sample())
+    policy.set_weights(twin.get_policy().get_weights())
+    batch = twin.sample()
+    twin.get_policy().set_weights(policy.get_weights())
+    for each in (policy, twin.get_policy()):
+        np.testing.assert_allclose(each.compute_values(batch["obs"]), batch["vf_preds"], atol=1e-5)
+
+
 class PlainCategorical(Distribution):
     @staticmethod
     def required_model_output_shape(action_space, model_config):
@@ -354,6 +480,18 @@ class WithRawVariable(SmallKeras):
         self.scale = tf.Variable(1.0)
 
 
+class Scaling(keras.layers.Dense):
+    def build(self, shape):
+        super().build(shape)
+        self.scale = tf.Variable(1.0)
+
+
+class WithLateVariable(SmallKeras):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.value = Scaling(1)
+
+
 class WithIdleLayer(SmallKeras):
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -365,7 +503,9 @@ class WithIdleLayer(SmallKeras):
     [
         ("tf2", Small, "must be a Keras model"),
         ("torch", SmallKeras, "must be a torch.nn.Module"),
-        ("tf2", WithRawVariable, "scale is a tf.Variable.*add_weight"),
+        ("tf2", WithLateVariable, "value.scale holds a tf.Variable"),
+        ("tf2", keras.Sequential(), "has been made already"),
+        ("tf2", WithRawVariable, "scale holds a tf.Variable.*add_weight"),
     ],
 )
 def test_a_model_that_cannot_work_is_refused(framework, model, message):

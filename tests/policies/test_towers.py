@@ -8,6 +8,7 @@ from rollflow import ConfigError, NonFiniteError
 from rollflow.policies import A2CPolicy, PPOPolicy, ops, ppo_loss, pure
 from tests.helpers import FRAMEWORKS, assert_same, flat, make_worker, relative_error
 from tests.policies.test_compiling import SETTINGS, KeepsAWeight
+from tests.policies.test_models import Small
 
 
 class PerRow(PPOPolicy):
@@ -20,7 +21,11 @@ class PerRow(PPOPolicy):
     @pure
     def stats(self, batch):
         """From what the loss left behind, and from `self.model`. Each must be this tower's."""
-        return {"error": ops.mean(self.errors), "value": ops.mean(self.model.value_function())}
+        extremes = {"min_error": self.errors, "max_error": self.errors}
+        return extremes | {
+            "error": ops.mean(self.errors),
+            "value": ops.mean(self.model.value_function()),
+        }
 
 
 def off_policy_batch(rows, **arguments):
@@ -54,6 +59,7 @@ def test_any_number_of_towers_gives_the_gradients_and_statistics_of_one(
     one = on_towers(1, state, framework=framework, env=env)
     expected, known = one.compute_gradients(batch)
     in_order = one.compute_values(batch["obs"]) - batch["value_targets"]
+    assert known["learner_stats"]["max_error"] == pytest.approx(in_order.max(), rel=1e-5)
     for towers in counts:
         policy = on_towers(towers, state, framework=framework, env=env, compile=compile)
         actual, info = policy.compute_gradients(batch)
@@ -115,6 +121,32 @@ def test_moving_to_other_devices_keeps_what_was_learned(framework):
     for policy in (moved, made):
         policy.learn_on_batch(batch)
     assert_same(moved.get_state(), made.get_state())
+
+
+class Shared(Small):
+    """One layer under three names, with a hook on its gradient."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.middle = torch.nn.Linear(16, 16)
+        self.logits, self.value = (
+            torch.nn.Sequential(self.middle, head) for head in (self.logits, self.value)
+        )
+        self.middle.bias.register_hook(lambda gradient: 0 * gradient)
+
+
+@pytest.mark.parametrize(("towers", "compile"), [(2, False), (1, True)])
+def test_a_layer_with_several_names_and_a_hook_trains_as_it_does_eagerly_on_one(towers, compile):
+    moved = []
+    for settings in ({}, {"num_gpus": towers, "_fake_gpus": True, "compile": compile}):
+        worker = make_worker(model={"custom_model": Shared}, **settings)
+        policy, batch = worker.get_policy(), worker.sample()
+        start = policy.get_weights()
+        for _ in range(3):
+            policy.learn_on_batch(batch)
+        moved.append({name: weight - start[name] for name, weight in policy.get_weights().items()})
+    assert relative_error(*(flat(each, "middle") for each in moved)) < 1e-3
+    assert not moved[1]["middle.bias"].any() and policy.learner.compilations == compile
 
 
 def test_the_towers_backward_passes_run_at_the_same_time():

@@ -32,8 +32,11 @@ def three(_):
         ({"rollout_fragment_length": 10**12}, "Lower 'rollout_fragment_length'"),
         ({"env": None}, "No environment"),
         ({"env": three, "num_envs_per_worker": 2}, "vector environment has 3"),
-        ({"num_gpus": 64}, "64 GPUs, but PyTorch finds.*'num_gpus'.*'_fake_gpus'"),
-        ({"num_gpus": 64, "framework": "tf"}, "64 GPUs, but TensorFlow finds"),
+        ({"lr_schedule": {"type": "cosin"}}, "Did you mean 'cosine'"),
+        ({"lr_schedule": {"type": "cosine"}}, "needs 'total_steps'"),
+        ({"lr_schedule": {"type": "inverse_sqrt", "warmup": 9}}, "mean 'warmup_steps'"),
+        ({"lr_schedule": {"type": "linear", "total_steps": -1}}, "a 'total_steps' that should be"),
+        ({"lr_schedule": {"type": "linear", "total_steps": 5, "warmup_steps": 5}}, "more 'total"),
         ({"num_gpus": 1.5}, "'num_gpus' cannot be 1.5"),
         ({"num_gpus": 4, "_fake_gpus": True, "sgd_minibatch_size": 3}, "is 3.*4 towers"),
         ({"model": {"use_lstm": True}}, "'model.use_lstm'"),
@@ -43,6 +46,13 @@ def test_a_bad_config_is_refused_before_any_worker_starts(config, message, monke
     monkeypatch.setattr(WorkerSet, "start", None)
     with pytest.raises(ConfigError, match=message):
         PPOTrainer({"env": "CartPole-v1", "num_workers": 2, **config})
+
+
+@pytest.mark.parametrize(("framework", "name"), [("torch", "PyTorch"), ("tf", "TensorFlow")])
+def test_more_gpus_than_exist_are_refused_before_any_actor_starts(framework, name, monkeypatch):
+    monkeypatch.setattr("rollflow.workers.worker_set.worker_actor_class", None)
+    with pytest.raises(ConfigError, match=f"64 GPUs, but {name} finds.*'num_gpus'.*'_fake_gpus'"):
+        PPOTrainer({"num_workers": 2, "num_gpus": 64, "framework": framework}, "CartPole-v1")
 
 
 def test_a_key_of_another_algorithm_is_not_ignored():

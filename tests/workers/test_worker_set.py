@@ -18,7 +18,7 @@ from rollflow.execution import (
     TrainOneStep,
 )
 from rollflow.policies import PPOPolicy, register_model
-from rollflow.workers import RolloutWorker, WorkerSet, worker_set
+from rollflow.workers import RolloutWorker, WorkerSet
 from tests.helpers import assert_same
 from tests.policies.test_models import Small
 
@@ -94,7 +94,7 @@ def test_registrations_reach_workers_and_a_remote_nan_names_its_worker():
 
 
 def test_on_a_shared_ray_too_many_workers_are_refused(monkeypatch):
-    monkeypatch.setattr(worker_set, "ray_is_ours", lambda: False)
+    monkeypatch.setattr("rollflow.workers.actors.ray_is_ours", lambda: False)
     with pytest.raises(ConfigError, match="3 workers.*num_cpus_per_worker"):
         WorkerSet.start(3, **ARGUMENTS)
 

@@ -30,6 +30,11 @@ class DeviceBuffer:
         for name in wanted:
             self._copy_in(name)
 
+    def add(self, names: Sequence[str]) -> None:
+        self.names |= set(names)
+        for name in names:
+            self._copy_in(name)
+
     def column(self, name: str, tower: int) -> Nest:
         if name not in self.columns[tower]:
             if name not in self.names:
@@ -38,8 +43,8 @@ class DeviceBuffer:
         return self.columns[tower][name]
 
     def signature(self) -> Hashable:
-        tensors = [leaf for column in self.columns[0].values() for leaf in leaves(column)]
-        return self.names, tuple(self.columns[0]), tuple((*t.shape, t.dtype) for t in tensors)
+        tensors = leaves(self.columns[0])
+        return self.names, frozenset(self.columns[0]), tuple((*t.shape, t.dtype) for t in tensors)
 
     def _copy_in(self, name: str) -> None:
         with tf.device(devices.CPU):

@@ -23,7 +23,7 @@ from rollflow.policies.tf2.buffers import DeviceBuffer
 from rollflow.policies.tf2.models import PolicyModel
 from rollflow.policies.tf2.optimizers import BuiltInOptimizer, UsersOptimizer
 from rollflow.policies.tf2.steps import Parts, Report, State, Work
-from rollflow.policies.tf2.weights import FlatWeights, signature
+from rollflow.policies.tf2.weights import FlatWeights
 from rollflow.policies.update_rules import update_rule
 
 _FEWEST_STEPS_PER_PROGRAM = 64
@@ -76,7 +76,11 @@ class TFLearner:
         return self._compiler.compilations
 
     def place(self, placement: Placement) -> None:
-        self._devices = devices.for_towers(placement)
+        """Variables cannot move, so the model goes on acting where it was made."""
+        towers = devices.for_towers(placement)
+        if isinstance(self._optimizer, UsersOptimizer) and towers[0] != self._devices[0]:
+            raise ConfigError("A Keras optimizer cannot move. Set 'num_gpus' in the config.")
+        self._devices = towers
         self._buffers.clear()
         self._adopt_weights()
 
@@ -101,6 +105,12 @@ class TFLearner:
         if buffer_index not in self._buffers:
             self._buffers[buffer_index] = DeviceBuffer(self._devices)
         self._buffers[buffer_index].load(names, read)
+
+    def add_columns(self, names: Sequence[str], buffer_index: int) -> None:
+        self._buffers[buffer_index].add(names)
+
+    def loaded(self, name: str, buffer_index: int) -> Nest:
+        return self._buffers[buffer_index].column(name, 0)
 
     def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> Updates:
         buffer, full_size = self._buffers[buffer_index], len(minibatches[0])
@@ -215,7 +225,7 @@ class TFLearner:
 
     @contextlib.contextmanager
     def _training(self) -> Iterator[State]:
-        if signature(self._model) != self._weights.signature:
+        if not self._weights.are_current():
             self._adopt_weights()
         self._compiler.follow_model()
         with tf.device(self._devices[0]), self._optimizer.updating():

@@ -42,10 +42,19 @@ class PolicyModel(keras.Model):
 
         The batch goes round Keras, which would read and convert all of its columns.
         """
-        results: list[Any] = []
-        self.__dict__["_calling"] = lambda: results.append(function())
+        outcome: dict[str, Any] = {}
+
+        def run() -> None:
+            try:
+                outcome["result"] = function()
+            except Exception as error:  # Keras would replace it with one about this call.
+                outcome["error"] = error
+
+        self.__dict__["_calling"] = run
         super().__call__(tf.zeros(()), training=self._training)
-        return results[0]
+        if "error" in outcome:
+            raise outcome.pop("error")
+        return outcome["result"]
 
     def call(self, nothing: tf.Tensor, training: bool = False) -> tf.Tensor:
         self._calling()
@@ -104,12 +113,12 @@ class _Adapter(PolicyModel):
 
     def forward(self, batch: Mapping[str, Any]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         outputs = self.inner(batch["obs_flat"])
-        if not isinstance(outputs, list | tuple):
+        if tf.is_tensor(outputs):
             return outputs, []
-        if len(outputs) != 2:
+        if not isinstance(outputs, list | tuple) or len(outputs) != 2:
             raise ConfigError(
                 f"{type(self.inner).__name__} must give dist_inputs, or (dist_inputs, values), "
-                f"not {len(outputs)} outputs."
+                f"not a {type(outputs).__name__} of {len(outputs)}."
             )
         inputs, values = outputs
         self.__dict__["value_function"] = lambda: (
@@ -156,6 +165,9 @@ class DefaultModel(PolicyModel):
 
     def in_keras(self, function: Callable[[], Any]) -> Any:
         return function()  # It has no layers.
+
+    def acts_in_numpy(self) -> bool:
+        return not self.network.has_images
 
     def forward(self, batch: Mapping[str, Any]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         weights = {name: tf.convert_to_tensor(v) for name, v in self.by_name.items()}

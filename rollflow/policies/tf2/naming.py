@@ -3,6 +3,7 @@
 Keras numbers its own names per process, so they would differ between a worker and the learner.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -21,7 +22,8 @@ _NAMES = {
     "moving_mean": "running_mean",
     "moving_variance": "running_var",
 }
-_OUTPUTS_LAST = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+_CONVOLUTIONS = (f"Conv{n}D{kind}" for n in (1, 2, 3) for kind in ("", "Transpose"))
+_TRANSPOSED = tuple(getattr(keras.layers, name) for name in ("Dense", *_CONVOLUTIONS))
 
 
 class NamedWeight(NamedTuple):
@@ -53,14 +55,19 @@ def name_weights(model: keras.Layer) -> dict[str, NamedWeight]:
                 continue
             seen.add(id(weight))
             name, axes = attributes.get(id(weight), weight.name), None
-            if type(layer).__module__.startswith("keras.") and weight.name in _NAMES:
+            if _is_stock(layer) and weight.name in _NAMES:
                 name = _NAMES[weight.name]
-                if weight.name == "kernel" and isinstance(layer, _OUTPUTS_LAST):
+                if weight.name == "kernel" and isinstance(layer, _TRANSPOSED):
                     axes = (weight.ndim - 1, weight.ndim - 2, *range(weight.ndim - 2))
             while path + name in named:
                 name += "_"
             named[path + name] = NamedWeight(weight, axes)
     return named
+
+
+def _is_stock(layer: keras.Layer) -> bool:
+    bases = (cls for cls in type(layer).__mro__ if cls is not keras.Layer)
+    return any(cls.__module__.startswith("keras.src.layers.") for cls in bases)
 
 
 def layers_of(model: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
@@ -112,9 +119,10 @@ def _blank_attributes() -> frozenset[str]:
 def refuse_untracked_variables(model: keras.Layer) -> None:
     for path, layer in layers_of(model):
         for name, value in _members(layer):
-            if isinstance(value, tf.Variable) and value.trainable:
+            held = value.variables if isinstance(value, tf.Module) else [value]
+            if any(isinstance(one, tf.Variable) and one.trainable for one in held):
                 raise ConfigError(
-                    f"{type(model).__name__}'s {path}{name} is a tf.Variable, which Keras 3 does "
+                    f"{type(model).__name__}'s {path}{name} holds a tf.Variable, which Keras 3 does "
                     "not track, so it would never be trained. Make it with self.add_weight."
                 )
 
@@ -134,3 +142,23 @@ class PythonState:
         """The name of one that has another value by now."""
         found = (path for holder, name, old, path in self._values if holder.get(name) != old)
         return next(found, None)
+
+
+class Tables:
+    """A `Normalization` layer computes with a copy of its weights, which a graph then keeps."""
+
+    def __init__(self, model: keras.Layer) -> None:
+        layers = (layer for _, layer in layers_of(model))
+        found = (x for x in layers if isinstance(x, keras.layers.Normalization) and x.built)
+        self._copies = [(layer, layer.mean) for layer in found]
+
+    def have_changed(self) -> bool:
+        return any(layer.mean is not copy for layer, copy in self._copies)
+
+    @contextlib.contextmanager
+    def following_the_weights(self) -> Iterator[None]:
+        before = [layer.get_weights() for layer, _ in self._copies]
+        yield
+        for (layer, _), old in zip(self._copies, before, strict=True):
+            if not all(map(np.array_equal, layer.get_weights(), old)):
+                layer.finalize_state()

@@ -57,7 +57,9 @@ class UsersOptimizer:
         self._optimizer = optimizer
         self.kind = f"keras.optimizers.{type(optimizer).__name__}"
         if not optimizer.built:
-            optimizer.build(self._variables())
+            # Frozen ones too, since it cannot be given more once they are thawed.
+            frozen = [variable for variable in weights.untrained if variable.dtype == "float32"]
+            optimizer.build([*self._variables(), *frozen])
         self._has_schedule = not isinstance(optimizer.learning_rate, keras.Variable)
         self._share = float(optimizer.learning_rate) / lr if lr else 1.0
         self._lr = lr

@@ -13,7 +13,7 @@ from rollflow.policies.compile_schedule import why_compiling_failed
 from rollflow.policies.minibatches import capacity_for, tensor_dtype
 from rollflow.policies.tf2 import randomness
 from rollflow.policies.tf2.models import PolicyModel
-from rollflow.policies.tf2.naming import PythonState
+from rollflow.policies.tf2.naming import PythonState, Tables
 
 
 def acting(model: PolicyModel) -> Any:
@@ -37,10 +37,13 @@ class Runner:
         self._traces = may_trace
         self._graphs: dict[Hashable, Any] = {}
         self._python_state: PythonState | None = None
+        self._tables = Tables(model)
 
     def __call__(self, obs: Nest) -> tuple[np.ndarray, np.ndarray | None]:
         if self._traces and self._python_state and (changed := self._python_state.changed()):
             self._stop_tracing(f"its {changed} changes; keep it in a variable")
+        if self._graphs and self._tables.have_changed():
+            self._graphs.clear()
         with acting(self._model):
             if self._traces and (outputs := self._run_graph(obs)) is not None:
                 return outputs
@@ -55,7 +58,7 @@ class Runner:
         given = padded, tf.constant(randomness.new_seed())
         key = tuple((*leaf.shape, leaf.dtype) for leaf in leaves(padded))
         if key not in self._graphs:
-            self._python_state = PythonState(self._model)
+            self._python_state, self._tables = PythonState(self._model), Tables(self._model)
             try:
                 function = tf.function(self._seeded, autograph=False)
                 self._graphs[key] = function.get_concrete_function(*given)

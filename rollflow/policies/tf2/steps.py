@@ -83,12 +83,13 @@ class Parts:
         offset = tf.stack([tf.constant(tower * _MOST_DRAWS_PER_STEP, tf.int64), step])
         with (
             tf.GradientTape(watch_accessed_variables=False) as tape,
-            self._weights.standing_in(weights, untrained, tower),
             self._hyper.reading(scalars, tracing=not tf.executing_eagerly()),
             drawing_from(work.seed + offset),
         ):
             tape.watch(weights)
-            loss, statistics = self._objective(minibatch)
+            loss, statistics = self._weights.train_on(
+                weights, untrained, tower, lambda: self._objective(minibatch)
+            )
         parts = tape.gradient(loss, weights) if tf.is_tensor(loss) else []
         if all(part is None for part in parts):
             raise ConfigError("The loss does not depend on any of the model's trained weights.")

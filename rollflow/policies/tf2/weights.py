@@ -1,19 +1,22 @@
 """A model's variables as plain tensors, so that an update is a pure function of them."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.random.seed_generator import global_seed_generator
 
 from rollflow.core.errors import ConfigError
 from rollflow.policies.tf2.models import PolicyModel
+from rollflow.policies.tf2.naming import Tables, refuse_untracked_variables
 from rollflow.policies.update_rules import FlatLayout
 
 
-def signature(model: PolicyModel) -> list[tuple[int, bool]]:
+def variables_of(model: PolicyModel) -> list[tuple[int, bool]]:
     """Changes when a variable is added, replaced, frozen or thawed."""
     trained = {id(variable) for variable in model.trainable_variables}
     return [(id(variable), id(variable) in trained) for variable in model.variables]
@@ -24,8 +27,10 @@ class FlatWeights:
 
     def __init__(self, model: PolicyModel) -> None:
         self._model = model
-        self.signature = signature(model)
-        is_trained, named = dict(self.signature), model.named_weights()
+        refuse_untracked_variables(model)  # Again, now that its layers have been built.
+        self._variables = variables_of(model)
+        self._tables = Tables(model)
+        is_trained, named = dict(self._variables), model.named_weights()
         self.trained = {n: weight for n, weight in named.items() if is_trained[id(weight.variable)]}
         if not self.trained:
             raise ConfigError(f"{type(model).__name__} has no weights to train.")
@@ -39,6 +44,9 @@ class FlatWeights:
         # One call each, in place of one for every variable.
         self.read: Callable[[], tuple[tf.Tensor, list[tf.Tensor]]] = _graph(self._read)
         self._write_at_once = _graph(self._write, *self.read())
+
+    def are_current(self) -> bool:
+        return variables_of(self._model) == self._variables and not self._tables.have_changed()
 
     def split(self, flat: tf.Tensor) -> list[tf.Tensor]:
         """Each trained weight, in its variable's own layout."""
@@ -62,35 +70,56 @@ class FlatWeights:
         self._write_at_once(flat, list(untrained))
         self._model.learned(self.layout.split(flat.numpy()))
 
-    @contextlib.contextmanager
-    def standing_in(
-        self, weights: Sequence[tf.Tensor], untrained: list[tf.Tensor], tower: int
-    ) -> Iterator[None]:
-        """Has the model train on these tensors. What it assigns ends up in the list `untrained`."""
+    def train_on(
+        self,
+        weights: Sequence[tf.Tensor],
+        untrained: list[tf.Tensor],
+        tower: int,
+        function: Callable[[], Any],
+    ) -> Any:
+        """Calls it while the model is these tensors. What that assigns ends up in `untrained`."""
         seeds = {id(variable) for variable in self.seeds}
         mapping = list(zip((w.variable for w in self.trained.values()), weights, strict=True))
         for variable, value in zip(self.untrained, untrained, strict=True):
             if tower and id(variable) in seeds:  # Or every tower would drop out the same units.
                 value += tf.constant([tower, 0], value.dtype)
             mapping.append((variable, value))
-        scope = _ScopeOfOneModel(mapping)
+        with tf.init_scope():
+            global_seed_generator()  # Made within the scope, it would have no value.
+        scope = _ScopeOfOneModel(mapping, collect_losses=True)
         self._model.__dict__["_training"] = True
         try:
-            with scope:
-                yield
-            if len(self._model.variables) != len(self.signature):
+            with scope, _functions_inlined():
+                result = self._model.in_keras(function)
+            if len(self._model.variables) != len(self._variables):
                 self._refuse_new_weights()
         finally:
             self._model.__dict__["_training"] = False
         untrained[:] = [scope.get_current_value(variable) for variable in self.untrained]
+        return result
 
     def _refuse_new_weights(self) -> None:
-        known, named = dict(self.signature), self._model.named_weights()
+        known, named = dict(self._variables), self._model.named_weights()
         new = [name for name, weight in named.items() if id(weight.variable) not in known]
         raise ConfigError(
             f"The model made {', '.join(new)} only when the loss ran, so the workers have no such "
             "weights. Call that layer's build() in the model's __init__."
         )
+
+
+_inlining = threading.RLock()
+
+
+@contextlib.contextmanager
+def _functions_inlined() -> Iterator[None]:
+    """A user's own `tf.function` would keep the tensors of its first call, and train nothing."""
+    with _inlining:
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            yield
+        finally:
+            tf.config.run_functions_eagerly(before)
 
 
 class _ScopeOfOneModel(keras.StatelessScope):
@@ -122,6 +151,7 @@ def weight_shapes(model: PolicyModel) -> Mapping[str, Any]:
 def set_weights(model: PolicyModel, weights: Mapping[str, np.ndarray]) -> None:
     named = model.named_weights()
     arrays = {name: np.array(weights[name], w.variable.dtype) for name, w in named.items()}
-    for name, weight in named.items():
-        weight.variable.assign(weight.to_own(arrays[name]))
+    with Tables(model).following_the_weights():
+        for name, weight in named.items():
+            weight.variable.assign(weight.to_own(arrays[name]))
     model.learned(arrays)

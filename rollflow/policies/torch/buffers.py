@@ -27,15 +27,26 @@ class DeviceBuffer:
         self._reads_the_host = len(devices) == 1 and not self._pinned
         self._streams = [] if self._reads_the_host else [CopyStream(d) for d in devices]
         self._staged: dict[str, list[Tensor]] = {}
+        self._late: set[str] = set()
 
     def load(self, names: frozenset[str], read: Callable[[str], Nest]) -> None:
         self.names, self._read = names, read
         for stream in self._streams:
             stream.before_reusing_the_source()
-        for name in self._staged.keys() - names:
+        for name in self._staged.keys() - names - self._late:
             for holder in (self._staged, *self.columns):
                 del holder[name]
         for name in self._staged:
+            if name in names:
+                self._copy_in(name)
+        self._sign()
+
+    def add(self, names: Sequence[str]) -> None:
+        self._late = set(names)
+        self.names |= self._late
+        for stream in self._streams:
+            stream.before_reusing_the_source()
+        for name in self._late & self._staged.keys():
             self._copy_in(name)
         self._sign()
 

@@ -149,6 +149,13 @@ class TorchLearner:
             self._buffers[buffer_index] = DeviceBuffer(self._devices)
         self._buffers[buffer_index].load(names, read)
 
+    def add_columns(self, names: Sequence[str], buffer_index: int) -> None:
+        self._buffers[buffer_index].add(names)
+
+    def loaded(self, name: str, buffer_index: int) -> Nest:
+        self._buffers[buffer_index].before_reading()
+        return self._buffers[buffer_index].column(name, 0)
+
     def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> Updates:
         buffer, full_size = self._buffers[buffer_index], len(minibatches[0])
         with self._training() as threads, self._all_or_nothing():

@@ -60,6 +60,9 @@ class DefaultModel(nn.Module):
         self._values = torch.empty(0)
         self._addresses: list[int] = []
 
+    def acts_in_numpy(self) -> bool:
+        return not self.network.has_images and next(self.parameters()).is_cpu
+
     def arrays(self) -> dict[str, np.ndarray]:
         """NumPy views of the weights, made anew if any weight has been given other memory."""
         weights = [holder._parameters[attribute] for _, holder, attribute in self._holders]

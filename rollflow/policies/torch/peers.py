@@ -28,6 +28,10 @@ class _Store(distributed.Store):
     def get(self, key: str) -> bytes:
         return self._get(key)
 
+    def check(self, keys: Sequence[str]) -> bool:
+        """NCCL's monitor keeps asking whether a peer wants a debug dump."""
+        return False
+
     def wait(self, keys: Sequence[str], timeout: Any = None) -> None:
         for key in keys:
             self._get(key)

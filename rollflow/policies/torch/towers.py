@@ -30,7 +30,7 @@ class FlatWeights:
         self._places = _places(model)
 
     def still_backs(self, model: nn.Module) -> bool:
-        """False once a weight has been replaced, frozen, thawed or given other memory."""
+        """False once a weight has been replaced, frozen, thawed, hooked or given other memory."""
         return _places(model) == self._places
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
@@ -38,12 +38,21 @@ class FlatWeights:
         return {name: part.view(shape) for (name, shape), part in parts}
 
     def leaves_of(self, flat: Tensor) -> dict[str, Tensor]:
-        """Views that a gradient can be taken for."""
-        return {name: view.detach().requires_grad_() for name, view in self.split(flat).items()}
+        """Views that a gradient can be taken for, with the hooks that the parameters have."""
+        views = {name: view.detach().requires_grad_() for name, view in self.split(flat).items()}
+        for name, view in views.items():
+            for hook in _hooks(self.parameters[name]):
+                view.register_hook(hook)
+        return views
 
 
-def _places(model: nn.Module) -> dict[str, tuple[int, int]]:
-    return {n: (id(p), p.data_ptr()) for n, p in model.named_parameters() if p.requires_grad}
+def _hooks(parameter: Tensor) -> list[Callable[..., Any]]:
+    return list((parameter._backward_hooks or {}).values())
+
+
+def _places(model: nn.Module) -> dict[str, Any]:
+    trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
+    return {name: (id(p), p.data_ptr(), _hooks(p)) for name, p in trained}
 
 
 def join(tensors: Sequence[Tensor]) -> Tensor:

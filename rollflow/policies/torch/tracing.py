@@ -102,15 +102,20 @@ def call_with(
 
     Gives its result, and whether the model replaced any of them.
     """
-    renamed = {f"model.{name}": tensor for name, tensor in stand_ins.items()}
-    result = torch.func.functional_call(_Caller(model), renamed, (function,))
-    return result, any(renamed[f"model.{name}"] is not old for name, old in stand_ins.items())
-
-
-class _Caller(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: Callable[[], Any]) -> Any:
-        return function()
+    originals = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    by_original = {id(originals[name]): tensor for name, tensor in stand_ins.items()}
+    # Each module once. `functional_call` swaps one that has two names twice, and leaves it swapped.
+    swaps: list[tuple[Any, str, Tensor, Tensor]] = [
+        (holder, name, original, by_original[id(original)])
+        for module in model.modules()
+        for holder in (module._parameters, module._buffers)
+        for name, original in holder.items()
+        if original is not None and id(original) in by_original
+    ]
+    try:
+        for holder, name, _, stand_in in swaps:
+            holder[name] = stand_in
+        return function(), any(holder[name] is not stand_in for holder, name, _, stand_in in swaps)
+    finally:
+        for holder, name, original, _ in swaps:
+            holder[name] = original

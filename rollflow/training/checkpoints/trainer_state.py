@@ -11,7 +11,7 @@ from safetensors import numpy as safetensors
 import rollflow
 from rollflow.core.notices import say_once
 from rollflow.policies import Policy
-from rollflow.policies.checks import check_same_arrays
+from rollflow.policies.checks import fitting_weights
 from rollflow.training.checkpoints.descriptions import describe_space, describe_value, space_from
 from rollflow.training.checkpoints.encoding import Encoder, decode
 from rollflow.training.checkpoints.files import CheckpointFiles, write_checkpoint
@@ -19,10 +19,11 @@ from rollflow.training.checkpoints.policies import describe_policy, read_weights
 
 
 def get_trainer_state(trainer: Any) -> dict[str, Any]:
+    trainer.workers.local_worker().settle()
     return {
         "trainer": trainer.get_own_state(),
         "plan": trainer.plan.get_state(),
-        "workers": trainer.workers.foreach_worker(lambda worker: worker.get_state()),
+        "workers": trainer.workers.get_states(),
     }
 
 
@@ -98,7 +99,7 @@ def set_trainer_state(trainer: Any, state: dict[str, Any], saved_config: Mapping
     workers, local = trainer.workers, trainer.workers.local_worker()
     for name, policy in local.policy_map.items():
         saved_weights = state["workers"][0]["policies"][name]["weights"]
-        check_same_arrays(saved_weights, policy.get_weights(), "weights")
+        fitting_weights(saved_weights, policy.get_weights(), np.asarray)
     states, notices = _adapted(state["workers"], saved_config, trainer.config)
     before = copy_trainer_state(trainer)
     try:

@@ -1,0 +1,37 @@
+"""Asynchronous advantage actor-critic (Mnih et al. 2016)."""
+
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+from rollflow.core.settings import Config
+from rollflow.dataflow import LocalIterator
+from rollflow.execution import ApplyGradients, AsyncGradients, StandardMetricsReporting
+from rollflow.policies import A2CPolicy
+from rollflow.training.trainer import Trainer
+from rollflow.workers import WorkerSet
+
+
+def dataflow(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
+) -> LocalIterator[Any]:
+    """A3C without its reporting stage. Gives None for each gradient applied."""
+    return AsyncGradients(workers).for_each(ApplyGradients(workers, policies, update_all=False))
+
+
+class A3CTrainer(Trainer):
+    default_policy = A2CPolicy
+    learns_from_fragments = True
+    default_config: ClassVar[Config] = {
+        "num_workers": 2,
+        "rollout_fragment_length": 16,
+        "timesteps_per_iteration": 4096,
+        "lambda": 1.0,
+        "entropy_coeff": 0.01,
+    }
+
+    @staticmethod
+    def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        return StandardMetricsReporting(dataflow(workers, config), workers, config)
+
+
+__all__ = ["A3CTrainer", "dataflow"]

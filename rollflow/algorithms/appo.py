@@ -1,0 +1,36 @@
+"""Asynchronous PPO: IMPALA's plan, with PPO's loss and a few epochs on each batch."""
+
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+from rollflow.algorithms import impala
+from rollflow.core.settings import Config
+from rollflow.dataflow import LocalIterator
+from rollflow.execution import StandardMetricsReporting, UpdateKL
+from rollflow.policies import APPOPolicy
+from rollflow.workers import WorkerSet
+
+
+def dataflow(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
+) -> LocalIterator[Any]:
+    """APPO without its reporting stage. Starts the learner thread, and gives each `info`."""
+    config = APPOTrainer.with_defaults(config)
+    return impala.dataflow(workers, config, policies).for_each(UpdateKL(workers))
+
+
+class APPOTrainer(impala.IMPALATrainer):
+    default_policy = APPOPolicy
+    default_config: ClassVar[Config] = {
+        "rollout_fragment_length": 32,
+        "train_batch_size": 512,
+        "sgd_minibatch_size": 256,
+        "num_sgd_iter": 2,
+    }
+
+    @staticmethod
+    def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        return StandardMetricsReporting(dataflow(workers, config), workers, config)
+
+
+__all__ = ["APPOTrainer", "dataflow"]

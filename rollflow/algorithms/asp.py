@@ -1,0 +1,60 @@
+"""Approximate synchronous parallel training (Hsieh et al. 2017) over actor-critic workers."""
+
+from collections.abc import Collection
+from typing import Any, ClassVar, Literal
+
+from rollflow.algorithms.sections import LOCAL_TRAINING_DEFAULTS, AsyncConfig, LocalTrainingConfig
+from rollflow.core.settings import Config, Count, NonNegative, Section
+from rollflow.dataflow import LocalIterator
+from rollflow.execution import ASPUpdateLearnerWeights, LocalTrainOneStep, StandardMetricsReporting
+from rollflow.policies import A2CPolicy
+from rollflow.training.trainer import Trainer
+from rollflow.workers import WorkerSet
+
+
+class ASPConfig(Section):
+    significance_threshold: NonNegative = 0.1
+    """A change is sent once it is more than this share of the weight's size."""
+    significance_by: Literal["parameter", "tensor"] = "parameter"
+    """What is compared and sent. For `tensor`, sizes are L2 norms."""
+    significance_decay: bool = False
+    """Divides the threshold by the root of the worker's number of updates."""
+    max_staleness: Count = 50
+    """A worker this many updates ahead of the slowest is held."""
+
+
+def dataflow(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
+) -> LocalIterator[Any]:
+    """ASP without its reporting stage. Gives each worker's `info`."""
+    config = ASPTrainer.with_defaults(config)
+    updates = LocalTrainOneStep(
+        workers,
+        config["num_sgd_iter"],
+        config["sgd_minibatch_size"],
+        config["significance_threshold"],
+        per_tensor=config["significance_by"] == "tensor",
+        decaying=config["significance_decay"],
+        standardize_fields=["advantages"],
+        policies=policies,
+    )
+    staleness = config["max_staleness"]
+    return (
+        updates.gather_async(config["max_requests_in_flight_per_worker"])
+        .zip_with_source_actor()
+        .for_each(ASPUpdateLearnerWeights(workers, max_staleness=staleness, policies=policies))
+    )
+
+
+class ASPTrainer(Trainer):
+    default_policy = A2CPolicy
+    learns_from_fragments = True
+    config_sections = (AsyncConfig, LocalTrainingConfig, ASPConfig)
+    default_config: ClassVar[Config] = LOCAL_TRAINING_DEFAULTS
+
+    @staticmethod
+    def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        return StandardMetricsReporting(dataflow(workers, config), workers, config)
+
+
+__all__ = ["ASPTrainer", "dataflow"]

@@ -1,0 +1,90 @@
+"""IMPALA (Espeholt et al. 2018): workers sample while a thread learns, corrected by V-trace."""
+
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+from rollflow.algorithms.sections import AsyncConfig
+from rollflow.core.settings import Config, Count, CountOrZero, Section, Sections
+from rollflow.dataflow import LocalIterator
+from rollflow.execution import (
+    BroadcastUpdateLearnerWeights,
+    ConcatBatches,
+    Concurrently,
+    Enqueue,
+    LearnerThread,
+    MultiGPULearnerThread,
+    ParallelRollouts,
+    SelectExperiences,
+    StandardMetricsReporting,
+)
+from rollflow.policies import IMPALAPolicy, Policy
+from rollflow.training.trainer import Trainer
+from rollflow.workers import WorkerSet
+
+
+class LearnerThreadConfig(Section):
+    num_sgd_iter: Count = 1
+    """Epochs over each batch."""
+    sgd_minibatch_size: CountOrZero = 0
+    """Rows per gradient step. 0 is the whole batch."""
+    broadcast_interval: Count = 1
+    """Fragments between snapshots of the learner's weights."""
+    learner_queue_size: Count = 2
+    """Batches that may wait for the learner. Beyond that, sampling waits."""
+    num_multi_gpu_tower_stacks: Count = 2
+    """With `num_gpus`: buffers on each device, so that one loads while another trains."""
+    num_data_load_threads: Count = 1
+    """With `num_gpus`: threads that fill those buffers."""
+
+
+def dataflow(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
+) -> LocalIterator[Any]:
+    """IMPALA without its reporting stage. Starts the learner thread, and gives each `info`."""
+    config = IMPALATrainer.with_defaults(config)
+    learner = _learner_thread(workers, config, policies)
+    in_flight = config["max_requests_in_flight_per_worker"]
+    sampling = (
+        ParallelRollouts(workers, mode="async", num_async=in_flight)
+        .zip_with_source_actor()
+        .for_each(BroadcastUpdateLearnerWeights(learner, workers, config["broadcast_interval"]))
+        .for_each(_without_its_actor)
+        .for_each(SelectExperiences(policies, workers.local_worker()))
+        .combine(ConcatBatches(config["train_batch_size"]))
+        .for_each(Enqueue(learner.inqueue))
+    )
+    learner.start()
+    return Concurrently([sampling, learner.results()], mode="async", output_indexes=[1])
+
+
+def _without_its_actor(item: tuple[Any, Any]) -> Any:
+    return item[1]
+
+
+def _learner_thread(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None
+) -> LearnerThread:
+    keys = ["num_sgd_iter", "sgd_minibatch_size", "learner_queue_size"]
+    if config["num_gpus"]:
+        keys += ["num_gpus", "_fake_gpus", "num_multi_gpu_tower_stacks", "num_data_load_threads"]
+    kind = MultiGPULearnerThread if config["num_gpus"] else LearnerThread
+    return kind(workers.local_worker(), policies=policies, **{key: config[key] for key in keys})
+
+
+class IMPALATrainer(Trainer):
+    default_policy: ClassVar[type[Policy]] = IMPALAPolicy
+    config_sections: ClassVar[Sections] = (AsyncConfig, LearnerThreadConfig)
+    default_config: ClassVar[Config] = {
+        "num_workers": 2,
+        "rollout_fragment_length": 16,
+        "train_batch_size": 256,
+        "timesteps_per_iteration": 4096,
+        "entropy_coeff": 0.01,
+    }
+
+    @staticmethod
+    def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        return StandardMetricsReporting(dataflow(workers, config), workers, config)
+
+
+__all__ = ["IMPALATrainer", "dataflow"]

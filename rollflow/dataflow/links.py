@@ -1,0 +1,74 @@
+"""What a plan knows of an actor's health. Whoever owns the actor decides what a failure means."""
+
+import math
+import weakref
+from typing import Any
+
+from rollflow.core.ray_runtime import is_actor
+from rollflow.dataflow.waiting import LOST, ActorCall
+
+
+class ActorRestarted(RuntimeError):
+    """The actor's process is a new one, which has lost what it was sent."""
+
+
+class ActorLink:
+    """As it stands: an actor that nobody looks after, whose failures are raised."""
+
+    life = 0
+    """Goes up with each failure. What was asked in an earlier life is void."""
+
+    def is_up(self) -> bool:
+        return True
+
+    def comeback(self) -> ActorCall:
+        """While it is down: the call that ends when it can be brought back."""
+        raise NotImplementedError
+
+    def seconds_left(self, asked_at: float | None = None) -> float:
+        """Until it is overdue with a call made then, or else with its comeback."""
+        return math.inf
+
+    def delivered(self) -> None:
+        """It has given an item."""
+
+    def result_of(self, call: ActorCall) -> Any:
+        """Waits for it. `LOST` if the actor has failed, and the plan can go on without."""
+        import ray
+
+        try:
+            left = self.seconds_left(call.asked_at)
+            result = ray.get(call.ref, timeout=None if left == math.inf else max(left, 1))
+            if isinstance(result, ActorRestarted):
+                raise result
+        except Exception as error:
+            if type(error) is ray.exceptions.GetTimeoutError:
+                self.overdue()
+            elif not self.absorbs(error):
+                raise
+            return LOST
+        return result
+
+    def absorbs(self, error: Exception) -> bool:
+        """Whether the plan can go on after it. This may raise a clearer error instead."""
+        return False
+
+    def overdue(self) -> None:
+        """`seconds_left` has run out. Raises, or takes the actor down."""
+
+    def least_shared_bytes(self) -> float:
+        """The size from which its items are to travel in shared memory."""
+        return math.inf
+
+
+_UNATTENDED = ActorLink()
+_links: weakref.WeakValueDictionary[Any, ActorLink] = weakref.WeakValueDictionary()
+
+
+def link_of(actor: Any) -> ActorLink:
+    return _links.get(actor._actor_id, _UNATTENDED) if is_actor(actor) else _UNATTENDED
+
+
+def attend(actor: Any, link: ActorLink) -> ActorLink:
+    """Gives the actor's link: the one it has, or else this, for as long as the caller keeps it."""
+    return _links.setdefault(actor._actor_id, link)

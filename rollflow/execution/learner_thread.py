@@ -1,0 +1,226 @@
+"""Learning on a thread of its own, while the plan goes on sampling."""
+
+import atexit
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from rollflow.batches import Batch
+from rollflow.core.errors import ConfigError, check_count
+from rollflow.dataflow import LocalIterator
+from rollflow.execution.common import (
+    LEARN_ON_BATCH_TIMER,
+    LEARNER_INFO,
+    LOAD_BATCH_TIMER,
+    count_trained,
+    get_shared_metrics,
+    record_learner_info,
+)
+from rollflow.execution.concurrency_ops import Dequeue
+from rollflow.execution.handoff import Closed, Handoff
+from rollflow.execution.learner_figures import LearnerFigures, lag_of
+from rollflow.execution.multi_gpu import place_policies
+from rollflow.execution.train_ops import Info, OnPolicies, load_for_training, rows_for
+from rollflow.policies.statistics import with_custom_metrics
+from rollflow.workers import RolloutWorker, WorkerSet
+
+_MOST_RESULTS_WAITING = 256
+
+
+class _Loaded(NamedTuple):
+    batch: Batch
+    buffer_index: int
+    custom_metrics: dict[str, Any]
+    seconds: float
+
+
+class Learned(tuple[int, Info]):
+    """`(env steps, info)`, with more for those who ask."""
+
+    agent_steps = 0
+    load_s = 0.0
+    learn_s = 0.0
+
+
+class LearnerThread(threading.Thread):
+    """Runs SGD epochs on each batch put on `inqueue`, and puts `(steps, info)` on `outqueue`.
+
+    Both are bounded. An error ends the thread, and is raised by the next use of either queue.
+    It waits for batches for any time, so `learner_queue_timeout` has no effect. It stops when its
+    worker does.
+    """
+
+    def __init__(
+        self,
+        local_worker: RolloutWorker,
+        *,
+        num_sgd_iter: int = 1,
+        sgd_minibatch_size: int = 0,
+        learner_queue_size: int = 2,
+        policies: Collection[str] | None = None,
+        minibatch_buffer_size: int = 1,
+        learner_queue_timeout: float | None = None,
+    ) -> None:
+        super().__init__(name="rollflow-learner", daemon=True)
+        if minibatch_buffer_size != 1:
+            raise ConfigError("minibatch_buffer_size must be 1: a batch's epochs run in one go.")
+        self.local_worker = local_worker
+        self.num_sgd_iter = check_count("num_sgd_iter", num_sgd_iter)
+        self.sgd_minibatch_size = check_count("sgd_minibatch_size", sgd_minibatch_size, least=0)
+        self.inqueue = Handoff(check_count("learner_queue_size", learner_queue_size))
+        self.outqueue = Handoff(_MOST_RESULTS_WAITING)
+        self.weights_updated = False
+        self.stats: Info = {}
+        self.figures = LearnerFigures()
+        self._policies = OnPolicies(WorkerSet(local_worker), policies).chosen
+        self._queues = [self.inqueue, self.outqueue]
+        self._helpers: list[threading.Thread] = []
+        self._latest = Learned((0, {}))
+        local_worker.learner_threads.append(self)
+
+    def start(self) -> None:
+        atexit.register(self.stop)  # Or Python would end beneath a framework's native code.
+        for thread in self._helpers:
+            thread.start()
+        super().start()
+
+    def stop(self) -> None:
+        """Lets the update under way finish, and drops the batches that are waiting."""
+        atexit.unregister(self.stop)
+        for handoff in self._queues:
+            handoff.close()
+        for thread in (self, *self._helpers):
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join()
+
+    def settle(self) -> None:
+        """Waits until it has learned from all that it was given, or can go no further."""
+        with self.inqueue.all_tasks_done:
+            while self.inqueue.unfinished_tasks and self.is_alive() and not self.outqueue.full():
+                self.inqueue.all_tasks_done.wait(0.5)
+
+    def run(self) -> None:
+        self._repeat(self.step)
+
+    def _repeat(self, step: Callable[[], None]) -> None:
+        try:
+            while True:
+                step()
+        except Closed:
+            pass
+        except BaseException as error:
+            error.add_note(f"In the thread {threading.current_thread().name}")
+            for handoff in self._queues:
+                handoff.close(error)
+
+    def step(self) -> None:
+        started = time.perf_counter()
+        batch = self.inqueue.take()
+        idle_s = time.perf_counter() - started
+        self._learn(self._load(batch, 0), idle_s, started + idle_s)
+
+    def _load(self, batch: Batch, buffer_index: int) -> _Loaded:
+        started = time.perf_counter()
+        custom = load_for_training(batch, self._policies(), self.local_worker, buffer_index)
+        return _Loaded(batch, buffer_index, custom, time.perf_counter() - started)
+
+    def _learn(self, loaded: _Loaded, idle_s: float, busy_since: float) -> None:
+        started, depth, policies = time.perf_counter(), self.inqueue.qsize(), self._policies()
+        batches, info, lags = rows_for(policies, loaded.batch), {}, []
+        for name, rows in batches.items():
+            lags.append(lag_of(rows, policies[name].weights_version))
+            sizes = self.num_sgd_iter, self.sgd_minibatch_size
+            learned = policies[name].learn_epochs(*sizes, loaded.buffer_index)
+            info[name] = with_custom_metrics(learned, loaded.custom_metrics[name])
+        result = Learned((loaded.batch.count if batches else 0, info))
+        result.agent_steps = sum(rows.count for rows in batches.values())
+        result.load_s, result.learn_s = loaded.seconds, time.perf_counter() - started
+        self.stats, self._latest, self.weights_updated = self.stats | info, result, True
+        self.figures.add(idle_s, time.perf_counter() - busy_since, depth, lags)
+        self.outqueue.give(result)
+        self.inqueue.task_done()
+
+    def results(self) -> LocalIterator[Info]:
+        """Each update's `info`, with its steps counted and its figures recorded in the plan."""
+        self.outqueue.is_saved = True
+        return Dequeue(self.outqueue, self.is_alive).for_each(RecordLearned(self))
+
+    def add_learner_metrics(self, result: dict[str, Any]) -> dict[str, Any]:
+        """Adds the figures to a result, for a plan that reads `outqueue` itself."""
+        info, latest = result.setdefault("info", {}), self._latest
+        info |= {**self.figures.summary(), LEARNER_INFO: info.get(LEARNER_INFO, {}) | self.stats}
+        seconds = {LOAD_BATCH_TIMER: latest.load_s, LEARN_ON_BATCH_TIMER: latest.learn_s}
+        timers = {f"{name}_time_ms": round(1000 * value, 3) for name, value in seconds.items()}
+        result["timers"] = timers | result.get("timers", {})
+        return result
+
+
+class MultiGPULearnerThread(LearnerThread):
+    """Loader threads fill `num_multi_gpu_tower_stacks` buffers on each device while it trains."""
+
+    def __init__(
+        self,
+        local_worker: RolloutWorker,
+        *,
+        num_gpus: float = 1,
+        _fake_gpus: bool = False,
+        num_multi_gpu_tower_stacks: int = 2,
+        num_data_load_threads: int = 1,
+        **arguments: Any,
+    ) -> None:
+        super().__init__(local_worker, **arguments)
+        place_policies(self._policies(), num_gpus, _fake_gpus, self.sgd_minibatch_size)
+        buffers = check_count("num_multi_gpu_tower_stacks", num_multi_gpu_tower_stacks)
+        self._free, self._full = Handoff(buffers), Handoff(buffers)
+        for index in range(buffers):
+            self._free.give(index)
+        self._queues += [self._free, self._full]
+        self._helpers = [
+            threading.Thread(None, self._repeat, f"rollflow-loader-{n}", [self._fill], daemon=True)
+            for n in range(check_count("num_data_load_threads", num_data_load_threads))
+        ]
+
+    def _fill(self) -> None:
+        buffer_index = self._free.take()
+        self._full.give(self._load(self.inqueue.take(), buffer_index))
+
+    def step(self) -> None:
+        started = time.perf_counter()
+        loaded = self._full.take()
+        idle_s = time.perf_counter() - started
+        self._learn(loaded, idle_s, started + idle_s)
+        self._free.give(loaded.buffer_index)
+
+
+class RecordLearned:
+    def __init__(self, learner: LearnerThread) -> None:
+        self._learner = learner
+
+    def __call__(self, learned: Learned) -> Info:
+        (steps, info), metrics = learned, get_shared_metrics()
+        count_trained(steps, learned.agent_steps)
+        record_learner_info(info)
+        seconds = {LOAD_BATCH_TIMER: learned.load_s, LEARN_ON_BATCH_TIMER: learned.learn_s}
+        for name, value in seconds.items():
+            metrics.timers[name].push(value)
+            metrics.timers[name].push_units_processed(learned.agent_steps)
+        metrics.info.update(self._learner.figures.summary())
+        return info
+
+    def get_state(self) -> dict[str, Any]:
+        """The updates that are in the weights, but have not been counted yet."""
+        with self._learner.outqueue.mutex:
+            return {"uncounted": [[*one, one.agent_steps] for one in self._learner.outqueue.queue]}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        outqueue = self._learner.outqueue
+        with outqueue.mutex:
+            outqueue.queue.clear()
+            for steps, info, agent_steps in state["uncounted"]:
+                outqueue.queue.append(learned := Learned((steps, info)))
+                learned.agent_steps = agent_steps
+            outqueue.not_full.notify_all()
+
+
+__all__ = ["LearnerThread", "MultiGPULearnerThread"]

@@ -1,0 +1,113 @@
+"""Workers that train on their own samples, and what operators that merge their work share."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from rollflow.batches import Batch
+from rollflow.core.errors import ConfigError, check_count, check_names
+from rollflow.dataflow import ParallelIterator, from_actors
+from rollflow.execution.common import (
+    AGENT_STEPS_SAMPLED_COUNTER,
+    STEPS_SAMPLED_COUNTER,
+    count_trained,
+    get_global_vars,
+    get_shared_metrics,
+    record_learner_info,
+)
+from rollflow.execution.protocols import Workers
+from rollflow.execution.replicas import Significance, replica_of
+from rollflow.execution.train_ops import Info, OnPolicies, do_minibatch_sgd, rows_for
+from rollflow.workers import get_global_worker
+
+
+def LocalTrainOneStep(
+    workers: Workers,
+    num_sgd_iter: int = 1,
+    sgd_minibatch_size: int = 0,
+    significance_threshold: float | None = None,
+    *,
+    per_tensor: bool = False,
+    decaying: bool = False,
+    standardize_fields: Sequence[str] = (),
+    policies: Collection[str] | None = None,
+) -> ParallelIterator[Any]:
+    """Each worker trains on its own fragments. Gives `(info, steps_sampled, steps_trained)`.
+
+    With a threshold, the worker's significant updates come first. They are the changes to
+    parameters (or with `per_tensor`, to tensors) that are more than that share of their size. With
+    `decaying` it is divided by the root of the worker's number of updates.
+
+    The operator that takes these items counts the steps.
+    """
+    significance = None
+    if significance_threshold is not None:
+        significance = Significance.checked(significance_threshold, per_tensor, decaying)
+    elif per_tensor or decaying:
+        raise ConfigError("per_tensor and decaying need a significance_threshold.")
+    train = TrainLocally(
+        list(OnPolicies(workers, policies).chosen()),
+        check_count("num_sgd_iter", num_sgd_iter),
+        check_count("sgd_minibatch_size", sgd_minibatch_size, least=0),
+        check_names("standardize_fields", standardize_fields),
+        significance,
+    )
+    return from_actors(workers.sampling_workers(), name="sample").for_each(train)
+
+
+class TrainLocally:
+    def __init__(
+        self,
+        policies: Sequence[str],
+        epochs: int,
+        minibatch_size: int,
+        standardize_fields: Sequence[str],
+        significance: Significance | None,
+    ) -> None:
+        self._policies = policies
+        self._settings = epochs, minibatch_size, standardize_fields
+        self._significance = significance
+        self._updates = 0
+
+    def __call__(self, batch: Batch) -> tuple[Any, ...]:
+        worker = get_global_worker()
+        policies = {name: worker.get_policy(name) for name in self._policies}
+        replica = replica_of(worker) if self._significance else None  # Before the weights move.
+        info = do_minibatch_sgd(batch, policies, worker, *self._settings)
+        self._updates += 1
+        done = info, batch.count, batch.count if rows_for(policies, batch) else 0
+        if replica is None or self._significance is None:
+            return done
+        return replica.take_significant(self._policies, self._significance, self._updates), *done
+
+    def get_state(self) -> dict[str, Any]:
+        return {"updates": self._updates}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._updates = state["updates"]
+
+
+class MergesLocalWork(OnPolicies):
+    """The local worker's policies gather what the remote ones learn."""
+
+    def __init__(self, workers: Workers, policies: Collection[str] | None) -> None:
+        super().__init__(workers, policies)
+        if not workers.remote_workers():
+            raise ConfigError(
+                f"{type(self).__name__} merges what remote workers learn, but there are none. "
+                "Set 'num_workers' to 2 or more."
+            )
+
+    def _number_of(self, actor: Any) -> int:
+        """From 1, as `worker_index` is."""
+        if actor not in (remotes := list(self.workers.remote_workers())):
+            raise ValueError(f"{actor} is not one of the remote workers.")
+        return remotes.index(actor) + 1
+
+    def _record(self, actor: Any, info: Info, sampled: int, trained: int) -> None:
+        counters = get_shared_metrics().counters
+        counters[f"WorkerIteration/Worker{self._number_of(actor)}"] += 1
+        counters[STEPS_SAMPLED_COUNTER] += sampled
+        counters[AGENT_STEPS_SAMPLED_COUNTER] += sampled
+        count_trained(trained, trained)
+        record_learner_info(info)
+        self.workers.local_worker().set_global_vars(get_global_vars())
