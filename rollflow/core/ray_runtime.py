@@ -10,6 +10,7 @@ import site
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,8 @@ def was_restarted() -> bool:
     context = sys.modules["ray"].get_runtime_context() if ray_is_running() else None
     if context is None or context.worker.mode != sys.modules["ray"].WORKER_MODE:
         return False
-    return context.get_actor_id() is not None and context.was_current_actor_reconstructed
+    with warnings.catch_warnings(action="ignore"):  # It uses a property that Ray has deprecated.
+        return context.get_actor_id() is not None and context.was_current_actor_reconstructed
 
 
 def ray_is_ours() -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
 from rollflow.core.notices import say_once
 from rollflow.core.settings import Config

@@ -122,8 +122,8 @@ def refuse_untracked_variables(model: keras.Layer) -> None:
             held = value.variables if isinstance(value, tf.Module) else [value]
             if any(isinstance(one, tf.Variable) and one.trainable for one in held):
                 raise ConfigError(
-                    f"{type(model).__name__}'s {path}{name} holds a tf.Variable, which Keras 3 does "
-                    "not track, so it would never be trained. Make it with self.add_weight."
+                    f"{type(model).__name__}'s {path}{name} holds a tf.Variable, which Keras 3 "
+                    "does not track, so it would never be trained. Make it with self.add_weight."
                 )
 
 
