@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Where there is a GPU, its tests need the CUDA builds, which must not mix with the CPU ones.
 GPU_VENV ?= $(if $(shell command -v nvidia-smi),.venv-gpu,$(VENV))
+# RLlib 1.13, a peer in the benchmarks, runs on nothing newer.
+PYTHON38 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.8*/bin/python) python3.8)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TEST_EXTRAS := dev,atari,envpool,gym,mujoco,tf-cpu
@@ -33,8 +35,10 @@ format: $(VENV)/.dev
 docs: $(VENV)/.core  ## Write docs/config.md from the code.
 	$(BIN)/python docs/generate_config.py
 
-bench: $(VENV)/.dev .peers/sb3/.ready .peers/sbx/.ready  ## Speed beside the peers, memory, plan overhead. Run nothing else.
+bench: $(VENV)/.dev .peers/sb3/.ready .peers/sbx/.ready .peers/rllib1/.ready  ## Run nothing beside it.
 	$(BIN)/python benchmarks/speed.py --peers .peers
+	$(BIN)/python benchmarks/transport.py
+	$(BIN)/python benchmarks/link_delay.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/plan_overhead.py
 
@@ -56,6 +60,13 @@ $(VENV)/.ready: $(VENV)/.dev
 .venv-gpu/.ready: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv-gpu
 	.venv-gpu/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,tf]' 'tensorflow[and-cuda]'
+	touch $@
+
+.peers/rllib1/.ready:
+	$(PYTHON38) -m venv .peers/rllib1
+	.peers/rllib1/bin/python -m pip install --quiet 'pip<24' setuptools==65.5.0 wheel==0.38.4
+	.peers/rllib1/bin/python -m pip install --quiet --no-build-isolation 'ray[rllib]==1.13.0' \
+		gym==0.21.0 'numpy<1.24' 'protobuf<3.21' torch==1.12.1
 	touch $@
 
 .peers/sbx/.ready: constraints.txt

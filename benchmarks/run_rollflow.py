@@ -1,4 +1,4 @@
-"""Times one workload on Rollflow's stock PPO trainer. Arguments: workload, seed, JSON options."""
+"""Times one workload on Rollflow's stock trainer. Arguments: workload, seed, JSON options."""
 
 import json
 import sys
@@ -31,16 +31,35 @@ def config_for(workload, seed, compile, workers=0, native=False, **settings):
     return config
 
 
+def impala_config(workload, seed, **settings):
+    return {
+        "env": workload.env,
+        "seed": seed,
+        "num_workers": workload.workers,
+        "num_envs_per_worker": workload.envs // workload.workers,
+        "rollout_fragment_length": workload.steps,
+        "train_batch_size": workload.batch,
+        "timesteps_per_iteration": workload.steps_per_iteration,
+        "lr": workload.lr,
+        "entropy_coeff": workload.entropy_coeff,
+        **settings,
+    }
+
+
 def main():
     started = time.perf_counter()
-    from rollflow.algorithms import PPOTrainer
+    from rollflow.algorithms import IMPALATrainer, PPOTrainer
 
     workload, options = WORKLOADS[sys.argv[1]], json.loads(sys.argv[3])
-    with PPOTrainer(config_for(workload, int(sys.argv[2]), **options)) as trainer:
+    is_ppo = sys.argv[1].startswith("ppo")
+    trainer_class, configure = (
+        (PPOTrainer, config_for) if is_ppo else (IMPALATrainer, impala_config)
+    )
+    with trainer_class(configure(workload, int(sys.argv[2]), **options)) as trainer:
 
         def iterate():
             result = trainer.train()
-            return result["timesteps_total"], result["episode_reward_mean"]
+            return result["info"]["num_steps_trained"], result["episode_reward_mean"]
 
         measure(workload, started, iterate)
         if options["compile"] and not trainer.get_policy().learner.compilations:

@@ -45,10 +45,17 @@ SYSTEMS = {
     "ppo-cartpole": [
         *PPO_SYSTEMS,
         ours("PyTorch, 2 workers", compile=True, workers=2),
-        ours("TensorFlow, 2 workers", compile=True, framework="tf2", workers=2),
         ours("PyTorch, native vector env", compile=True, native=True),
     ],
     "ppo-pendulum": PPO_SYSTEMS,
+    "impala-cartpole": [
+        System("RLlib 1.13, 1 thread", "run_rllib1.py", {"threads": 1}, "rllib1"),
+        System("RLlib 1.13, 2 threads", "run_rllib1.py", {"threads": 2}, "rllib1"),
+        ours("PyTorch", compile=True),
+        ours("PyTorch, eager", compile=False),
+        ours("PyTorch, shared memory", compile=True, transport="shared_memory"),
+        ours("TensorFlow", compile=True, framework="tf2"),
+    ],
 }
 
 

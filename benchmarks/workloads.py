@@ -22,9 +22,22 @@ class PPOWorkload(NamedTuple):
         return self.envs * self.steps
 
 
+class IMPALAWorkload(NamedTuple):
+    env: str
+    workers: int
+    envs: int
+    steps: int
+    batch: int
+    iterations: int
+    steps_per_iteration: int = 16_384
+    lr: float = 1e-3
+    entropy_coeff: float = 0.01
+
+
 WORKLOADS = {
     "ppo-cartpole": PPOWorkload("CartPole-v1", 16, 128, 256, 4, iterations=50),
     "ppo-pendulum": PPOWorkload("Pendulum-v1", 4, 512, 64, 10, iterations=15, gamma=0.9),
+    "impala-cartpole": IMPALAWorkload("CartPole-v1", 2, 32, 32, 1024, iterations=15),
 }
 WARM_UP_ITERATIONS = 2
 

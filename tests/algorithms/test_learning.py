@@ -1,6 +1,15 @@
 import pytest
 
-from rollflow.algorithms import A2CTrainer, DDPPOTrainer, PPOTrainer
+from rollflow.algorithms import (
+    A2CTrainer,
+    A3CTrainer,
+    APPOTrainer,
+    ASPTrainer,
+    DDPPOTrainer,
+    EASGDTrainer,
+    IMPALATrainer,
+    PPOTrainer,
+)
 from rollflow.cli.experiments import read_experiments, trainer_class
 from tests.helpers import FRAMEWORKS, ROOT, assert_same
 
@@ -37,6 +46,28 @@ def test_ppos_defaults_solve_cartpole(num_workers, seed):
 def test_ppo_solves_cartpole_on_tensorflow_and_on_towers(framework, towers, seed):
     config = {"seed": seed, "framework": framework, "num_gpus": towers, "_fake_gpus": True}
     assert steps_to_reach(450, 150_000, PPOTrainer(config, "CartPole-v1")) <= 150_000
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("trainer", [A3CTrainer, IMPALATrainer, APPOTrainer])
+def test_each_asynchronous_algorithms_defaults_reach_400(trainer, seed):
+    assert steps_to_reach(400, 400_000, trainer({"seed": seed}, "CartPole-v1")) <= 400_000
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("trainer_class", [EASGDTrainer, ASPTrainer])
+def test_the_drivers_policy_reaches_400_when_workers_train_locally(trainer_class, seed):
+    with trainer_class({"seed": seed, "evaluation_interval": 1}, "CartPole-v1") as trainer:
+        while (result := trainer.train())["evaluation"]["episode_reward_mean"] < 400:
+            assert result["timesteps_total"] <= 400_000
+    print(f" reached 400 in {result['timesteps_total']:,} steps")
+    assert result["timesteps_total"] <= 400_000
+    if trainer_class is ASPTrainer:
+        share = result["info"]["num_bytes_sent"] / result["info"]["num_bytes_if_dense"]
+        print(f" with {share:.3f} of the bytes of dense exchange")
+        assert share <= 0.2
 
 
 class WatchedDDPPO(DDPPOTrainer):

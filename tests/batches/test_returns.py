@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollflow.batches import SampleBatch, compute_advantages, discounted_sums
+from rollflow.batches import SampleBatch, compute_advantages, discounted_sums, vtrace
 
 rates = st.sampled_from([0.0, 0.5, 0.95, 1.0])
 
@@ -72,3 +72,55 @@ def test_a_column_of_columns_does_not_broadcast():
     batch = SampleBatch(rewards=[[1.0], [1.0]], vf_preds=[0.0, 0.0], dones=[False, True])
     with pytest.raises(ValueError, match=r"shape \[rows\]"):
         compute_advantages(batch, 0.9, 1)
+
+
+def test_vtrace_on_its_worked_numbers():
+    rewards, values, ratios = np.array([1.0, 2]), np.array([1.0, 2]), np.array([2, 0.5])
+    never, ends = np.zeros(2, bool), np.array([False, True])
+    targets, advantages = vtrace(
+        rewards, values, np.array([2.0, 3]), never, ends, np.log(ratios), 0.9
+    )
+    assert targets == pytest.approx([4.015, 3.35])
+    assert np.minimum(ratios, 1) * advantages == pytest.approx([3.015, 1.35])
+
+
+@given(
+    st.lists(st.sampled_from(["on", "on", "on", "cut", "terminated"]), min_size=1, max_size=40),
+    st.floats(0, 1),
+    st.sampled_from([(0.0, 1, 1), (1.0, 1, 1), (1.0, 2, 0.7)]),
+    st.integers(0, 999),
+)
+def test_vtrace_follows_its_recursion_and_on_policy_gives_n_step_returns(kinds, gamma, case, seed):
+    (spread, rho_limit, trace_limit), rng, kinds = (
+        case,
+        np.random.default_rng(seed),
+        np.array(kinds),
+    )
+    terminateds, ends = kinds == "terminated", kinds != "on"
+    ends[-1] = True
+    rewards, values, bootstraps, noise = rng.normal(size=(4, len(kinds)))
+    next_values, ratios = np.where(ends, bootstraps, np.roll(values, -1)), np.exp(spread * noise)
+    targets, advantages = vtrace(
+        rewards,
+        values,
+        next_values,
+        terminateds,
+        ends,
+        np.log(ratios),
+        gamma,
+        1,
+        rho_limit,
+        trace_limit,
+    )
+    for row in reversed(range(len(kinds))):
+        discount = 0 if terminateds[row] else gamma
+        if ends[row]:
+            target = n_step = next_values[row]
+        assert advantages[row] == pytest.approx(
+            rewards[row] + discount * target - values[row], abs=1e-4
+        )
+        error = rewards[row] + discount * next_values[row] - values[row]
+        carried = discount * min(ratios[row], trace_limit) * (target - next_values[row])
+        target = values[row] + min(ratios[row], rho_limit) * error + carried
+        n_step = rewards[row] + discount * n_step
+        assert targets[row] == pytest.approx(target if spread else n_step, abs=1e-4)

@@ -1,0 +1,154 @@
+"""Each starts a Ray of its own, so each runs in a process of its own."""
+
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+import pytest
+
+from tests.helpers import child_environment, run_python
+
+# Two nodes on this machine, kept on loopback as `start_ray` keeps its own.
+CLUSTER = """
+    import json, os, pathlib, subprocess, sys
+    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+    os.environ.update(RAY_USAGE_STATS_REPORT_URL="off://")
+    import ray
+    from ray.cluster_utils import Cluster
+    from rollflow.algorithms import DDPPOTrainer, IMPALATrainer, PPOTrainer
+    from rollflow.core.ray_runtime import _daemons_kept_local, node_id
+
+    def add_node(**options):
+        with _daemons_kept_local():
+            return cluster.add_node(num_cpus=1, include_dashboard=False, **options)
+
+    with _daemons_kept_local():
+        quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
+        head = {"num_cpus": 1, "include_dashboard": False, "_system_config": quick}
+        cluster = Cluster(initialize_head=True, head_node_args=head, enable_token_auth=True)
+    second = add_node()
+"""
+
+
+@pytest.mark.parametrize("name", ["IMPALA", pytest.param("PPO", marks=pytest.mark.learning)])
+def test_training_goes_on_when_a_node_is_lost_and_uses_the_next_that_joins(name):
+    printed = run_python(
+        CLUSTER
+        + """
+    from tests.workers.test_failures import counting
+
+    ray.init(address=cluster.address)
+    config = {"num_workers": 2, "recreate_failed_workers": True, "transport": "shared_memory"}
+    with counting(globals()[sys.argv[1] + "Trainer"])(config, "CartPole-v1") as trainer:
+        def train_until(healthy):
+            while trainer.train()["num_healthy_workers"] != healthy:
+                pass
+            trainer.train()
+            before = trainer.get_policy().rows
+            for _ in range(3):
+                trainer.train()
+            print((trainer.get_policy().rows > before).sum())
+
+        train_until(2)
+        print(len(set(trainer.workers.foreach_worker(lambda _: node_id()))))
+        print(sorted(link._is_near for link in trainer.workers._links))
+        cluster.remove_node(second, allow_graceful=False)
+        train_until(1)
+        add_node()
+        train_until(2)
+        trainer.workers.local_worker().settle()
+        counters, rows = trainer.plan.shared_metrics.get().counters, trainer.get_policy().rows.sum()
+        threads = trainer.workers.local_worker().learner_threads
+        uncounted = sum(steps for thread in threads for steps, _ in thread.outqueue.queue)
+        print(counters["num_steps_trained"] + uncounted == rows)
+        print(0 <= counters["num_steps_sampled"] - rows < 2 * trainer.config["train_batch_size"])
+    ray.shutdown()
+    cluster.shutdown()
+    """,
+        name,
+    )
+    assert printed.splitlines()[-7:] == ["2", "2", "[False, True]", "1", "2", "True", "True"]
+
+
+def test_the_command_line_joins_a_cluster_and_leaves_it_running(tmp_path):
+    printed = run_python(
+        CLUSTER
+        + """
+    flags = ["--run", "a3c", "--env", "CartPole-v1", "--stop", '{"training_iteration": 1}']
+    command = [sys.executable, "-m", "rollflow", "train", *flags, "--address", cluster.address]
+    subprocess.run([*command, "--out", "run"], check=True)
+    ray.init(address=cluster.address)
+    actors = ray._private.state.actors().values()
+    print(len({actor["Address"]["NodeID"] for actor in actors}), {a["State"] for a in actors})
+    ray.shutdown()
+    cluster.shutdown()
+    """,
+        cwd=tmp_path,
+    )
+    assert printed.endswith("2 {'DEAD'}\n")
+
+
+LEFTOVERS = """
+    import gc, os, pathlib, sys, threading, time
+    import psutil, ray
+    from rollflow.algorithms import IMPALATrainer
+
+    config = {"transport": "shared_memory", "recreate_failed_workers": True, "num_workers": 1}
+    config |= {"num_gpus": 2, "_fake_gpus": True, "timesteps_per_iteration": 1024}
+
+    def segments():
+        files = [str(file.resolve()) for file in pathlib.Path("/proc/self/fd").iterdir()]
+        lines = files + pathlib.Path("/proc/self/maps").read_text().splitlines()
+        return sum("memfd:rollflow" in line for line in lines)
+"""
+
+
+@pytest.mark.parametrize("times", [2, pytest.param(10, marks=pytest.mark.learning)])
+def test_starts_and_stops_leave_no_thread_actor_process_or_segment(times):
+    printed = run_python(
+        LEFTOVERS
+        + """
+    pids = []
+    for _ in range(int(sys.argv[1])):
+        with IMPALATrainer(config, "CartPole-v1") as trainer:
+            trainer.train()
+            pids += trainer.workers.foreach_worker(lambda _: os.getpid())[1:]
+            assert segments() and "rollflow-loader-0" in str(threading.enumerate())
+        del trainer
+    gc.collect()
+    psutil.wait_procs([psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)], timeout=20)
+    ours = [t.name for t in threading.enumerate() if t.name.startswith(("rollflow", "tower"))]
+    states = {actor["State"] for actor in ray._private.state.actors().values()}
+    print(ours, states, list(filter(psutil.pid_exists, pids)), segments())
+    """,
+        times,
+    )
+    assert printed.endswith("[] {'DEAD'} [] 0\n")
+
+
+def test_a_killed_driver_leaves_no_process_or_segment():
+    source = (
+        LEFTOVERS
+        + """
+    trainer = IMPALATrainer(config, "CartPole-v1")
+    while trainer.train():
+        print(segments(), flush=True)
+    """
+    )
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=child_environment()) as driver:
+        assert int(driver.stdout.readline()) > 0
+        family = psutil.Process(driver.pid).children(recursive=True)
+        assert any("RolloutWorker" in " ".join(process.cmdline()) for process in family)
+        driver.kill()
+
+    def living():
+        return [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+    deadline = time.monotonic() + 90
+    while living() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    # A segment has no name, so it lasts only as long as a process that has it open.
+    assert living() == []
