@@ -104,9 +104,8 @@ def main():
         for delay in (0, 0.05):
             runs = [run(name, *plan, delay, seed) for seed in SEEDS]
             rate, steps, seconds, sent = map(statistics.median, zip(*runs, strict=True))
-            print(
-                f"| {name} | {1000 * delay:.0f} | {rate:,.0f} | {steps:,} | {seconds:.1f} | {sent:.0f} |"
-            )
+            cells = f"{rate:,.0f} | {steps:,} | {seconds:.1f} | {sent:.0f}"
+            print(f"| {name} | {1000 * delay:.0f} | {cells} |")
 
 
 if __name__ == "__main__":

@@ -4,13 +4,18 @@ import json
 from pathlib import Path
 
 from rollflow import algorithms
+from rollflow.algorithms.asp import ASPConfig
+from rollflow.algorithms.easgd import EASGDConfig
+from rollflow.algorithms.impala import LearnerThreadConfig
 from rollflow.algorithms.ppo import ShufflingConfig
+from rollflow.algorithms.sections import AsyncConfig, LocalTrainingConfig
 from rollflow.execution.metric_ops import ReportingConfig
 from rollflow.policies.actor_critic import ActorCriticConfig, EpochsConfig, PPOPolicyConfig
 from rollflow.policies.config import ModelConfig, PolicyConfig
+from rollflow.policies.vtrace_policies import IMPALAPolicyConfig, VTraceConfig
 from rollflow.training.config import INERT_KEYS, RunConfig
 from rollflow.training.evaluation import EvaluationConfig
-from rollflow.workers.config import SamplingConfig
+from rollflow.workers.config import RemoteConfig, SamplingConfig
 
 PAGE = Path(__file__).with_name("config.md")
 SECTIONS = {
@@ -18,12 +23,20 @@ SECTIONS = {
     "Sampling": SamplingConfig,
     "Policy": PolicyConfig,
     "Model": ModelConfig,
+    "Remote workers": RemoteConfig,
     "Reporting": ReportingConfig,
     "Evaluation": EvaluationConfig,
-    "A2C and PPO": ActorCriticConfig,
-    "PPO's loss": PPOPolicyConfig,
+    "Actor and critic": ActorCriticConfig,
+    "The loss of PPO, DD-PPO and APPO": PPOPolicyConfig,
     "PPO's and DD-PPO's epochs": EpochsConfig,
     "PPO's order of rows": ShufflingConfig,
+    "IMPALA, APPO, EASGD and ASP": AsyncConfig,
+    "IMPALA's and APPO's learner": LearnerThreadConfig,
+    "V-trace": VTraceConfig,
+    "IMPALA's loss": IMPALAPolicyConfig,
+    "EASGD's and ASP's workers": LocalTrainingConfig,
+    "EASGD": EASGDConfig,
+    "ASP": ASPConfig,
 }
 INTRODUCTION = """\
 # Config keys

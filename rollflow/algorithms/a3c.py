@@ -27,6 +27,7 @@ class A3CTrainer(Trainer):
         "timesteps_per_iteration": 4096,
         "lambda": 1.0,
         "entropy_coeff": 0.01,
+        "lr": 2e-3,
     }
 
     @staticmethod

@@ -25,7 +25,9 @@ class APPOTrainer(impala.IMPALATrainer):
         "rollout_fragment_length": 32,
         "train_batch_size": 512,
         "sgd_minibatch_size": 256,
-        "num_sgd_iter": 2,
+        "num_sgd_iter": 4,
+        "entropy_coeff": 0.0,
+        "lr": 1e-3,
     }
 
     @staticmethod

@@ -80,6 +80,7 @@ class IMPALATrainer(Trainer):
         "train_batch_size": 256,
         "timesteps_per_iteration": 4096,
         "entropy_coeff": 0.01,
+        "lr": 2e-3,
     }
 
     @staticmethod
