@@ -105,7 +105,7 @@ class StandInPolicy(Policy):
         self.weights_version += 1
 
     def get_weights(self) -> dict[str, np.ndarray]:
-        return {"w": np.array(self.w)}
+        return {"w": np.array(self.w, float)}
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         self.w = float(weights["w"])

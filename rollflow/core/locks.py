@@ -1,8 +1,9 @@
 """A lock for objects that users copy."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -15,7 +16,7 @@ class CopyableLock:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._turnstile = threading.Lock()
         self._owner: int | None = None
         self._depth = 0
@@ -26,6 +27,21 @@ class CopyableLock:
                 self._lock.acquire()
             self._owner = me
         self._depth += 1
+
+    @contextlib.contextmanager
+    def if_free(self) -> Iterator[bool]:
+        """Holds it only if no other thread does, and says whether it does."""
+        is_held = self._owner == threading.get_ident()
+        if not is_held and (is_held := self._lock.acquire(blocking=False)):
+            self._owner = threading.get_ident()
+        if not is_held:
+            yield False
+            return
+        self._depth += 1
+        try:
+            yield True
+        finally:
+            self.__exit__()
 
     def __exit__(self, *exception: object) -> None:
         self._depth -= 1

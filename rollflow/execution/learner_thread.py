@@ -126,7 +126,7 @@ class LearnerThread(threading.Thread):
         return _Loaded(batch, buffer_index, custom, time.perf_counter() - started)
 
     def _learn(self, loaded: _Loaded, idle_s: float, busy_since: float) -> None:
-        started, depth, policies = time.perf_counter(), self.inqueue.qsize(), self._policies()
+        started, policies = time.perf_counter(), self._policies()
         batches, info, lags = rows_for(policies, loaded.batch), {}, []
         for name, rows in batches.items():
             lags.append(lag_of(rows, policies[name].weights_version))
@@ -137,7 +137,7 @@ class LearnerThread(threading.Thread):
         result.agent_steps = sum(rows.count for rows in batches.values())
         result.load_s, result.learn_s = loaded.seconds, time.perf_counter() - started
         self.stats, self._latest, self.weights_updated = self.stats | info, result, True
-        self.figures.add(idle_s, time.perf_counter() - busy_since, depth, lags)
+        self.figures.add(idle_s, time.perf_counter() - busy_since, self.inqueue.qsize(), lags)
         self.outqueue.give(result)
         self.inqueue.task_done()
 

@@ -88,13 +88,13 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
 
     def _rebase(self, actor: Any, with_weights: bool) -> None:
         self._bases[actor] = next(self._new_bases)
-        Answer(actor, "apply", _rebase, self._bases[actor], self._totals, with_weights)
+        Answer(actor, "apply", _rebase, self._bases[actor], dict(self._totals), with_weights)
 
     def _spread(self, updates: Updates, others: list[Any]) -> None:
         if not any(update.entries for update in updates.values()):
             return
         for name, update in updates.items():
-            self._totals[name] += update.dense(self._weights[name].layout)
+            self._totals[name] = self._totals[name] + update.dense(self._weights[name].layout)
             self._weights[name].set(self._totals[name].astype(np.float32))
         for other in others:
             Answer(other, "apply", _receive, updates, get_global_vars())

@@ -72,6 +72,7 @@ class GradientPolicy(Policy):
         self.backend = load_backend(self.config["framework"])
         self.backend.start(self.config, self._is_known_to_be_small())
         self.hyper = self.backend.make_hyper(self.placement)
+        self.hyper.lock = self.lock
         for key in ("lr", *self.hyper_keys):
             if key not in self.config:
                 raise ConfigError(f"{key!r} is in hyper_keys, so it needs a default in the config.")

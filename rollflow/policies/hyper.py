@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rollflow.core.errors import NonFiniteError, suggest
+from rollflow.core.locks import CopyableLock
 from rollflow.policies.ops import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,6 +51,8 @@ class Hyper(Mapping[str, Tensor]):
     ) -> None:
         self._make_scalar = make_scalar
         self._assign = assign
+        self.lock = CopyableLock()
+        """Its policy's, so that a scalar never changes in the middle of an update."""
         self._scalars: dict[str, Tensor] = {}
         self._values: dict[str, float] = {}
         self._first_values: dict[str, float] = {}
@@ -66,11 +69,13 @@ class Hyper(Mapping[str, Tensor]):
             raise NonFiniteError(f"policy.hyper[{name!r}] cannot be NaN.")
         if name in self._scalars:
             if value != self._values[name]:
-                self._assign(self._scalars[name], value)
+                with self.lock:
+                    self._assign(self._scalars[name], value)
+                    self._values[name] = value
         else:
-            self._scalars[name] = self._make_scalar(value)
-            self._first_values[name] = value
-        self._values[name] = value
+            with self.lock:
+                self._scalars[name] = self._make_scalar(value)
+                self._first_values[name] = self._values[name] = value
 
     def __contains__(self, name: object) -> bool:
         return name in self._scalars

@@ -9,6 +9,7 @@ from rollflow import NonFiniteError
 from rollflow.algorithms import APPOTrainer, IMPALATrainer
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import Concurrently, Dequeue, Enqueue, LearnerThread, MultiGPULearnerThread
+from rollflow.policies import PPOPolicy
 from rollflow.testing import StandInWorker, make_batch
 from tests.helpers import FRAMEWORKS, assert_same, flat, make_worker
 
@@ -141,6 +142,29 @@ def test_readers_never_see_half_an_update(framework):
         versions.add(packed.version)
     worker.stop()
     assert len(versions) > 2
+
+
+def test_settings_change_between_updates_and_a_schedule_does_not_wait_for_one():
+    inside, go = threading.Event(), threading.Event()
+
+    class Pausing(PPOPolicy):
+        def stats(self, batch):
+            inside.set()
+            assert go.wait(20)
+            return {"lr": self.hyper["lr"], "kl_coeff": self.hyper["kl_coeff"]}
+
+    worker = make_worker(policy=Pausing, lr_schedule=[[0, 1], [10, 0]])
+    learner, batch = LearnerThread(worker), worker.sample()
+    learner.inqueue.put(batch)
+    learner.start()
+    inside.wait(20)
+    worker.set_global_vars({"timestep": 5})
+    threading.Timer(0.1, go.set).start()
+    worker.get_policy().hyper["kl_coeff"] = 3
+    learner.inqueue.put(batch)
+    infos = [learner.outqueue.get(timeout=20)[1]["default_policy"]["learner_stats"] for _ in "12"]
+    worker.stop()
+    assert [(info["lr"], info["kl_coeff"]) for info in infos] == [(1, 0), (0.5, 3)]
 
 
 LOCAL = {"env": "CartPole-v1", "num_workers": 0, "timesteps_per_iteration": 1024}

@@ -1,5 +1,6 @@
 """Each starts a Ray of its own, so each runs in a process of its own."""
 
+import re
 import subprocess
 import sys
 import textwrap
@@ -39,7 +40,8 @@ def test_training_goes_on_when_a_node_is_lost_and_uses_the_next_that_joins(name)
         + """
     from tests.workers.test_failures import counting
 
-    ray.init(address=cluster.address)
+    ray.init(address=cluster.address, log_to_driver=False)
+    print = lambda finding: sys.stdout.write(f"\\nfinding {finding}\\n")
     config = {"num_workers": 2, "recreate_failed_workers": True, "transport": "shared_memory"}
     with counting(globals()[sys.argv[1] + "Trainer"])(config, "CartPole-v1") as trainer:
         def train_until(healthy):
@@ -69,7 +71,15 @@ def test_training_goes_on_when_a_node_is_lost_and_uses_the_next_that_joins(name)
     """,
         name,
     )
-    assert printed.splitlines()[-7:] == ["2", "2", "[False, True]", "1", "2", "True", "True"]
+    assert re.findall("^finding (.*)", printed, re.M) == [
+        "2",
+        "2",
+        "[False, True]",
+        "1",
+        "2",
+        "True",
+        "True",
+    ]
 
 
 def test_the_command_line_joins_a_cluster_and_leaves_it_running(tmp_path):
@@ -128,7 +138,9 @@ def test_starts_and_stops_leave_no_thread_actor_process_or_segment(times):
     assert printed.endswith("[] {'DEAD'} [] 0\n")
 
 
-def test_a_killed_driver_leaves_no_process_or_segment():
+# Ray's two agents take a minute to give up on the processes that have gone.
+@pytest.mark.parametrize("agents_too", [False, pytest.param(True, marks=pytest.mark.learning)])
+def test_a_killed_driver_leaves_no_process_or_segment(agents_too):
     source = (
         LEFTOVERS
         + """
@@ -142,6 +154,7 @@ def test_a_killed_driver_leaves_no_process_or_segment():
         assert int(driver.stdout.readline()) > 0
         family = psutil.Process(driver.pid).children(recursive=True)
         assert any("RolloutWorker" in " ".join(process.cmdline()) for process in family)
+        family = [p for p in family if agents_too or "Agent" not in " ".join(p.cmdline())]
         driver.kill()
 
     def living():
