@@ -45,6 +45,7 @@ SYSTEMS = {
     "ppo-cartpole": [
         *PPO_SYSTEMS,
         ours("PyTorch, 2 workers", compile=True, workers=2),
+        ours("TensorFlow, 2 workers", compile=True, framework="tf2", workers=2),
         ours("PyTorch, native vector env", compile=True, native=True),
     ],
     "ppo-pendulum": PPO_SYSTEMS,

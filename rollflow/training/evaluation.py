@@ -15,7 +15,7 @@ from rollflow.policies.policy import for_acting
 from rollflow.policies.randomness import generators_kept
 from rollflow.workers import EpisodeSummary, RolloutWorker
 from rollflow.workers.config import SamplingConfig
-from rollflow.workers.rollout_worker import global_worker_kept
+from rollflow.workers.global_worker import global_worker_kept
 
 # Atari's customary limit. A greedy policy can loop for ever where there is no time limit.
 LONGEST_EPISODE = 108_000

@@ -2,8 +2,9 @@
 
 from rollflow.workers.callbacks import Callbacks
 from rollflow.workers.episodes import EpisodeSummary, FinishedEpisodes
+from rollflow.workers.global_worker import get_global_worker
 from rollflow.workers.observer import Episode
-from rollflow.workers.rollout_worker import RolloutWorker, get_global_worker
+from rollflow.workers.rollout_worker import RolloutWorker
 from rollflow.workers.worker_set import WorkerSet
 
 __all__ = [

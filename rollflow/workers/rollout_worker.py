@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
@@ -26,6 +25,7 @@ from rollflow.policies.statistics import with_custom_metrics
 from rollflow.workers.callbacks import Hooks
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.episodes import FinishedEpisodes
+from rollflow.workers.global_worker import forget_global_worker, set_global_worker
 from rollflow.workers.observer import EpisodeObserver
 from rollflow.workers.postprocessing import postprocess, works_per_trajectory
 from rollflow.workers.sampler import Sampler
@@ -35,27 +35,6 @@ from rollflow.workers.whole_episodes import WholeEpisodes
 T = TypeVar("T")
 
 WAS_SAMPLING = "was sampling"
-
-_latest_worker: RolloutWorker | None = None
-_this_thread = threading.local()
-
-
-def get_global_worker() -> RolloutWorker:
-    """The worker of this process. Where there are several: the last to sample on this thread."""
-    worker = getattr(_this_thread, "worker", None) or _latest_worker
-    if worker is None:
-        raise RuntimeError("This process has no RolloutWorker.")
-    return worker
-
-
-@contextlib.contextmanager
-def global_worker_kept() -> Iterator[None]:
-    global _latest_worker
-    before = _latest_worker, getattr(_this_thread, "worker", None)
-    try:
-        yield
-    finally:
-        _latest_worker, _this_thread.worker = before
 
 
 class RolloutWorker:
@@ -114,8 +93,7 @@ class RolloutWorker:
         self.become_global_worker()
 
     def become_global_worker(self) -> None:
-        global _latest_worker
-        _latest_worker = _this_thread.worker = self
+        set_global_worker(self)
 
     @classmethod
     def as_remote(cls, **options: Any) -> Any:
@@ -385,15 +363,11 @@ class RolloutWorker:
 
     def stop(self) -> None:
         """Closes the environments, and ends any thread that learns for this worker."""
-        global _latest_worker
         while self.learner_threads:
             self.learner_threads.pop().stop()
         while self._on_stop:
             self._on_stop.pop()()
-        if _latest_worker is self:
-            _latest_worker = None
-        if getattr(_this_thread, "worker", None) is self:
-            _this_thread.worker = None
+        forget_global_worker(self)
         if self._has_envs():
             self._close_envs()
 

@@ -16,6 +16,7 @@ from rollflow.policies.network import Network
 from rollflow.policies.placement import Placement
 from rollflow.policies.tf2 import devices
 from rollflow.policies.tf2.naming import NamedWeight, name_weights, refuse_untracked_variables
+from rollflow.policies.update_rules import FlatLayout
 
 
 class PolicyModel(keras.Model):
@@ -149,6 +150,8 @@ class DefaultModel(PolicyModel):
         self.by_name = {name: _WatchedVariable(array, name=name) for name, array in weights.items()}
         for variable in self.by_name.values():
             variable.copies = self._arrays
+        self.__dict__["_layout"] = FlatLayout({name: w.shape for name, w in weights.items()})
+        self.__dict__["_assign_flat"] = self._traced_assignment()
 
     def arrays(self) -> dict[str, np.ndarray]:
         """NumPy copies of the weights, to sample with."""
@@ -159,6 +162,21 @@ class DefaultModel(PolicyModel):
 
     def learned(self, weights: Mapping[str, np.ndarray]) -> None:
         self._arrays.update(weights)
+
+    def assign_all(self, weights: Mapping[str, np.ndarray]) -> None:
+        """In one call. One for each variable would cost a worker milliseconds a fragment."""
+        flat = self._layout.join({name: weights[name] for name in self._layout.shapes}, "weights")
+        self._assign_flat(tf.constant(flat))
+        self.learned(self._layout.split(flat))
+
+    def _traced_assignment(self) -> Any:
+        def assign(flat: tf.Tensor) -> None:
+            parts = zip(self.by_name.values(), tf.split(flat, self._layout.sizes), strict=True)
+            for variable, part in parts:
+                variable.value.assign(tf.reshape(part, variable.shape))
+
+        flat = tf.TensorSpec([self._layout.size], tf.float32)
+        return tf.function(assign, autograph=False).get_concrete_function(flat)
 
     def named_weights(self) -> dict[str, NamedWeight]:
         return {name: NamedWeight(variable) for name, variable in self.by_name.items()}

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras.src.random.seed_generator import global_seed_generator
 
 from rollflow.core.errors import ConfigError
-from rollflow.policies.tf2.models import PolicyModel
+from rollflow.policies.tf2.models import DefaultModel, PolicyModel
 from rollflow.policies.tf2.naming import Tables, refuse_untracked_variables
 from rollflow.policies.update_rules import FlatLayout
 
@@ -137,7 +137,7 @@ def _graph(function: Callable[..., Any], *examples: Any) -> Any:
 
 
 def get_weights(model: PolicyModel) -> dict[str, np.ndarray]:
-    if hasattr(model, "by_name"):
+    if isinstance(model, DefaultModel):
         arrays = model.arrays()
         return {name: arrays[name].copy() for name in model.by_name}
     named = model.named_weights().items()
@@ -145,13 +145,15 @@ def get_weights(model: PolicyModel) -> dict[str, np.ndarray]:
 
 
 def weight_shapes(model: PolicyModel) -> Mapping[str, Any]:
-    return model.named_weights()
+    return model.arrays() if isinstance(model, DefaultModel) else model.named_weights()
 
 
 def set_weights(model: PolicyModel, weights: Mapping[str, np.ndarray]) -> None:
+    if isinstance(model, DefaultModel):
+        model.assign_all(weights)
+        return
     named = model.named_weights()
     arrays = {name: np.array(weights[name], w.variable.dtype) for name, w in named.items()}
     with Tables(model).following_the_weights():
         for name, weight in named.items():
             weight.variable.assign(weight.to_own(arrays[name]))
-    model.learned(arrays)
