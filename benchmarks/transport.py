@@ -60,7 +60,7 @@ def measure(workers, case, transport):
         workers.sync_weights()
         workers.foreach_worker(id)
 
-    weights = workers.snapshot_weights().size
+    weights = workers.request_snapshot().result().size
     figures = {("fragments", size): milliseconds(plan.__next__)}
     plan.close()
     return figures | {("weights", weights): milliseconds(send_weights)}

@@ -13,7 +13,7 @@ from rollflow.cli.interrupts import Interrupts
 from rollflow.cli.progress import notices_shown, progress_display, say
 from rollflow.cli.run_folder import RunFolder
 from rollflow.cli.stopping import StopCriteria
-from rollflow.core.errors import ConfigError
+from rollflow.core.errors import ConfigError, WorkerFailedError
 from rollflow.core.notices import logger
 from rollflow.core.ray_runtime import start_ray, stop_ray
 from rollflow.training.checkpoints.files import FOLDER_IN_A_RUN, MANIFEST
@@ -108,7 +108,11 @@ class _Run:
             reason = last and self.stop.reached_by(last)
             with progress_display(experiment.name, self.stop.goals, plain) as show:
                 while reason is None and interrupts.received is None:
-                    result = trainer.train()
+                    try:
+                        result = trainer.train()
+                    except WorkerFailedError:
+                        saver.save()
+                        raise
                     folder.write(result)
                     show(result)
                     saver.save_if_due()

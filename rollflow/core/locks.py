@@ -1,9 +1,9 @@
-"""A lock for objects that users copy."""
+"""The lock that keeps a policy's weights whole while a thread learns."""
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -20,6 +20,7 @@ class CopyableLock:
         self._turnstile = threading.Lock()
         self._owner: int | None = None
         self._depth = 0
+        self._deferred: deque[Callable[[], None]] = deque()
 
     def __enter__(self) -> None:
         if self._owner != (me := threading.get_ident()):
@@ -28,26 +29,29 @@ class CopyableLock:
             self._owner = me
         self._depth += 1
 
-    @contextlib.contextmanager
-    def if_free(self) -> Iterator[bool]:
-        """Holds it only if no other thread does, and says whether it does."""
-        is_held = self._owner == threading.get_ident()
-        if not is_held and (is_held := self._lock.acquire(blocking=False)):
-            self._owner = threading.get_ident()
-        if not is_held:
-            yield False
-            return
-        self._depth += 1
-        try:
-            yield True
-        finally:
-            self.__exit__()
-
     def __exit__(self, *exception: object) -> None:
         self._depth -= 1
         if not self._depth:
             self._owner = None
             self._lock.release()
+            self._run_deferred()
+
+    def when_free(self, function: Callable[[], None]) -> None:
+        """Calls it now, unless another thread holds the lock. That one then calls it afterwards."""
+        if self._owner == threading.get_ident():
+            function()
+            return
+        self._deferred.append(function)
+        if not self._lock.locked():
+            self._run_deferred()
+
+    def _run_deferred(self) -> None:
+        while self._deferred:
+            try:
+                function = self._deferred.popleft()
+            except IndexError:  # Another thread got there first.
+                return
+            function()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()

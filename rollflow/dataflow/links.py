@@ -17,6 +17,8 @@ class ActorLink:
 
     life = 0
     """Goes up with each failure. What was asked in an earlier life is void."""
+    has_ended = False
+    """Its failure has been raised, and it will not be brought back."""
 
     def is_up(self) -> bool:
         return True
@@ -29,6 +31,9 @@ class ActorLink:
         """Until it is overdue with a call made then, or else with its comeback."""
         return math.inf
 
+    def asked(self, call: ActorCall) -> None:
+        """It has been asked for an item, which later calls have to wait behind."""
+
     def delivered(self) -> None:
         """It has given an item."""
 
@@ -36,18 +41,21 @@ class ActorLink:
         """Waits for it. `LOST` if the actor has failed, and the plan can go on without."""
         import ray
 
-        try:
-            left = self.seconds_left(call.asked_at)
-            result = ray.get(call.ref, timeout=None if left == math.inf else max(left, 1))
-            if isinstance(result, ActorRestarted):
-                raise result
-        except Exception as error:
-            if type(error) is ray.exceptions.GetTimeoutError:
+        while True:
+            try:
+                left = self.seconds_left(call.asked_at)
+                result = ray.get(call.ref, timeout=None if left == math.inf else max(left, 1))
+                if isinstance(result, ActorRestarted):
+                    raise result
+                return result
+            except Exception as error:
+                if type(error) is not ray.exceptions.GetTimeoutError:
+                    if not self.absorbs(error):
+                        raise
+                    return LOST
+            if self.seconds_left(call.asked_at) <= 0:
                 self.overdue()
-            elif not self.absorbs(error):
-                raise
-            return LOST
-        return result
+                return LOST
 
     def absorbs(self, error: Exception) -> bool:
         """Whether the plan can go on after it. This may raise a clearer error instead."""

@@ -149,14 +149,16 @@ class ShardLine:
         if self._unpacker.is_worthwhile and self.link.least_shared_bytes() < math.inf:
             lease = self._unpacker.lease()
             ref = self._call(_run, opened, "packed_reply", lease and lease.address)
-            return ActorCall(ref, self.link.life, lease)
-        return ActorCall(self._call(_run, opened, "reply"), self.link.life)
+        else:
+            ref, lease = self._call(_run, opened, "reply"), None
+        self.link.asked(call := ActorCall(ref, self.link.life, lease))
+        return call
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """Calls a method of the shard's runner, and waits for it. `LOST` if its actor is down."""
         if not self._remote:
             return getattr(self._open(), method)(*arguments)
-        if not self.link.is_up():
+        if self.link.has_ended or not self.link.is_up():
             return LOST
         answer = self._answer(ActorCall(self._call(_run, self._open(), method, *arguments)))
         # A copy, since what Ray delivers is read-only.

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from rollflow.batches import Batch
@@ -20,26 +21,35 @@ from rollflow.execution.significant_updates import ASPUpdateLearnerWeights
 
 NUM_WEIGHT_BROADCASTS = "num_weight_broadcasts"
 NUM_WEIGHT_SYNCS = "num_weight_syncs"
+_TURNS_MISSED = 4
 
 
 class _SendsSnapshots:
-    """Takes `(actor, batch)` and passes it on. An actor is sent each snapshot at most once."""
+    """Takes `(actor, batch)` and passes it on. It never waits for the learner's update to end."""
 
     def __init__(self, learner_thread: Learning, workers: Workers) -> None:
         self.learner_thread = learner_thread
         self.workers = workers
         self._snapshot: Any = None
-        self._have_it: list[Any] = []
+        self._coming: Future[Any] | None = None
+        self._updates_seen = 0
 
-    def _take_snapshot(self) -> None:
+    def _has_moved(self) -> bool:
+        """Another operator on the same learner may have cleared its flag."""
+        updates = getattr(self.learner_thread, "num_updates", 0)
+        return self.learner_thread.weights_updated or updates != self._updates_seen
+
+    def _request_snapshot(self) -> None:
         # Cleared first, or an update that ends just after the snapshot would be forgotten.
         self.learner_thread.weights_updated = False
-        self._snapshot, self._have_it = self.workers.snapshot_weights(), []
+        self._updates_seen = getattr(self.learner_thread, "num_updates", 0)
+        self._coming = self.workers.request_snapshot()
 
-    def _send(self, actor: Any) -> None:
-        if actor not in self._have_it:
-            self.workers.send_weights(self._snapshot, get_global_vars(), [actor])
-            self._have_it.append(actor)
+    def _latest_snapshot(self) -> Any:
+        if self._coming is not None and self._coming.done():
+            coming, self._coming = self._coming, None
+            self._snapshot = coming.result()
+        return self._snapshot
 
     def _batch_from(self, item: tuple[Any, Batch]) -> tuple[Any, Batch]:
         actor, batch = actor_and_item(self, item, "batch")
@@ -58,24 +68,40 @@ class BroadcastUpdateLearnerWeights(_SendsSnapshots):
         super().__init__(learner_thread, workers)
         self.broadcast_interval = check_count("broadcast_interval", broadcast_interval)
         self._batches = 0
+        self._sent: dict[Any, Any] = {}
+        self._unheard_for: Counter[Any] = Counter()
 
     def __call__(self, item: tuple[Any, Batch]) -> tuple[Any, Batch]:
         (actor, _), metrics = self._batch_from(item), get_shared_metrics()
         self._batches += 1
         with metrics.timers[WORKER_UPDATE_TIMER]:
-            if self._batches >= self.broadcast_interval and self.learner_thread.weights_updated:
-                self._take_snapshot()
+            self._latest_snapshot()
+            is_due = self._batches >= self.broadcast_interval and self._coming is None
+            if is_due and self._has_moved():
+                self._request_snapshot()
                 self._batches = 0
                 metrics.counters[NUM_WEIGHT_BROADCASTS] += 1
-            if self._snapshot is not None:
-                self._send(actor)
+            if (snapshot := self._latest_snapshot()) is not None:
+                for target in [actor, *self._overlooked(actor)]:
+                    if self._sent.get(target) != snapshot.number:
+                        self.workers.send_weights(snapshot, get_global_vars(), [target])
+                        self._sent[target] = snapshot.number
         return item
+
+    def _overlooked(self, actor: Any) -> list[Any]:
+        """After `ConcatBatches`, this sees only the actor that completed each batch."""
+        actors = self.workers.remote_workers()
+        self._unheard_for.update(actors)
+        self._unheard_for[actor] = 0
+        overlooked = [a for a in actors if self._unheard_for[a] > _TURNS_MISSED * len(actors)]
+        self._unheard_for.subtract({other: self._unheard_for[other] for other in overlooked})
+        return overlooked
 
     def get_state(self) -> dict[str, Any]:
         return {"batches": self._batches}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._batches, self._snapshot = state["batches"], None
+        self._batches, self._snapshot, self._coming = state["batches"], None, None
 
 
 class UpdateWorkerWeights(_SendsSnapshots):
@@ -93,11 +119,13 @@ class UpdateWorkerWeights(_SendsSnapshots):
         self._steps[actor] += batch.count
         if self._steps[actor] >= self.max_weight_sync_delay:
             with metrics.timers[WORKER_UPDATE_TIMER]:
-                if self._snapshot is None or self.learner_thread.weights_updated:
-                    self._take_snapshot()
-                self._send(actor)
-            self._steps[actor] = 0
-            metrics.counters[NUM_WEIGHT_SYNCS] += 1
+                is_stale = self._latest_snapshot() is None or self._has_moved()
+                if is_stale and self._coming is None:
+                    self._request_snapshot()
+                if (snapshot := self._latest_snapshot()) is not None:
+                    self.workers.send_weights(snapshot, get_global_vars(), [actor])
+                    self._steps[actor] = 0
+                    metrics.counters[NUM_WEIGHT_SYNCS] += 1
         return item
 
     def get_state(self) -> dict[str, Any]:
@@ -105,7 +133,7 @@ class UpdateWorkerWeights(_SendsSnapshots):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         pairs = zip(self.workers.sampling_workers(), state["steps"], strict=False)
-        self._steps, self._snapshot = Counter(dict(pairs)), None
+        self._steps, self._snapshot, self._coming = Counter(dict(pairs)), None, None
 
 
 __all__ = [

@@ -81,7 +81,7 @@ class _QueueReader:
             if not healthy:
                 raise RuntimeError(
                     "Dequeue's check() is false, so nothing more will come. "
-                    "The thread that fills the queue has probably failed."
+                    "The thread that fills the queue has failed, or was never started."
                 ) from None
         queue, recheck_s = self._queue, _CHECK_INTERVAL_S if self._check else None
         return NotReady(

@@ -11,7 +11,6 @@ from rollflow.dataflow.waiting import LOST
 from rollflow.execution.common import (
     WORKER_UPDATE_TIMER,
     actor_and_item,
-    get_global_vars,
     get_shared_metrics,
 )
 from rollflow.execution.local_training import MergesLocalWork
@@ -47,6 +46,7 @@ class EASGDUpdateLearnerWeights(MergesLocalWork):
         self._centre = {name: ExchangedWeights(policy) for name, policy in self.chosen().items()}
         self._updates: Counter[int] = Counter()
         self._moves: dict[int, Answer] = {}
+        workers.local_worker().on_settle(self.settle)
 
     def __call__(self, item: tuple[Any, tuple[Info, int, int]]) -> Info:
         actor, (info, sampled, trained) = actor_and_item(self, item, "(info, sampled, trained)", 3)
@@ -57,8 +57,7 @@ class EASGDUpdateLearnerWeights(MergesLocalWork):
         if self._updates[number] >= self.broadcast_interval and number not in self._moves:
             with metrics.timers[WORKER_UPDATE_TIMER]:
                 centre = {name: weights.get() for name, weights in self._centre.items()}
-                given = centre, self.alpha, get_global_vars()
-                self._moves[number] = Answer(actor, "apply", _move_towards, *given)
+                self._moves[number] = Answer(actor, "apply", _move_towards, centre, self.alpha)
                 self.workers.sync_normalizers(actor)
             self._updates[number] = 0
             metrics.counters["num_weight_broadcasts"] += 1
@@ -84,9 +83,8 @@ class EASGDUpdateLearnerWeights(MergesLocalWork):
 
 
 def _move_towards(
-    worker: Any, centre: Mapping[str, np.ndarray], alpha: float, global_vars: Mapping[str, Any]
+    worker: Any, centre: Mapping[str, np.ndarray], alpha: float
 ) -> dict[str, np.ndarray]:
-    worker.set_global_vars(global_vars)
     moves = {}
     for name, target in centre.items():
         weights = ExchangedWeights(worker.get_policy(name))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rollflow.batches import Batch
 from rollflow.core.errors import ConfigError, check_count
+from rollflow.core.notices import say_once
 from rollflow.dataflow import LocalIterator
 from rollflow.execution.common import (
     LEARN_ON_BATCH_TIMER,
@@ -51,6 +52,8 @@ class LearnerThread(threading.Thread):
     worker does.
     """
 
+    resumable = True
+
     def __init__(
         self,
         local_worker: RolloutWorker,
@@ -75,24 +78,58 @@ class LearnerThread(threading.Thread):
         self.figures = LearnerFigures()
         self._policies = OnPolicies(WorkerSet(local_worker), policies).chosen
         self._queues = [self.inqueue, self.outqueue]
-        self._helpers: list[threading.Thread] = []
+        self._threads: list[threading.Thread] = [self]
         self._latest = Learned((0, {}))
+        self._has_failed = False
+        self.num_updates = 0
         local_worker.learner_threads.append(self)
+        local_worker.on_settle(self.settle)
 
     def start(self) -> None:
         atexit.register(self.stop)  # Or Python would end beneath a framework's native code.
-        for thread in self._helpers:
-            thread.start()
         super().start()
+        self._start_helpers()
+
+    def _start_helpers(self) -> None:
+        """For threads that work beside this one."""
+
+    def _start_thread(self, name: str, step: Callable[[], None]) -> None:
+        self._threads.append(threading.Thread(None, self._repeat, name, [step], daemon=True))
+        self._threads[-1].start()
+
+    def is_alive(self) -> bool:
+        return threading.Thread.is_alive(self._threads[0])
 
     def stop(self) -> None:
         """Lets the update under way finish, and drops the batches that are waiting."""
         atexit.unregister(self.stop)
         for handoff in self._queues:
             handoff.close()
-        for thread in (self, *self._helpers):
-            if thread.is_alive() and thread is not threading.current_thread():
+        for thread in self._threads:
+            if threading.Thread.is_alive(thread) and thread is not threading.current_thread():
                 thread.join()
+        self._has_failed = False
+
+    @property
+    def stopped(self) -> bool:
+        """RLlib's way to stop it was to set this."""
+        return self.ident is not None and not self.is_alive()
+
+    @stopped.setter
+    def stopped(self, wanted: bool) -> None:
+        if wanted:
+            self.stop()
+
+    def recover(self) -> None:
+        """Goes on after an error, with empty queues. Restoring a checkpoint calls this."""
+        if self._has_failed:
+            self.stop()
+            for handoff in self._queues:
+                handoff.reopen()
+            atexit.register(self.stop)
+            self._threads = []
+            self._start_thread(self.name, self.step)
+            self._start_helpers()
 
     def settle(self) -> None:
         """Waits until it has learned from all that it was given, or can go no further."""
@@ -111,6 +148,7 @@ class LearnerThread(threading.Thread):
             pass
         except BaseException as error:
             error.add_note(f"In the thread {threading.current_thread().name}")
+            self._has_failed = True
             for handoff in self._queues:
                 handoff.close(error)
 
@@ -138,6 +176,9 @@ class LearnerThread(threading.Thread):
         result.load_s, result.learn_s = loaded.seconds, time.perf_counter() - started
         self.stats, self._latest, self.weights_updated = self.stats | info, result, True
         self.figures.add(idle_s, time.perf_counter() - busy_since, self.inqueue.qsize(), lags)
+        self.num_updates += 1
+        if self.outqueue.full():
+            say_once("The learner thread waits, since its results go unread. Pull its results().")
         self.outqueue.give(result)
         self.inqueue.task_done()
 
@@ -173,13 +214,14 @@ class MultiGPULearnerThread(LearnerThread):
         place_policies(self._policies(), num_gpus, _fake_gpus, self.sgd_minibatch_size)
         buffers = check_count("num_multi_gpu_tower_stacks", num_multi_gpu_tower_stacks)
         self._free, self._full = Handoff(buffers), Handoff(buffers)
-        for index in range(buffers):
-            self._free.give(index)
         self._queues += [self._free, self._full]
-        self._helpers = [
-            threading.Thread(None, self._repeat, f"rollflow-loader-{n}", [self._fill], daemon=True)
-            for n in range(check_count("num_data_load_threads", num_data_load_threads))
-        ]
+        self._num_loaders = check_count("num_data_load_threads", num_data_load_threads)
+
+    def _start_helpers(self) -> None:
+        for buffer_index in range(self._free.maxsize):
+            self._free.give(buffer_index)
+        for number in range(self._num_loaders):
+            self._start_thread(f"rollflow-loader-{number}", self._fill)
 
     def _fill(self) -> None:
         buffer_index = self._free.take()

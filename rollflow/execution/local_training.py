@@ -18,6 +18,9 @@ from rollflow.execution.protocols import Workers
 from rollflow.execution.replicas import Significance, replica_of
 from rollflow.execution.train_ops import Info, OnPolicies, do_minibatch_sgd, rows_for
 from rollflow.workers import get_global_worker
+from rollflow.workers.calls import Answer
+
+_UPDATES_BETWEEN_STEP_COUNTS = 20
 
 
 def LocalTrainOneStep(
@@ -96,6 +99,8 @@ class MergesLocalWork(OnPolicies):
                 f"{type(self).__name__} merges what remote workers learn, but there are none. "
                 "Set 'num_workers' to 2 or more."
             )
+        settings = (item for policy in self.chosen().values() for item in policy.config.items())
+        self._has_schedules = any(key.endswith("_schedule") and value for key, value in settings)
 
     def _number_of(self, actor: Any) -> int:
         """From 1, as `worker_index` is."""
@@ -105,9 +110,12 @@ class MergesLocalWork(OnPolicies):
 
     def _record(self, actor: Any, info: Info, sampled: int, trained: int) -> None:
         counters = get_shared_metrics().counters
-        counters[f"WorkerIteration/Worker{self._number_of(actor)}"] += 1
+        own = f"WorkerIteration/Worker{self._number_of(actor)}"
+        counters[own] = updates = counters[own] + 1
         counters[STEPS_SAMPLED_COUNTER] += sampled
         counters[AGENT_STEPS_SAMPLED_COUNTER] += sampled
         count_trained(trained, trained)
         record_learner_info(info)
         self.workers.local_worker().set_global_vars(get_global_vars())
+        if self._has_schedules or updates % _UPDATES_BETWEEN_STEP_COUNTS == 0:
+            Answer(actor, "set_global_vars", get_global_vars())

@@ -9,6 +9,7 @@ import numpy as np
 
 from rollflow.batches import DEFAULT_POLICY_ID
 from rollflow.core.errors import ConfigError, check_count, describe
+from rollflow.core.notices import say_once
 from rollflow.core.settings import Config, Count, CountOrZero, NonNegative, Section, merged
 from rollflow.dataflow import LocalIterator, MetricsContext
 from rollflow.execution.common import (
@@ -21,6 +22,8 @@ from rollflow.execution.common import (
 )
 from rollflow.execution.protocols import Workers
 from rollflow.workers import EpisodeSummary
+
+_ITEMS_BEFORE_A_NOTICE = 1000
 
 
 class ReportingConfig(Section):
@@ -184,10 +187,13 @@ class OncePerTimestepsElapsed:
     def __init__(self, steps: int, by_steps_trained: bool = False) -> None:
         self.steps = check_count("steps", steps, least=0)
         self._counter = STEPS_TRAINED_COUNTER if by_steps_trained else STEPS_SAMPLED_COUNTER
-        self._last = 0
+        self._last = self._items = 0
 
     def __call__(self, item: Any = None) -> bool:
         now = steps_so_far(self._counter)
+        self._items += 1
+        if not now and self.steps and self._items == _ITEMS_BEFORE_A_NOTICE:
+            say_once(f"No stage of the plan counts {self._counter!r}, so no result will come.")
         if now - self._last < self.steps:
             return False
         self._last = now

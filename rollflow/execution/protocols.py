@@ -1,6 +1,7 @@
 """All that operators ask of workers. A test can pass anything of this shape."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Protocol
 
 from rollflow.batches import Batch, SampleBatch
@@ -19,6 +20,8 @@ class LocalWorker(Protocol):
     def apply_gradients(self, gradients: Any) -> None: ...
 
     def set_weights(self, weights: Mapping[str, Any]) -> None: ...
+
+    def on_settle(self, function: Callable[[], None]) -> None: ...
 
     def set_global_vars(self, global_vars: Mapping[str, Any]) -> None: ...
 
@@ -48,7 +51,7 @@ class Workers(Protocol):
         to: Sequence[Any] | None = None,
     ) -> None: ...
 
-    def snapshot_weights(self, policies: Collection[str] | None = None) -> Any: ...
+    def request_snapshot(self) -> Future[Any]: ...
 
     def send_weights(
         self, snapshot: Any, global_vars: Mapping[str, Any] | None, to: Sequence[Any]

@@ -12,7 +12,6 @@ from rollflow.dataflow.links import link_of
 from rollflow.execution.common import (
     WORKER_UPDATE_TIMER,
     actor_and_item,
-    get_global_vars,
     get_shared_metrics,
 )
 from rollflow.execution.local_training import MergesLocalWork
@@ -21,8 +20,7 @@ from rollflow.execution.replicas import ExchangedWeights, Updates, replica_of
 from rollflow.execution.train_ops import Info
 from rollflow.workers.calls import Answer
 
-# A worker that is sent nothing else still needs the step count, and the normalisers.
-_UPDATES_BETWEEN_NEWS = 20
+_UPDATES_BETWEEN_MERGES = 20
 
 
 class ASPUpdateLearnerWeights(MergesLocalWork):
@@ -46,13 +44,13 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
         self._new_bases = itertools.count(1)
 
     def __call__(self, item: tuple[Any, tuple[Updates, Info, int, int]]) -> Info:
-        actor, (updates, info, *steps) = actor_and_item(
-            self, item, "(updates, info, steps, steps)", 4
-        )
-        if not isinstance(updates, Updates):
+        actor, done = actor_and_item(self, item, "(updates, info, sampled, trained)")
+        if not (isinstance(done, tuple) and len(done) == 4 and isinstance(done[0], Updates)):
             raise TypeError(
-                f"Wanted the updates that LocalTrainOneStep gives, not {describe(updates)}."
+                f"Wanted (updates, info, sampled, trained), not {describe(done)}. "
+                "Give LocalTrainOneStep a significance_threshold."
             )
+        updates, info, *steps = done
         self._record(actor, info, *steps)
         healthy = list(self.workers.healthy_workers())
         with get_shared_metrics().timers[WORKER_UPDATE_TIMER]:
@@ -61,8 +59,7 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
             if updates.basis == self._bases[actor]:
                 self._spread(updates, [other for other in healthy if other != actor])
             self._clocks[actor] += 1
-            if self._clocks[actor] % _UPDATES_BETWEEN_NEWS == 0:
-                Answer(actor, "set_global_vars", get_global_vars())
+            if self._clocks[actor] % _UPDATES_BETWEEN_MERGES == 0:
                 self.workers.sync_normalizers(actor)
         self._count_bytes(updates)
         self._hold_those_ahead(healthy)
@@ -74,17 +71,17 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
         if any(
             (now[name] != total.astype(np.float32)).any() for name, total in self._totals.items()
         ):
-            self._start_over()
+            self._start_over(with_weights=True)
         for actor in healthy:
             if self._lives[actor] != link_of(actor).life:
                 self._lives[actor] = link_of(actor).life
                 self._clocks[actor] = max(self._clocks[other] for other in healthy)
                 self._rebase(actor, with_weights=True)
 
-    def _start_over(self) -> None:
+    def _start_over(self, with_weights: bool) -> None:
         self._totals = {name: w.get().astype(np.float64) for name, w in self._weights.items()}
         for actor in self.workers.remote_workers():
-            self._rebase(actor, with_weights=False)
+            self._rebase(actor, with_weights)
 
     def _rebase(self, actor: Any, with_weights: bool) -> None:
         self._bases[actor] = next(self._new_bases)
@@ -97,7 +94,7 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
             self._totals[name] = self._totals[name] + update.dense(self._weights[name].layout)
             self._weights[name].set(self._totals[name].astype(np.float32))
         for other in others:
-            Answer(other, "apply", _receive, updates, get_global_vars())
+            Answer(other, "apply", _receive, updates)
 
     def _count_bytes(self, updates: Updates) -> None:
         counters = get_shared_metrics().counters
@@ -119,12 +116,11 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
         """What was on its way is still in its sender's weights, and so is sent again."""
         clocks = itertools.chain(state["clocks"], itertools.repeat(max(state["clocks"])))
         self._clocks = Counter(dict(zip(self.workers.remote_workers(), clocks, strict=False)))
-        self._start_over()
+        self._start_over(with_weights=False)
 
 
-def _receive(worker: Any, updates: Updates, global_vars: Mapping[str, Any]) -> None:
+def _receive(worker: Any, updates: Updates) -> None:
     replica_of(worker).receive(updates)
-    worker.set_global_vars(global_vars)
 
 
 def _rebase(worker: Any, basis: int, totals: Mapping[str, np.ndarray], with_weights: bool) -> None:

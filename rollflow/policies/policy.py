@@ -67,7 +67,6 @@ class Policy:
         """Held during an update, and by whoever needs the weights to stay whole."""
         self.hyper = Hyper()
         self.hyper.lock = self.lock
-        self._schedules_lag = False
         self.weights_version = 0
         self.global_timestep = 0
         self._loaded: dict[int, SampleBatch] = {}
@@ -193,8 +192,6 @@ class Policy:
 
     def _learn(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
         with self.lock:
-            if self._schedules_lag:
-                self._follow_schedules()
             version = self.weights_version
             info = self._update_on(minibatches, buffer_index)
             self.weights_version = version + 1
@@ -211,16 +208,12 @@ class Policy:
     def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
         """Moves each scalar of `hyper` that has a `<name>_schedule` in the config.
 
-        If another thread is in an update, this does not wait, and they move before its next.
+        If another thread is in an update, this does not wait, and they move when it ends.
         """
         self.global_timestep = global_vars.get("timestep", self.global_timestep)
-        self._schedules_lag = True
-        with self.lock.if_free() as is_free:
-            if is_free:
-                self._follow_schedules()
+        self.lock.when_free(self._follow_schedules)
 
     def _follow_schedules(self) -> None:
-        self._schedules_lag = False
         for name in self.hyper:
             if schedule := self.config.get(f"{name}_schedule"):
                 peak = self.config.get(name) or 0

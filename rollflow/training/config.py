@@ -33,6 +33,12 @@ INERT_KEYS = {
     "metrics_episode_collection_timeout_s": 180,
 }
 
+# RLlib's keys whose nearest spelling here would mislead.
+_ADVICE = {
+    "ignore_worker_failures": "Use 'recreate_failed_workers'.",
+    "vtrace": "IMPALA and APPO always use V-trace, so leave it out.",
+}
+
 _NOT_AVAILABLE = {
     "multiagent": "environments have one agent",
 }
@@ -110,6 +116,8 @@ def resolve_config(
     if not isinstance(given, Mapping):
         raise ConfigError(f"A config is a dictionary, not {describe(given)}.")
     if not allow_unknown:
+        for key in (given.keys() - defaults.keys()) & _ADVICE.keys():
+            raise ConfigError(f"Unknown config key {key!r}. {_ADVICE[key]}")
         typed = (key for section in sections for key in section.fields_by_key())
         refuse_unknown_keys(given, [*typed, *defaults, *INERT_KEYS])
     config = merged(merged(INERT_KEYS, defaults), declared(given))

@@ -15,6 +15,7 @@ class Answer:
         self._link = link_of(worker)
         self._call: ActorCall | None = None
         self._value: Any = LOST
+        self._had_ended = self._link.has_ended
         if not is_actor(worker):
             self._value = getattr(worker, method)(*arguments)
         elif self._link.is_up():
@@ -29,7 +30,8 @@ class Answer:
 
     def get(self) -> Any:
         call, self._call = self._call, None
-        if call is not None and call.life == self._link.life:
+        was_reported = self._link.has_ended and not self._had_ended
+        if call is not None and call.life == self._link.life and not was_reported:
             self._value = self._link.result_of(call)
         return self._value
 

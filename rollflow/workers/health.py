@@ -2,6 +2,7 @@
 
 import math
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,7 @@ class WorkerLink(ActorLink):
         self._cause: Exception | None = None
         self._failures_in_a_row = 0
         self._heard_at = time.monotonic()
+        self._requests: weakref.WeakSet[ActorCall] = weakref.WeakSet()
         self._is_near: bool | None = None
         self._greeting = self._greet()
 
@@ -94,10 +96,25 @@ class WorkerLink(ActorLink):
             return math.inf
         if asked_at is None or not self._has_started():
             timeout = max(timeout, _LEAST_STARTING_TIME_S)
+        if max(asked_at or 0, self._heard_at) + timeout <= time.monotonic():
+            self._notice_progress()
         return max(asked_at or 0, self._heard_at) + timeout - time.monotonic()
+
+    def asked(self, call: ActorCall) -> None:
+        self._requests.add(call)
+
+    def _notice_progress(self) -> None:
+        """A call may only have been waiting its turn, behind items that nobody has received yet."""
+        import ray
+
+        for call in list(self._requests):
+            if call.life == self.life and ray.wait([call.ref], timeout=0)[0]:
+                self._requests.discard(call)
+                self._heard_at = time.monotonic()
 
     def delivered(self) -> None:
         self._heard_at, self._failures_in_a_row = time.monotonic(), 0
+        self.has_ended = False
 
     def absorbs(self, error: Exception) -> bool:
         if _is_death(error):
@@ -141,6 +158,7 @@ class WorkerLink(ActorLink):
         self._heard_at, self._greeting = time.monotonic(), self._greet()
 
     def _failure(self, what: str) -> WorkerFailedError:
+        self.has_ended = True
         return WorkerFailedError(f"Worker {self.index} {what.rstrip('.')}.")
 
     def least_shared_bytes(self) -> float:

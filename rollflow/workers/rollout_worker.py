@@ -78,6 +78,7 @@ class RolloutWorker:
         self._awaits_revival = worker_index > 0 and was_restarted()
         self._weights_reader = WeightsReader()
         self._on_stop: list[Callable[[], None]] = []
+        self._on_settle: list[Callable[[], None]] = []
         self.learner_threads: list[Any] = []
         self.scratch: dict[str, Any] = {}
         """For operators that run here and share state with calls from the driver."""
@@ -332,6 +333,8 @@ class RolloutWorker:
         self.global_vars = dict(state["global_vars"])
         self.hooks.set_state(copy.deepcopy(state["callbacks"]))
         self._failed_update = None
+        for thread in self.learner_threads:
+            thread.recover()
 
     def set_sampling_state(self, state: Mapping[str, Any]) -> str | None:
         """The rest. Returns the reason, if the environments have to start new episodes."""
@@ -353,9 +356,12 @@ class RolloutWorker:
         self._awaits_revival = False
 
     def settle(self) -> None:
-        """Lets its learner threads finish the batches that they have been given."""
-        for thread in self.learner_threads:
-            thread.settle()
+        """Waits for what is on its way to the weights, such as a learner thread's batches."""
+        for function in self._on_settle:
+            function()
+
+    def on_settle(self, function: Callable[[], None]) -> None:
+        self._on_settle.append(function)
 
     def on_stop(self, function: Callable[[], None]) -> None:
         """Has `function` called, once, when this worker stops."""

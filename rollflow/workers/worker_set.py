@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -98,7 +99,8 @@ class WorkerSet:
 
     def healthy_workers(self) -> list[Any]:
         """The remote workers that are not known to be down."""
-        return [worker for worker in self._remotes if link_of(worker).is_up()]
+        links = ((worker, link_of(worker)) for worker in self._remotes)
+        return [worker for worker, link in links if not link.has_ended and link.is_up()]
 
     def await_healthy(self) -> None:
         """Waits until every remote worker is up."""
@@ -122,14 +124,30 @@ class WorkerSet:
         targets = [w for w in (self._remotes if to is None else to) if w is not self._local]
         if global_vars is not None:
             self._local.set_global_vars(global_vars)
-        self._merge_moments(targets)
+        self._merge(self._collect_moments(targets))
         if targets:
             self.send_weights(Snapshot(self._local.packed_weights(policies)), global_vars, targets)
 
-    def snapshot_weights(self, policies: Collection[str] | None = None) -> Snapshot:
-        """The local weights as they are now, with what all the normalisers have seen."""
-        self._merge_moments(self._remotes)
-        return Snapshot(self._local.packed_weights(policies))
+    def request_snapshot(self) -> Future[Snapshot]:
+        """The local weights, with what all the normalisers have seen.
+
+        It does not wait for a learner thread, which takes the snapshot when its update ends.
+        """
+        collected, future = self._collect_moments(self._remotes), Future[Snapshot]()
+
+        def take(policies: list[Any]) -> None:
+            if policies:
+                policies[0].lock.when_free(lambda: take(policies[1:]))
+                return
+            try:
+                with self._local.policies_locked():
+                    self._merge(collected)
+                    future.set_result(Snapshot(self._local.packed_weights()))
+            except Exception as error:
+                future.set_exception(error)
+
+        take(list(self._local.policy_map.values()))
+        return future
 
     def send_weights(
         self, snapshot: Snapshot, global_vars: Mapping[str, Any] | None, to: Sequence[Any]
@@ -154,20 +172,21 @@ class WorkerSet:
 
     def sync_normalizers(self, worker: Any) -> None:
         """For a worker with weights of its own: merges what it has seen, and sends the result."""
-        if self._merge_moments([worker]):
+        if collected := self._collect_moments([worker]):
+            self._merge(collected)
             moments = {n: p.normalizers.get_weights() for n, p in self._local.policy_map.items()}
             Answer(worker, "foreach_policy", lambda p, n: p.normalizers.set_weights(moments[n]))
 
-    def _merge_moments(self, workers: Sequence[Any]) -> bool:
-        local = self._local
-        if not any(policy.normalizers.moments for policy in local.policy_map.values()):
-            return False
-        collected = self._collect([local, *workers], "take_moments")
-        with local.policies_locked():
-            for seen in collected:
-                for policy_id, moments in seen.items():
-                    local.policy_map[policy_id].normalizers.merge(moments)
-        return True
+    def _collect_moments(self, workers: Sequence[Any]) -> list[Any]:
+        if not any(policy.normalizers.moments for policy in self._local.policy_map.values()):
+            return []
+        return self._collect([self._local, *workers], "take_moments")
+
+    def _merge(self, collected: Sequence[Any]) -> None:
+        for seen in collected:
+            for policy_id, moments in seen.items():
+                with self._local.policy_map[policy_id].lock:
+                    self._local.policy_map[policy_id].normalizers.merge(moments)
 
     def share_learner_state(self, to: Sequence[Any], source: Any = None) -> None:
         """Gives these the weights and optimizers of `source`, or of the first remote worker."""
@@ -228,7 +247,9 @@ class WorkerSet:
 
     def get_states(self) -> list[dict[str, Any]]:
         """Each worker's. One that is down has the local policies, and will start new episodes."""
-        states = call_all(self._all(), "apply", lambda worker: worker.get_state())
+        asked = [self._local, *self.healthy_workers()]
+        answers = dict(zip(asked, call_all(asked, "apply", lambda w: w.get_state()), strict=True))
+        states = [answers.get(worker, LOST) for worker in self._all()]
         policies = {name: for_acting(state) for name, state in states[0]["policies"].items()}
         blank: dict[str, Any] = {
             "policies": policies,

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,8 +14,10 @@ from rollflow.execution import (
     BroadcastUpdateLearnerWeights,
     EASGDUpdateLearnerWeights,
     LocalTrainOneStep,
+    StandardMetricsReporting,
     UpdateWorkerWeights,
     elastic_averaging,
+    local_training,
     significant_updates,
 )
 from rollflow.execution.replicas import Significance, SparseUpdate, replica_of
@@ -56,6 +60,51 @@ def test_an_old_snapshot_does_not_undo_weights_that_were_sent_since():
     assert weights_of(workers) == [7, 7, 7]
 
 
+def test_a_snapshot_waits_for_the_update_under_way_and_the_plan_does_not():
+    workers, learner = stand_in_workers(1), SimpleNamespace(weights_updated=True)
+    policy, item = workers.local_worker().get_policy(), (workers.remote_workers()[0], make_batch())
+    broadcast = BroadcastUpdateLearnerWeights(learner, workers, 1)
+    with ThreadPoolExecutor(1) as plan:
+        with policy.lock:
+            policy.w = 0.5
+            plan.submit(broadcast, item).result(timeout=20)
+            policy.w = 1
+        policy.w = 2
+        plan.submit(broadcast, item).result()
+    assert weights_of(workers) == [2, 1]
+
+
+def test_no_worker_is_left_out_by_a_second_operator_or_by_never_completing_a_batch():
+    workers, learner = stand_in_workers(3), SimpleNamespace(weights_updated=False, num_updates=0)
+    first, second, _ = workers.remote_workers()
+    broadcast = BroadcastUpdateLearnerWeights(learner, workers, 1)
+    update = UpdateWorkerWeights(learner, workers, 1)
+    for w in range(1, 14):
+        workers.local_worker().get_policy().w = learner.num_updates = w
+        learner.weights_updated = True
+        broadcast((first, make_batch()))
+        update((second, make_batch()))
+        assert weights_of(workers)[:3] == [w] * 3
+    assert weights_of(workers)[3] == 13
+
+
+def test_local_workers_follow_a_schedule_between_exchanges():
+    workers = stand_in_workers(1)
+    for policy in workers.foreach_policy(lambda policy, _: policy):
+        policy.config["lr_schedule"] = [[0, 0], [100, 100]]
+    [actor] = workers.remote_workers()
+    with metrics_context():
+        EASGDUpdateLearnerWeights(workers)((actor, ({}, 7, 7)))
+    assert actor.get_policy().hyper.value("lr") == 7
+
+
+def test_a_plan_that_counts_no_steps_says_so(caplog):
+    workers = stand_in_workers(1)
+    plan = LocalTrainOneStep(workers).gather_async().transform(lambda it: islice(it, 1000))
+    assert StandardMetricsReporting(plan, workers, {"timesteps_per_iteration": 9}).take(1) == []
+    assert "No stage of the plan counts 'num_steps_sampled'" in caplog.text
+
+
 def test_a_worker_is_updated_once_it_has_sampled_enough():
     workers, learner = stand_in_workers(2), SimpleNamespace(weights_updated=True)
     first, second = workers.remote_workers()
@@ -79,6 +128,18 @@ def test_local_training_counts_rows_and_not_epochs():
     assert counters["num_steps_sampled"] == counters["num_steps_trained"] == 24
     assert counters["WorkerIteration/Worker1"] == counters["WorkerIteration/Worker2"] == 2
     assert weights_of(workers) == [0, 6, 6]
+
+
+def test_an_exchange_under_way_lands_before_new_weights_are_set(monkeypatch):
+    network = Network(monkeypatch)
+    exchange, local = (
+        EASGDUpdateLearnerWeights(network.workers, 1, 1, 1),
+        network.workers.local_worker(),
+    )
+    network.play(exchange, [("train", 0), ("arrive", 0)])
+    start = network.vectors()[0]
+    local.settle()
+    np.testing.assert_allclose(network.vectors()[0], start + network.walked(), atol=1e-6)
 
 
 def test_an_elastic_exchange_on_its_worked_numbers():
@@ -152,7 +213,7 @@ class Network:
                     inboxes[self.worker].pop(0)()
                 return self.done[0]
 
-        for module in (elastic_averaging, significant_updates):
+        for module in (elastic_averaging, local_training, significant_updates):
             monkeypatch.setattr(module, "Answer", Delayed)
 
     def play(self, exchange, events):
@@ -228,19 +289,22 @@ def test_each_replica_is_the_start_plus_all_that_was_sent_plus_its_own_unsent_ch
 
 
 @settings(max_examples=25)
-@given(EVENTS, EVENTS)
+@given(EVENTS, EVENTS, st.booleans())
 def test_weights_that_are_set_while_updates_are_on_their_way_leave_the_replicas_agreed(
-    before, after
+    before, after, synced
 ):
     with pytest.MonkeyPatch.context() as monkeypatch:
         network = Network(monkeypatch, 0.1)
         exchange = ASPUpdateLearnerWeights(network.workers)
         network.play(exchange, before)
         network.workers.local_worker().get_policy().weights["a"] += 5
-        for worker in network.remotes:
+        for worker in network.remotes if synced else ():
             weights = network.workers.local_worker().get_weights()
             network.inboxes[worker].append(lambda w=worker, given=weights: w.set_weights(given))
         network.play(exchange, [*after, ("train", 0)])
+        for _ in range(2):
+            network.land_everything(exchange)
+            network.play(exchange, [("train", index) for index in range(3)])
         network.land_everything(exchange)
     driver, *replicas = network.vectors()
     assert driver[:7].mean() == pytest.approx(5, abs=1)
@@ -291,7 +355,11 @@ def test_an_update_is_counted_with_its_indices_or_its_bitmap(size, count, nbytes
         (lambda w: EASGDUpdateLearnerWeights(stand_in_workers()), ConfigError, "'num_workers'"),
         (lambda w: EASGDUpdateLearnerWeights(w, moving_rate=2), ConfigError, "moving_rate"),
         (lambda w: EASGDUpdateLearnerWeights(w)(({}, 1, 1)), TypeError, "zip_with_source_actor"),
-        (lambda w: ASPUpdateLearnerWeights(w)((None, ({}, 1, 1))), TypeError, "updates, info"),
+        (
+            lambda w: ASPUpdateLearnerWeights(w)((None, ({}, 1, 1))),
+            TypeError,
+            "significance_threshold",
+        ),
         (lambda w: LocalTrainOneStep(w, significance_threshold=-1), ConfigError, "0 or more"),
         (lambda w: LocalTrainOneStep(w, per_tensor=True), ConfigError, "need a significance"),
         (lambda w: UpdateWorkerWeights(None, w, 1)(make_batch()), TypeError, "zip_with_source"),

@@ -100,8 +100,12 @@ def test_the_queues_are_bounded_and_a_thread_that_waits_on_either_can_stop(worke
     with pytest.raises(queue.Full):
         learner.inqueue.put(make_batch(), timeout=0.1)
     learner.settle()
-    learner.stop()
+    learner.stopped = True
     assert not learner.is_alive() and worker.get_policy().w == 2
+    learner.outqueue.get()
+    for use in (learner.outqueue.get, lambda: learner.inqueue.put(make_batch())):
+        with pytest.raises(RuntimeError, match="has been stopped"):
+            use()
 
 
 def test_the_next_batch_loads_while_one_trains(worker):
@@ -170,13 +174,20 @@ def test_settings_change_between_updates_and_a_schedule_does_not_wait_for_one():
 LOCAL = {"env": "CartPole-v1", "num_workers": 0, "timesteps_per_iteration": 1024}
 
 
-def test_a_nan_surfaces_in_train_with_its_column():
-    with IMPALATrainer(LOCAL) as trainer, pytest.raises(NonFiniteError, match="'rewards'"):
+@pytest.mark.parametrize("towers", [0, 2])
+def test_a_nan_surfaces_in_train_with_its_column_and_a_restore_goes_on(towers, tmp_path):
+    with IMPALATrainer(LOCAL | {"num_gpus": towers, "_fake_gpus": True}) as trainer:
+        trainer.save(tmp_path)
         policy = trainer.get_policy()
         policy.postprocess_fragment = lambda batch: (
             batch.update(rewards=np.nan * batch["rewards"]) or batch
         )
-        trainer.train()
+        with pytest.raises(NonFiniteError, match="'rewards'"):
+            trainer.train()
+        del policy.postprocess_fragment
+        trainer.restore(tmp_path)
+        assert trainer.train()["info"]["num_steps_trained"] > 0
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("rollflow")]
 
 
 @pytest.mark.parametrize("changes", [{}, {"num_gpus": 2, "_fake_gpus": True}, {"framework": "tf2"}])

@@ -39,6 +39,7 @@ def three(_):
         ({"lr_schedule": {"type": "linear", "total_steps": 5, "warmup_steps": 5}}, "more 'total"),
         ({"num_gpus": 1.5}, "'num_gpus' cannot be 1.5"),
         ({"num_gpus": 4, "_fake_gpus": True, "sgd_minibatch_size": 3}, "is 3.*4 towers"),
+        ({"ignore_worker_failures": True}, "Use 'recreate_failed_workers'"),
         ({"model": {"use_lstm": True}}, "'model.use_lstm'"),
     ],
 )

@@ -107,8 +107,17 @@ def test_otherwise_the_error_names_the_worker_and_its_cause(
     workers, orders = start(worker_timeout_s=2)
     orders.write_text(order)
     with pytest.raises(WorkerFailedError, match=message):
-        for _ in ParallelRollouts(workers, mode=mode):
+        for _ in (plan := ParallelRollouts(workers, mode=mode)):
             pass
+    assert [state["sampler"] is None for state in workers.get_states()[1:]] == [False, True]
+    assert plan.get_state()["stages"]
+
+
+def test_a_call_that_waits_behind_slow_fragments_is_no_hang(start):
+    workers, _ = start(worker_timeout_s=2)
+    plan = ParallelRollouts(workers, mode="raw").for_each(lambda _: time.sleep(1.2)).gather_async(3)
+    next(plan)
+    assert len(workers.foreach_worker(id)) == 3
 
 
 def test_a_worker_that_keeps_failing_ends_the_run_with_its_cause(start):
