@@ -50,7 +50,13 @@ class ASPTrainer(Trainer):
     default_policy = A2CPolicy
     learns_from_fragments = True
     config_sections = (AsyncConfig, LocalTrainingConfig, ASPConfig)
-    default_config: ClassVar[Config] = LOCAL_TRAINING_DEFAULTS
+    default_config: ClassVar[Config] = {
+        **LOCAL_TRAINING_DEFAULTS,
+        # The workers' changes add up. With larger steps or less entropy, a run now and then stalls.
+        "lr": 5e-4,
+        "rollout_fragment_length": 16,
+        "entropy_coeff": 0.05,
+    }
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:

@@ -123,7 +123,7 @@ def test_each_algorithm_learns_on_the_same_two_workers(framework):
         for algorithm in (IMPALATrainer, APPOTrainer, A3CTrainer, EASGDTrainer, ASPTrainer):
             host.__class__ = algorithm  # Spares ten processes their start-up.
             host._restart(config)
-            while (result := host.train())["episode_reward_mean"] < 60:
+            while not (result := host.train())["episode_reward_mean"] >= 60:  # It starts as NaN.
                 assert result["timesteps_total"] < 100_000, algorithm
             if algorithm in (IMPALATrainer, APPOTrainer, A3CTrainer):
                 info = result["info"]
