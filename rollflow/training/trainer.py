@@ -109,9 +109,10 @@ class Trainer(TrainerDefinition, tune.Trainable):
         return True
 
     def _restart(self, given: Config) -> None:
-        config = self.resolve_config(given)
+        # Not `self.config`, which Tune has replaced by now.
+        config, running = self.resolve_config(given), self.workers.local_worker().config
         same_actors = config["num_workers"] == len(self.workers.remote_workers()) and all(
-            config[key] == self.config[key] for key in _FIXED_FOR_AN_ACTOR
+            config[key] == running[key] for key in _FIXED_FOR_AN_ACTOR
         )
         self.plan.close()
         if not same_actors:

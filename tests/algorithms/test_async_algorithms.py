@@ -7,7 +7,7 @@ from rollflow.dataflow import metrics_context
 from rollflow.dataflow.gathering import GatherAsync
 from rollflow.execution.replicas import ExchangedWeights, replica_of
 from rollflow.policies import A2CPolicy
-from tests.helpers import FRAMEWORKS, assert_same, relative_error
+from tests.helpers import assert_same, relative_error
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -116,7 +116,7 @@ def test_on_real_workers_each_asp_replica_is_what_it_should_be(tmp_path):
         assert_replicas_agree(trainer)
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", ["torch", pytest.param("tf2", marks=pytest.mark.learning)])
 def test_each_algorithm_learns_on_the_same_two_workers(framework):
     config = {"env": "CartPole-v1", "seed": 0, "framework": framework}
     with IMPALATrainer(config) as host:

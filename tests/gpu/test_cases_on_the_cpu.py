@@ -3,6 +3,8 @@ import pytest
 from tests.gpu import cases
 from tests.helpers import FRAMEWORKS
 
+pytestmark = pytest.mark.learning
+
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_the_gpu_cases_pass_on_fake_gpus(framework, tmp_path):

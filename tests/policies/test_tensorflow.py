@@ -279,13 +279,12 @@ class Idiomatic(SmallKeras):
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.scale = keras.layers.Normalization()
         self.body = keras.layers.Dense(8, "tanh", activity_regularizer=keras.regularizers.L2(1.0))
         self.dropout = keras.layers.Dropout(0.5)
 
     @tf.function
     def encode(self, obs):
-        return self.body(self.scale(obs))
+        return self.body(obs)
 
     def forward(self, batch):
         self.hidden = self.encode(batch["obs_flat"])

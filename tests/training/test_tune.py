@@ -29,6 +29,7 @@ def statistic(result, name):
     return result["info"]["learner"]["default_policy"]["learner_stats"][name]
 
 
+@pytest.mark.learning
 def test_a_grid_of_four_trials_of_a_custom_plan_with_workers_on_two_cpus(ray_cluster, tmp_path):
     def plan(workers, config):
         train_op = ParallelRollouts(workers).for_each(TrainOneStep(workers, None, config["epochs"]))
@@ -160,6 +161,7 @@ if resuming:
 """
 
 
+@pytest.mark.learning
 def test_an_interrupted_experiment_resumes_to_the_same_weights(tmp_path):
     command = [sys.executable, "-c", EXPERIMENT, tmp_path, json.dumps(SMALL)]
     with subprocess.Popen([*command, "start"], env=child_environment()) as process:

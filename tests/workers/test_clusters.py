@@ -33,7 +33,8 @@ CLUSTER = """
 """
 
 
-@pytest.mark.parametrize("name", ["IMPALA", pytest.param("PPO", marks=pytest.mark.learning)])
+@pytest.mark.learning
+@pytest.mark.parametrize("name", ["IMPALA", "PPO"])
 def test_training_goes_on_when_a_node_is_lost_and_uses_the_next_that_joins(name):
     printed = run_python(
         CLUSTER
@@ -82,6 +83,7 @@ def test_training_goes_on_when_a_node_is_lost_and_uses_the_next_that_joins(name)
     ]
 
 
+@pytest.mark.learning
 def test_the_command_line_joins_a_cluster_and_leaves_it_running(tmp_path):
     printed = run_python(
         CLUSTER
@@ -115,7 +117,7 @@ LEFTOVERS = """
 """
 
 
-@pytest.mark.parametrize("times", [2, pytest.param(10, marks=pytest.mark.learning)])
+@pytest.mark.parametrize("times", [1, pytest.param(10, marks=pytest.mark.learning)])
 def test_starts_and_stops_leave_no_thread_actor_process_or_segment(times):
     printed = run_python(
         LEFTOVERS

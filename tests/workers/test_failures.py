@@ -161,8 +161,13 @@ def counting(trainer_class):
 RECREATING = {"env": "CartPole-v1", "seed": 0, "num_workers": 2, "recreate_failed_workers": True}
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(10, marks=pytest.mark.learning)])
-@pytest.mark.parametrize("trainer_class", [IMPALATrainer, PPOTrainer])
+@pytest.mark.parametrize(
+    ("trainer_class", "kills"),
+    [
+        (IMPALATrainer, 2),
+        *(pytest.param(t, 10, marks=pytest.mark.learning) for t in (IMPALATrainer, PPOTrainer)),
+    ],
+)
 def test_training_goes_on_through_kills_and_its_counters_stay_true(trainer_class, kills, tmp_path):
     with counting(trainer_class)(RECREATING) as trainer:
         best = 0

@@ -30,6 +30,9 @@ class FlatWeights:
         refuse_untracked_variables(model)  # Again, now that its layers have been built.
         self._variables = variables_of(model)
         self._tables = Tables(model)
+        # Keras forgets the training flag and the added losses when its outermost layer returns.
+        self._around = model if isinstance(model, DefaultModel) else PolicyModel("loss")
+        self._around.__dict__["_training"] = self._around is not model
         is_trained, named = dict(self._variables), model.named_weights()
         self.trained = {n: weight for n, weight in named.items() if is_trained[id(weight.variable)]}
         if not self.trained:
@@ -90,7 +93,8 @@ class FlatWeights:
         self._model.__dict__["_training"] = True
         try:
             with scope, _functions_inlined():
-                result = self._model.in_keras(function)
+                self._model._clear_losses()
+                result = self._around.in_keras(function)
             if len(self._model.variables) != len(self._variables):
                 self._refuse_new_weights()
         finally:
