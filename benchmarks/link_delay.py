@@ -2,9 +2,11 @@
 
 Each item reaches the driver's operators 50 ms after its worker finished it. An A3C worker has to
 wait that long for new weights. The others go on training, as with many requests in flight.
+The argument is the number of seeds.
 """
 
 import statistics
+import sys
 import time
 from collections import deque
 
@@ -21,7 +23,7 @@ from rollflow.execution import (
     get_shared_metrics,
 )
 
-GOAL, MOST_STEPS, SEEDS = 400, 400_000, range(3)
+GOAL, MOST_STEPS = 400, 400_000
 
 
 def delayed(items, seconds, sender_waits=False):
@@ -97,12 +99,13 @@ def run(name, base, dataflow, delay, seed):
 
 
 def main():
+    seeds = range(int(sys.argv[1]) if sys.argv[1:] else 3)
     print(f"\n| Plan | Delay, ms | Steps/s | Steps to {GOAL} | Seconds | Bytes sent a step |")
     print("|---|" + "--:|" * 5)
     plans = {"A3C": (A3CTrainer, a3c), "EASGD": (EASGDTrainer, easgd), "ASP": (ASPTrainer, asp)}
     for name, plan in plans.items():
         for delay in (0, 0.05):
-            runs = [run(name, *plan, delay, seed) for seed in SEEDS]
+            runs = [run(name, *plan, delay, seed) for seed in seeds]
             rate, steps, seconds, sent = map(statistics.median, zip(*runs, strict=True))
             cells = f"{rate:,.0f} | {steps:,} | {seconds:.1f} | {sent:.0f}"
             print(f"| {name} | {1000 * delay:.0f} | {cells} |")

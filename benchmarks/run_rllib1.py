@@ -24,6 +24,7 @@ def main():
     config = {
         "_disable_execution_plan_api": False,
         "framework": "torch",
+        "simple_optimizer": True,  # The plain learner thread, as there is no GPU to load.
         "seed": seed,
         "num_gpus": 0,
         "num_workers": workload.workers,
@@ -39,9 +40,20 @@ def main():
     }
     trainer = ImpalaTrainer(config, workload.env)
 
+    # With its plan switched on, this version's own count of trained steps is far too low.
+    policy, trained = trainer.get_policy(), []
+    learn = policy.learn_on_batch
+
+    def counting(batch):
+        info = learn(batch)
+        trained.append(batch.count)
+        return info
+
+    policy.learn_on_batch = counting
+
     def iterate():
         result = trainer.train()
-        return result["info"].get("num_steps_trained", 0), result["episode_reward_mean"]
+        return sum(trained), result["episode_reward_mean"]
 
     measure(workload, started, iterate)
     ray.shutdown()

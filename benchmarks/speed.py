@@ -53,8 +53,6 @@ SYSTEMS = {
         System("RLlib 1.13, 1 thread", "run_rllib1.py", {"threads": 1}, "rllib1"),
         System("RLlib 1.13, 2 threads", "run_rllib1.py", {"threads": 2}, "rllib1"),
         ours("PyTorch", compile=True),
-        ours("PyTorch, eager", compile=False),
-        ours("PyTorch, shared memory", compile=True, transport="shared_memory"),
         ours("TensorFlow", compile=True, framework="tf2"),
     ],
 }

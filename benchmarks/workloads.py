@@ -1,4 +1,4 @@
-"""The work that every system is given. Peers import this too, so it needs only Python."""
+"""The work that every system is given. Peers import this too, so it needs only Python 3.8."""
 
 import json
 import resource
@@ -53,12 +53,12 @@ def measure(workload, started, iterate) -> None:
     for _ in range(WARM_UP_ITERATIONS):
         steps_before, _ = iterate()
     warm = time.perf_counter()
-    steps, returns = zip(*(iterate() for _ in range(workload.iterations)), strict=True)
+    timed = [iterate() for _ in range(workload.iterations)]
     figures = {
-        "steps_per_s": (steps[-1] - steps_before) / (time.perf_counter() - warm),
+        "steps_per_s": (timed[-1][0] - steps_before) / (time.perf_counter() - warm),
         "start_s": ready - started,
         "warm_up_s": warm - ready,
         "peak_mib": peak_memory_mib(),
-        "return": sum(returns) / len(returns),
+        "return": sum(mean for _, mean in timed) / len(timed),
     }
     print(json.dumps(figures))
