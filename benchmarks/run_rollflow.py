@@ -46,20 +46,40 @@ def impala_config(workload, seed, **settings):
     }
 
 
+def dqn_config(workload, seed, **settings):
+    return {
+        "env": workload.env,
+        "seed": seed,
+        "rollout_fragment_length": workload.steps_per_update,
+        "train_batch_size": workload.batch,
+        "timesteps_per_iteration": workload.steps_per_iteration,
+        "buffer_size": workload.buffer_size,
+        "learning_starts": workload.learning_starts,
+        "target_network_update_freq": workload.target_update,
+        "epsilon_timesteps": workload.epsilon_steps,
+        "final_epsilon": workload.final_epsilon,
+        "lr": workload.lr,
+        "n_step": 1,
+        **dict.fromkeys(["prioritized_replay", "double_q", "dueling"], False),
+        **settings,
+    }
+
+
 def main():
     started = time.perf_counter()
-    from rollflow.algorithms import IMPALATrainer, PPOTrainer
+    from rollflow.algorithms import DQNTrainer, IMPALATrainer, PPOTrainer
 
     workload, options = WORKLOADS[sys.argv[1]], json.loads(sys.argv[3])
-    is_ppo = sys.argv[1].startswith("ppo")
-    trainer_class, configure = (
-        (PPOTrainer, config_for) if is_ppo else (IMPALATrainer, impala_config)
-    )
+    trainer_class, configure, counter = {
+        "ppo": (PPOTrainer, config_for, "num_steps_trained"),
+        "impala": (IMPALATrainer, impala_config, "num_steps_trained"),
+        "dqn": (DQNTrainer, dqn_config, "num_steps_sampled"),
+    }[sys.argv[1].partition("-")[0]]
     with trainer_class(configure(workload, int(sys.argv[2]), **options)) as trainer:
 
         def iterate():
             result = trainer.train()
-            return result["info"]["num_steps_trained"], result["episode_reward_mean"]
+            return result["info"][counter], result["episode_reward_mean"]
 
         measure(workload, started, iterate)
         if options["compile"] and not trainer.get_policy().learner.compilations:

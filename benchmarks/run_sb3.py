@@ -9,17 +9,10 @@ import time
 from workloads import WORKLOADS, measure
 
 
-def main():
-    started = time.perf_counter()
-    options = json.loads(sys.argv[3])
-    if options == {"package": "sbx", "threads": 1}:  # JAX has no setting for its threads.
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    import torch
+def make_ppo(package, workload, seed):
     from stable_baselines3.common.env_util import make_vec_env
 
-    workload, seed = WORKLOADS[sys.argv[1]], int(sys.argv[2])
-    torch.set_num_threads(options["threads"])
-    model = importlib.import_module(options["package"]).PPO(
+    model = package.PPO(
         "MlpPolicy",
         make_vec_env(workload.env, workload.envs, seed=seed),
         learning_rate=workload.lr,
@@ -30,9 +23,49 @@ def main():
         seed=seed,
         device="cpu",
     )
+    return model, lambda: model.learn(workload.batch, reset_num_timesteps=False)
+
+
+def make_dqn(package, workload, seed):
+    model = package.DQN(
+        "MlpPolicy",
+        workload.env,
+        learning_rate=workload.lr,
+        buffer_size=workload.buffer_size,
+        learning_starts=workload.learning_starts,
+        batch_size=workload.batch,
+        train_freq=workload.steps_per_update,
+        gradient_steps=1,
+        tau=1.0,
+        target_update_interval=workload.target_update,
+        policy_kwargs={"net_arch": [64, 64]},
+        seed=seed,
+        device="cpu",
+    )
+
+    # Its own schedule goes by the share of each call to `learn`.
+    def epsilon(_):
+        done = min(model.num_timesteps / workload.epsilon_steps, 1)
+        return 1 - done * (1 - workload.final_epsilon)
+
+    model.exploration_schedule = epsilon
+    return model, lambda: model.learn(workload.steps_per_iteration, reset_num_timesteps=False)
+
+
+def main():
+    started = time.perf_counter()
+    options = json.loads(sys.argv[3])
+    if options == {"package": "sbx", "threads": 1}:  # JAX has no setting for its threads.
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    import torch
+
+    workload, seed = WORKLOADS[sys.argv[1]], int(sys.argv[2])
+    torch.set_num_threads(options["threads"])
+    make = make_ppo if sys.argv[1].startswith("ppo") else make_dqn
+    model, learn = make(importlib.import_module(options["package"]), workload, seed)
 
     def iterate():
-        model.learn(workload.batch, reset_num_timesteps=False)
+        learn()
         returns = [episode["r"] for episode in model.ep_info_buffer]
         return model.num_timesteps, sum(returns) / len(returns)
 

@@ -34,7 +34,7 @@ def sb3_like(name, peer, package):
     ]
 
 
-PPO_SYSTEMS = [
+EVERY_SYSTEM = [
     *sb3_like("Stable-Baselines3", "sb3", "stable_baselines3"),
     *sb3_like("SBX", "sbx", "sbx"),
     ours("PyTorch", compile=True),
@@ -43,12 +43,13 @@ PPO_SYSTEMS = [
 ]
 SYSTEMS = {
     "ppo-cartpole": [
-        *PPO_SYSTEMS,
+        *EVERY_SYSTEM,
         ours("PyTorch, 2 workers", compile=True, workers=2),
         ours("TensorFlow, 2 workers", compile=True, framework="tf2", workers=2),
         ours("PyTorch, native vector env", compile=True, native=True),
     ],
-    "ppo-pendulum": PPO_SYSTEMS,
+    "ppo-pendulum": EVERY_SYSTEM,
+    "dqn-cartpole": EVERY_SYSTEM,
     "impala-cartpole": [
         System("RLlib 1.13, 1 thread", "run_rllib1.py", {"threads": 1}, "rllib1"),
         System("RLlib 1.13, 2 threads", "run_rllib1.py", {"threads": 2}, "rllib1"),

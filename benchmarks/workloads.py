@@ -34,9 +34,24 @@ class IMPALAWorkload(NamedTuple):
     entropy_coeff: float = 0.01
 
 
+class DQNWorkload(NamedTuple):
+    env: str
+    steps_per_update: int
+    batch: int
+    iterations: int
+    steps_per_iteration: int = 1000
+    buffer_size: int = 50_000
+    learning_starts: int = 500
+    target_update: int = 500
+    epsilon_steps: int = 10_000
+    final_epsilon: float = 0.05
+    lr: float = 1e-3
+
+
 WORKLOADS = {
     "ppo-cartpole": PPOWorkload("CartPole-v1", 16, 128, 256, 4, iterations=50),
     "ppo-pendulum": PPOWorkload("Pendulum-v1", 4, 512, 64, 10, iterations=15, gamma=0.9),
+    "dqn-cartpole": DQNWorkload("CartPole-v1", 4, 64, iterations=30),
     "impala-cartpole": IMPALAWorkload("CartPole-v1", 2, 32, 32, 1024, iterations=15),
 }
 WARM_UP_ITERATIONS = 2

@@ -2,13 +2,26 @@
 
 from rollflow.algorithms.a2c import A2CTrainer
 from rollflow.algorithms.a3c import A3CTrainer
+from rollflow.algorithms.apex import ApexTrainer
 from rollflow.algorithms.appo import APPOTrainer
 from rollflow.algorithms.asp import ASPTrainer
+from rollflow.algorithms.continuous import ContinuousTrainer
 from rollflow.algorithms.ddppo import DDPPOTrainer
+from rollflow.algorithms.dqn import DQNTrainer
 from rollflow.algorithms.easgd import EASGDTrainer
 from rollflow.algorithms.impala import IMPALATrainer
+from rollflow.algorithms.lookahead import LookaheadTrainer
 from rollflow.algorithms.ppo import PPOTrainer
-from rollflow.policies import A2CPolicy, APPOPolicy, IMPALAPolicy, PPOPolicy
+from rollflow.algorithms.sac import SACTrainer
+from rollflow.policies import (
+    A2CPolicy,
+    APPOPolicy,
+    DQNPolicy,
+    IMPALAPolicy,
+    LookaheadPolicy,
+    PPOPolicy,
+    SACPolicy,
+)
 
 __all__ = [
     "A2CPolicy",
@@ -17,10 +30,18 @@ __all__ = [
     "APPOPolicy",
     "APPOTrainer",
     "ASPTrainer",
+    "ApexTrainer",
+    "ContinuousTrainer",
     "DDPPOTrainer",
+    "DQNPolicy",
+    "DQNTrainer",
     "EASGDTrainer",
     "IMPALAPolicy",
     "IMPALATrainer",
+    "LookaheadPolicy",
+    "LookaheadTrainer",
     "PPOPolicy",
     "PPOTrainer",
+    "SACPolicy",
+    "SACTrainer",
 ]

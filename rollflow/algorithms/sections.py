@@ -1,6 +1,10 @@
-"""Config keys and defaults that several algorithms share."""
+"""Config keys, defaults and small helpers that several algorithms share."""
+
+import math
+from typing import Any
 
 from rollflow.core.settings import Config, Count, CountOrZero, Section
+from rollflow.workers import WorkerSet
 
 
 class AsyncConfig(Section):
@@ -23,3 +27,14 @@ LOCAL_TRAINING_DEFAULTS: Config = {
     "entropy_coeff": 0.01,
     "grad_clip": 40,
 }
+
+
+def without_its_actor(item: tuple[Any, Any]) -> Any:
+    return item[1]
+
+
+def steps_in_flight(workers: WorkerSet, config: Config) -> int:
+    """How many steps the workers have been asked for at any time."""
+    sizes = config["rollout_fragment_length"], config["num_envs_per_worker"]
+    fragment = math.prod(size for size in sizes if size != "auto")
+    return fragment * len(workers.sampling_workers()) * config["max_requests_in_flight_per_worker"]

@@ -7,10 +7,12 @@ from rollflow.batches.multi_agent import (
     concat_samples,
     per_policy,
 )
+from rollflow.batches.replay.buffer import MultiAgentReplayBuffer
 from rollflow.batches.returns import (
     compute_advantages,
     discounted_sums,
     generalized_advantages,
+    n_step_transitions,
     vtrace,
 )
 from rollflow.batches.sample_batch import SampleBatch
@@ -19,11 +21,13 @@ __all__ = [
     "DEFAULT_POLICY_ID",
     "Batch",
     "MultiAgentBatch",
+    "MultiAgentReplayBuffer",
     "SampleBatch",
     "compute_advantages",
     "concat_samples",
     "discounted_sums",
     "generalized_advantages",
+    "n_step_transitions",
     "per_policy",
     "vtrace",
 ]

@@ -1,9 +1,15 @@
 """Returns and advantages, over flat rows that are cut into segments."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import numpy as np
 
 from rollflow.batches.columns import check_one_per_row
 from rollflow.batches.sample_batch import SampleBatch
+from rollflow.core.errors import check_count
+
+N_STEPS = "n_steps"
 
 
 def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
@@ -76,6 +82,42 @@ def vtrace(
     corrections = discounted_sums(rho * td_errors, carried * trace)
     advantages = td_errors + carried * np.roll(corrections, -1)
     return (values + corrections).astype(np.float32), advantages.astype(np.float32)
+
+
+def n_step_columns(
+    columns: Mapping[str, Any],
+    rows: np.ndarray,
+    following: Callable[[np.ndarray], np.ndarray],
+    n: int,
+    gamma: float,
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The last row that each of `rows` reaches in `n` steps, and the columns that this changes.
+
+    `following` gives each row's next, or -1 at the end of its episode or of what is known.
+    """
+    rewards = columns[SampleBatch.REWARDS]
+    sums, steps = rewards[rows].astype(np.float64), np.ones(len(rows), np.int64)
+    for step in range(1, n):
+        goes_on = (after := following(rows)) >= 0
+        rows = np.where(goes_on, after, rows)
+        sums += goes_on * gamma**step * rewards[rows]
+        steps += goes_on
+    endings = (SampleBatch.TERMINATEDS, SampleBatch.TRUNCATEDS, SampleBatch.DONES)
+    changed = {name: columns[name][rows] for name in endings if name in columns}
+    return rows, {**changed, SampleBatch.REWARDS: sums.astype(np.float32), N_STEPS: steps}
+
+
+def n_step_transitions(batch: SampleBatch, n: int, gamma: float) -> SampleBatch:
+    """A copy in which each row leads up to `n` steps on, but never beyond its segment.
+
+    Its target is `rewards + gamma ** n_steps * value(new_obs)`, unless it is terminated.
+    """
+    rows, ends = np.arange(batch.count), batch.segment_ends()
+    following = np.where(ends, -1, rows + 1).__getitem__
+    lasts, changed = n_step_columns(batch, rows, following, check_count("n", n), gamma)
+    apart = {SampleBatch.SEGMENT_END: np.ones_like(ends)}
+    next_obs = {SampleBatch.NEXT_OBS: batch.next_obs_at(lasts)}
+    return SampleBatch({**batch, **changed, **apart, **next_obs})
 
 
 def compute_advantages(

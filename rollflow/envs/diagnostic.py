@@ -42,6 +42,39 @@ class CountingEnv(gymnasium.Env):
         return np.array([self._episode, self._step], np.float32)
 
 
+class SparseGridEnv(gymnasium.Env):
+    """A walk from one corner of a square of `size` (7) cells to the other, which alone pays: 1.
+
+    Each cell shows 0 if it is empty, 1 for the walker or 2 for the goal. The actions are up, down,
+    left and right. Episodes are cut off after `length` (50) steps.
+    """
+
+    _MOVES = np.array([(-1, 0), (1, 0), (0, -1), (0, 1)])
+
+    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
+        self._size, self._length = (config or {}).get("size", 7), (config or {}).get("length", 50)
+        self.observation_space = spaces.MultiDiscrete(np.full((self._size, self._size), 3))
+        self.action_space = spaces.Discrete(4)
+        self._at, self._step = np.zeros(2, np.int64), 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._at, self._step = np.zeros(2, np.int64), 0
+        return self._observe(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._at = (self._at + self._MOVES[action]).clip(0, self._size - 1)
+        self._step += 1
+        arrived = bool(self._at.min() == self._size - 1)
+        cut_off = self._step >= self._length and not arrived
+        return self._observe(), float(arrived), arrived, cut_off, {}
+
+    def _observe(self) -> np.ndarray:
+        grid = np.zeros((self._size, self._size), np.int64)
+        grid[-1, -1] = 2
+        grid[tuple(self._at)] = 1
+        return grid
+
+
 class MatchingEnv(gymnasium.Env):
     """Shows a random value of `space` (`Discrete(4)`) and pays up to 1 for acting the same.
 

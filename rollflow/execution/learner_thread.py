@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from rollflow.batches import Batch
+from rollflow.batches import Batch, MultiAgentBatch
 from rollflow.core.errors import ConfigError, check_count
 from rollflow.core.notices import say_once
 from rollflow.dataflow import LocalIterator
@@ -39,6 +39,7 @@ class _Loaded(NamedTuple):
 class Learned(tuple[int, Info]):
     """`(env steps, info)`, with more for those who ask."""
 
+    batch: Batch | None = None
     agent_steps = 0
     load_s = 0.0
     learn_s = 0.0
@@ -82,6 +83,7 @@ class LearnerThread(threading.Thread):
         self._latest = Learned((0, {}))
         self._has_failed = False
         self.num_updates = 0
+        self._keeps_batches = False
         local_worker.learner_threads.append(self)
         local_worker.on_settle(self.settle)
 
@@ -172,6 +174,7 @@ class LearnerThread(threading.Thread):
             learned = policies[name].learn_epochs(*sizes, loaded.buffer_index)
             info[name] = with_custom_metrics(learned, loaded.custom_metrics[name])
         result = Learned((loaded.batch.count if batches else 0, info))
+        result.batch = loaded.batch if self._keeps_batches else None
         result.agent_steps = sum(rows.count for rows in batches.values())
         result.load_s, result.learn_s = loaded.seconds, time.perf_counter() - started
         self.stats, self._latest, self.weights_updated = self.stats | info, result, True
@@ -182,10 +185,10 @@ class LearnerThread(threading.Thread):
         self.outqueue.give(result)
         self.inqueue.task_done()
 
-    def results(self) -> LocalIterator[Info]:
-        """Each update's `info`, with its steps counted and its figures recorded in the plan."""
-        self.outqueue.is_saved = True
-        return Dequeue(self.outqueue, self.is_alive).for_each(RecordLearned(self))
+    def results(self, with_batches: bool = False) -> LocalIterator[Any]:
+        """Each update's `info`, or `(batch, info)`, with its steps and figures recorded."""
+        self.outqueue.is_saved, self._keeps_batches = True, with_batches
+        return Dequeue(self.outqueue, self.is_alive).for_each(RecordLearned(self, with_batches))
 
     def add_learner_metrics(self, result: dict[str, Any]) -> dict[str, Any]:
         """Adds the figures to a result, for a plan that reads `outqueue` itself."""
@@ -236,10 +239,11 @@ class MultiGPULearnerThread(LearnerThread):
 
 
 class RecordLearned:
-    def __init__(self, learner: LearnerThread) -> None:
+    def __init__(self, learner: LearnerThread, with_batches: bool = False) -> None:
         self._learner = learner
+        self._with_batches = with_batches
 
-    def __call__(self, learned: Learned) -> Info:
+    def __call__(self, learned: Learned) -> Any:
         (steps, info), metrics = learned, get_shared_metrics()
         count_trained(steps, learned.agent_steps)
         record_learner_info(info)
@@ -248,7 +252,8 @@ class RecordLearned:
             metrics.timers[name].push(value)
             metrics.timers[name].push_units_processed(learned.agent_steps)
         metrics.info.update(self._learner.figures.summary())
-        return info
+        # A checkpoint keeps the counts of updates that were waiting, but not their batches.
+        return (learned.batch or MultiAgentBatch({}, 0), info) if self._with_batches else info
 
     def get_state(self) -> dict[str, Any]:
         """The updates that are in the weights, but have not been counted yet."""

@@ -133,6 +133,19 @@ class TrainOneStep(OnPolicies):
         return batch, info
 
 
+class SyncWeights(OnPolicies):
+    """Sends weights and global vars to all workers before each item is asked for, and passes it on.
+
+    After the rollouts, with `sync_weights=False` on the training, many updates cost one sending.
+    """
+
+    def _on_fetch_start(self) -> None:
+        self._send_weights(self.chosen())
+
+    def __call__(self, item: Any) -> Any:
+        return item
+
+
 def train_one_step(trainer: Any, batch: Batch) -> Info:
     """`TrainOneStep` with the trainer's workers and config. For plans written as a loop."""
     epochs, size = (
@@ -249,6 +262,50 @@ class UpdateTargetNetwork(OnPolicies):
         self._updated_at = state["updated_at"]
 
 
+class DecayRates(OnPolicies):
+    """Multiplies each learning rate by `factor` after every `interval` items, which it passes on.
+
+    The rates are the scalars of `policy.hyper` named `lr` or `*_lr`.
+    """
+
+    def __init__(
+        self,
+        workers: Workers,
+        factor: float,
+        interval: int,
+        policies: Collection[str] | None = None,
+    ) -> None:
+        super().__init__(workers, policies)
+        self.factor, self.interval = factor, check_count("interval", interval)
+        self._items = 0
+        for policy, name in self._rates() if factor != 1 else ():
+            if policy.config.get(f"{name}_schedule"):
+                raise ConfigError(
+                    f"{name!r} has a schedule and would decay too. Set the decay's factor to 1."
+                )
+
+    def _rates(self) -> list[tuple[Any, str]]:
+        scalars = ((policy, name) for policy in self.chosen().values() for name in policy.hyper)
+        return [(policy, name) for policy, name in scalars if f"_{name}".endswith("_lr")]
+
+    def __call__(self, item: Any = None) -> Any:
+        self._items += 1
+        if self._items % self.interval == 0:
+            self._set_rates()
+        return item
+
+    def _set_rates(self) -> None:
+        for policy, name in self._rates() if self.factor != 1 else ():
+            policy.hyper[name] = policy.config[name] * self.factor ** (self._items // self.interval)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"items": self._items}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._items = state["items"]
+        self._set_rates()
+
+
 class UpdateKL:
     """Adapts each policy's KL penalty to the KL in `info`, or `(batch, info)`, and passes it on."""
 
@@ -275,6 +332,8 @@ __all__ = [
     "ApplyGradients",
     "AverageGradients",
     "ComputeGradients",
+    "DecayRates",
+    "SyncWeights",
     "TrainOneStep",
     "UpdateKL",
     "UpdateTargetNetwork",

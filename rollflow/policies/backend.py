@@ -19,6 +19,7 @@ from rollflow.policies.hyper import Hyper
 from rollflow.policies.ops import Tensor
 from rollflow.policies.placement import Placement
 from rollflow.policies.statistics import Updates
+from rollflow.policies.weight_groups import WeightGroup
 
 MODELS = Registry("model")
 _OF_A_MODEL = ("state_dict", "trainable_weights")
@@ -151,6 +152,18 @@ class Backend(Protocol):
 
     def set_weights(self, model: Any, weights: Mapping[str, np.ndarray]) -> None: ...
 
+    def add_weights(self, model: Any, weights: Mapping[str, np.ndarray], trained: bool) -> None:
+        """Makes these part of any model, so that they are saved, sent and put on each tower."""
+
+    def added_weights(self, model: Any) -> dict[str, Tensor]:
+        """Those, as the running tower has them. For the default model, its own too."""
+
+    def run_with(self, model: Any, weights: Mapping[str, Tensor], obs: Nest) -> Any:
+        """`run_once` as when acting, with no gradient, and these in place of the model's own."""
+
+    def make_blender(self, model: Any, sources: Mapping[str, str]) -> Callable[[float], None]:
+        """Gives a function that moves each named weight that share of the way to its source."""
+
     def make_learner(
         self,
         model: Any,
@@ -159,6 +172,7 @@ class Backend(Protocol):
         hyper: Hyper,
         config: Config,
         optimizer: Any,
+        groups: Sequence[WeightGroup],
     ) -> Learner: ...
 
 

@@ -87,6 +87,6 @@ def non_finite_source(batch: SampleBatch, statistics: Sequence[str]) -> str:
                 workers = batch.get(SampleBatch.WORKER_INDEX)
                 origin = "" if workers is None else f", from worker {workers[rows[0]]}"
                 return f"column {name!r} holds a NaN or an infinity at row {rows[0]}{origin}"
-    if terms := [name for name in statistics if name != GRADIENT_NORM]:
+    if terms := [name for name in statistics if not name.endswith(GRADIENT_NORM)]:
         return f"the batch is finite, but the loss's {', '.join(terms)} came out NaN or infinite"
     return "the batch and the loss are finite, so look in the loss for a sqrt or log at 0"

@@ -68,6 +68,8 @@ def as_vector(leaf: Any, value: Tensor) -> Tensor:
         value = ops.reshape(value, (value.shape[0], -1))
     if not isinstance(leaf, spaces.MultiDiscrete):
         return _scaled(leaf, value)
+    if (leaf.nvec == (n := leaf.nvec.flat[0])).all() and not leaf.start.any():
+        return ops.reshape(ops.one_hot(ops.to_int(value), int(n)), (value.shape[0], -1))
     categories = enumerate(zip(leaf.nvec.ravel(), leaf.start.ravel(), strict=True))
     value = ops.to_int(value)
     return ops.concat([ops.one_hot(value[:, i] - int(s), int(n)) for i, (n, s) in categories])
@@ -95,6 +97,14 @@ def check_action_mask(observations: SpaceLayout, actions: SpaceLayout, choices: 
 def masked_logits(logits: Tensor, obs: Nest) -> Tensor:
     parts = [ops.reshape(part, (part.shape[0], -1)) for part in leaves(obs[ACTION_MASK])]
     return ops.where(ops.concat([ops.to_float(p) for p in parts]) > 0, logits, _ILLEGAL_LOGIT)
+
+
+def is_legal(masked: Tensor) -> Tensor:
+    return masked > _ILLEGAL_LOGIT
+
+
+def without(logits: Tensor, ruled_out: Tensor) -> Tensor:
+    return ops.where(ruled_out, _ILLEGAL_LOGIT, logits)
 
 
 def check_something_is_legal(logits: np.ndarray, actions: SpaceLayout) -> None:

@@ -25,6 +25,12 @@ def squared_error(values: Tensor, targets: Tensor) -> Tensor:
     return (values - targets) ** 2
 
 
+def huber(errors: Tensor) -> Tensor:
+    """Half the square up to 1, and a straight line beyond."""
+    near = ops.clip(errors, -1.0, 1.0)
+    return near * (errors - 0.5 * near)
+
+
 def clipped_squared_error(
     values: Tensor, old_values: Tensor, targets: Tensor, clip: Tensor
 ) -> Tensor:

@@ -44,10 +44,10 @@ def numpy_actor(policy: Any, explore: bool) -> FragmentActor:
 
     def finish(columns: Mapping[str, Nest]) -> dict[str, Nest]:
         distribution = dist_class(columns[SampleBatch.ACTION_DIST_INPUTS], model)
-        obs = normalize(columns[SampleBatch.OBS])
-        return {
-            SampleBatch.ACTION_LOGP: distribution.logp(columns[SampleBatch.ACTIONS]),
-            SampleBatch.VF_PREDS: in_pieces(partial(model.network.values_alone, weights), obs),
-        }
+        extras = {SampleBatch.ACTION_LOGP: distribution.logp(columns[SampleBatch.ACTIONS])}
+        if model.network.has_critic:
+            values = partial(model.network.values_alone, weights)
+            extras[SampleBatch.VF_PREDS] = in_pieces(values, normalize(columns[SampleBatch.OBS]))
+        return extras
 
     return FragmentActor(step, finish)

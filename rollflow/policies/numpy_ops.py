@@ -18,6 +18,7 @@ where = np.where
 mean = np.mean
 amin = np.min
 amax = np.max
+norm = np.linalg.norm
 transpose = np.transpose
 
 
@@ -61,6 +62,10 @@ def sum_last(x: ndarray) -> ndarray:
     return np.add.reduce(x, -1)
 
 
+def max_last(x: ndarray) -> ndarray:
+    return np.maximum.reduce(x, -1)
+
+
 def argmax(x: ndarray) -> ndarray:
     return x.argmax(-1)
 
@@ -92,6 +97,14 @@ def reshape(x: ndarray, shape: Sequence[int]) -> ndarray:
 
 def repeat_rows(x: ndarray, rows: int) -> ndarray:
     return x[None].repeat(rows, 0)
+
+
+def pad2d(x: ndarray, width: int) -> ndarray:
+    return np.pad(x, [(0, 0), (0, 0), (width, width), (width, width)])
+
+
+def constant(like: ndarray, array: Any) -> ndarray:
+    return np.asarray(array, np.float32)
 
 
 def linear(x: ndarray, weight: ndarray, bias: ndarray) -> ndarray:

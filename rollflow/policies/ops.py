@@ -61,7 +61,9 @@ to_int = _op("to_int")
 mean = _op("mean")  # Of all entries.
 amin = _op("amin")  # Of all entries.
 amax = _op("amax")  # Of all entries.
+norm = _op("norm")  # The Euclidean one, of all entries.
 sum_last = _op("sum_last")
+max_last = _op("max_last")
 argmax = _op("argmax")
 log_softmax = _op("log_softmax")
 pick = _op("pick")  # (x [rows, n], indices [rows]) -> [rows]
@@ -71,6 +73,8 @@ take_rows = _op("take_rows")  # (x, indices)
 reshape = _op("reshape")  # (x, shape)
 transpose = _op("transpose")  # (x, axes)
 repeat_rows = _op("repeat_rows")  # (x [n], rows) -> [rows, n]
+pad2d = _op("pad2d")  # (x [rows, channels, h, w], zeros on each side)
+constant = _op("constant")  # (like, array): the array as floats, where `like` is
 linear = _op("linear")  # (x, weight [out, in], bias)
 conv2d = _op("conv2d")  # (x [rows, in, h, w], weight [out, in, h, w], bias, stride), unpadded
 
@@ -86,9 +90,9 @@ def concat(parts: Sequence[Tensor]) -> Tensor:
 
 
 __all__ = [
-    "abs", "amax", "amin", "argmax", "clip", "concat", "conv2d", "elu", "exp", "gumbel_like",
-    "lerp", "linear", "log", "log_softmax", "maximum", "mean", "minimum", "normal_like", "one_hot",
-    "pick", "relu", "repeat_rows", "reshape", "sigmoid", "silu", "softplus", "sqrt",
-    "stop_gradient", "sum_last", "take_rows", "tanh", "to_float", "to_int", "transpose",
-    "uniform_like", "where",
+    "abs", "amax", "amin", "argmax", "clip", "concat", "constant", "conv2d", "elu", "exp",
+    "gumbel_like", "lerp", "linear", "log", "log_softmax", "max_last", "maximum", "mean", "minimum",
+    "norm", "normal_like", "one_hot", "pad2d", "pick", "relu", "repeat_rows", "reshape", "sigmoid",
+    "silu", "softplus", "sqrt", "stop_gradient", "sum_last", "take_rows", "tanh", "to_float",
+    "to_int", "transpose", "uniform_like", "where",
 ]  # fmt: skip

@@ -74,7 +74,8 @@ def pack(
 class Updates:
     """The statistics of the gradient steps of one call, on the host."""
 
-    def __init__(self) -> None:
+    def __init__(self, norm_names: Sequence[str] = (GRADIENT_NORM,)) -> None:
+        self._norm_names = norm_names
         self._values: defaultdict[str, list[np.ndarray]] = defaultdict(list)
         self._rows: defaultdict[str, list[int]] = defaultdict(list)
         self._td_errors: list[np.ndarray | None] = []
@@ -94,7 +95,8 @@ class Updates:
             with np.errstate(all="ignore"):
                 merged = merge([parts for parts, _ in given], [n / total for _, n in given])
             self._add(name, merged, total)
-        self._add(GRADIENT_NORM, norms, sum(rows))
+        for name, of_group in zip(self._norm_names, norms.T, strict=True):
+            self._add(name, of_group, sum(rows))
         errors = [tower.td_error for tower in towers if tower.td_error is not None]
         self._td_errors += list(np.hstack(errors)) if len(errors) == len(towers) else [None]
 

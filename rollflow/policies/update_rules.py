@@ -1,4 +1,4 @@
-"""The built-in optimizers and the gradient clip, as pure functions of flat tensors."""
+"""The built-in optimizers, as pure functions of flat tensors."""
 
 import itertools
 import math
@@ -35,10 +35,6 @@ class FlatLayout:
         for name, part in parts.items():
             part[...] = arrays[name]
         return flat
-
-
-def clipped(gradient: Tensor, norm: Tensor, limit: float | None) -> Tensor:
-    return gradient if limit is None else gradient * ops.minimum(limit / (norm + 1e-6), 1.0)
 
 
 class Adam:

@@ -5,12 +5,17 @@ import tensorflow as tf
 from rollflow.core.settings import Config
 from rollflow.policies.hyper import Hyper
 from rollflow.policies.placement import Placement
-from rollflow.policies.tf2 import devices, models, randomness, running, weights
+from rollflow.policies.tf2 import added, devices, models, randomness, running, weights
 from rollflow.policies.tf2.learner import TFLearner
 
 DefaultModel = models.DefaultModel
 make_model = models.make_model
 make_learner = TFLearner
+
+add_weights = added.add_weights
+added_weights = added.added_weights
+run_with = added.run_with
+make_blender = added.make_blender
 
 acting = running.acting
 make_runner = running.Runner

@@ -26,6 +26,7 @@ from rollflow.policies.tf2.optimizers import BuiltInOptimizer, UsersOptimizer
 from rollflow.policies.tf2.steps import Parts, Report, State, Work
 from rollflow.policies.tf2.weights import FlatWeights
 from rollflow.policies.update_rules import update_rule
+from rollflow.policies.weight_groups import Groups, WeightGroup
 
 _FEWEST_STEPS_PER_PROGRAM = 64
 
@@ -51,11 +52,12 @@ class TFLearner:
         hyper: Hyper,
         config: Config,
         optimizer: Any,
+        groups: Sequence[WeightGroup] = (),
     ) -> None:
         self._model = model
         self._objective = objective
         self._hyper = hyper
-        self._grad_clip = config["grad_clip"]
+        self._grouping = groups, config["grad_clip"]
         self._compiles = config["compile"] is not False
         self._devices = devices.for_towers(Placement.for_policy(config))
         self._weights = FlatWeights(model)
@@ -96,7 +98,7 @@ class TFLearner:
             self._optimizer,
             self._objective,
             self._hyper,
-            self._grad_clip,
+            Groups(self._weights.layout, *self._grouping),
             self._devices,
         )
         self._going = devices.upload(False, self._devices[0])
@@ -123,7 +125,7 @@ class TFLearner:
         with self._training() as state:
             for (_, compiled), alike in itertools.groupby(minibatches, kind):
                 state = self._run(state, buffer, np.stack(list(alike)), compiled, done)
-            updates = _on_host(done)
+            updates = _on_host(done, self.parts.groups)
             self._commit(state, updates)
         return updates
 
@@ -215,14 +217,17 @@ class TFLearner:
             gradient, untrained = self._step(program, None, state, buffer, works, 0, done)
             if untrained:
                 self._weights.write(state.flat, untrained)
-        return self._weights.layout.split(gradient.numpy()), _on_host(done)
+        return self._weights.layout.split(gradient.numpy()), _on_host(done, self.parts.groups)
 
     def apply_host_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
         with self._training() as state:
-            given = self._weights.layout.join(gradients, "gradients"), self._hyper.value("lr")
-            gradient, lr = (devices.upload(np.float32(x), self._devices[0]) for x in given)
+            given = (
+                self._weights.layout.join(gradients, "gradients"),
+                [*self._hyper.numbers().values()],
+            )
+            gradient, scalars = (devices.upload(np.asarray(x, np.float32), self._devices[0]) for x in given)
             apply = self._compiler.apply if self._compiles else self.parts.apply
-            self._commit(apply(state, gradient, lr)[0], Updates())
+            self._commit(apply(state, gradient, scalars)[0], Updates())
 
     @contextlib.contextmanager
     def _training(self) -> Iterator[State]:
@@ -252,12 +257,12 @@ class TFLearner:
             variable.assign(saved)
 
 
-def _on_host(done: Sequence[_Steps]) -> Updates:
-    updates = Updates()
+def _on_host(done: Sequence[_Steps], groups: Groups) -> Updates:
+    updates = Updates(groups.norm_names)
     for steps, rows, layouts, norms, reports in done:
         towers = []
         for layout, report in zip(layouts, reports, strict=True):
             values, errors = (np.atleast_2d(tensor.numpy())[:steps] for tensor in report)
             towers.append(Packed(layout, values, errors if errors.size else None))
-        updates.add(towers, rows, np.atleast_1d(norms.numpy())[:steps])
+        updates.add(towers, rows, np.atleast_2d(norms.numpy())[:steps])
     return updates

@@ -27,6 +27,7 @@ class PolicyModel(keras.Model):
         self._training = False
         self._calls: ModelCalls | None = None
         self._calling: Any = None
+        self._added: dict[str, keras.Variable] = {}
         self.built = True  # Its layers make their weights when they are first called.
 
     def forward(self, batch: Mapping[str, Any]) -> tuple[tf.Tensor, list[tf.Tensor]]:
@@ -62,7 +63,16 @@ class PolicyModel(keras.Model):
         return nothing
 
     def named_weights(self) -> dict[str, NamedWeight]:
+        added = {id(variable) for variable in self._added.values()}
+        own = {n: w for n, w in self._own_weights().items() if id(w.variable) not in added}
+        return own | {name: NamedWeight(variable) for name, variable in self._added.items()}
+
+    def _own_weights(self) -> dict[str, NamedWeight]:
         return name_weights(self)
+
+    def add_named(self, variables: Mapping[str, keras.Variable]) -> None:
+        self._tracker.unlock()
+        self._added.update(variables)
 
     def learned(self, weights: Mapping[str, np.ndarray]) -> None:
         """Hears the values that its variables have just been given, all or some."""
@@ -127,14 +137,14 @@ class _Adapter(PolicyModel):
         )
         return inputs, []
 
-    def named_weights(self) -> dict[str, NamedWeight]:
+    def _own_weights(self) -> dict[str, NamedWeight]:
         return name_weights(self.inner)
 
 
-class _WatchedVariable(keras.Variable):
+class WatchedVariable(keras.Variable):
     """Drops its NumPy copy when it is assigned."""
 
-    copies: dict[str, np.ndarray]
+    copies: dict[str, np.ndarray] = {}  # noqa: RUF012
 
     def assign(self, value: Any) -> Any:
         self.copies.pop(self.name, None)
@@ -147,10 +157,17 @@ class DefaultModel(PolicyModel):
     def __init__(self, network: Network, weights: Mapping[str, np.ndarray]) -> None:
         super().__init__()
         self.__dict__.update(network=network, _arrays={})
-        self.by_name = {name: _WatchedVariable(array, name=name) for name, array in weights.items()}
-        for variable in self.by_name.values():
+        self.add_named({name: WatchedVariable(w, name=name) for name, w in weights.items()})
+
+    @property
+    def by_name(self) -> dict[str, keras.Variable]:
+        return self._added
+
+    def add_named(self, variables: Mapping[str, keras.Variable]) -> None:
+        super().add_named(variables)
+        for variable in variables.values():
             variable.copies = self._arrays
-        self.__dict__["_layout"] = FlatLayout({name: w.shape for name, w in weights.items()})
+        self.__dict__["_layout"] = FlatLayout({n: v.shape for n, v in self.by_name.items()})
         self.__dict__["_assign_flat"] = self._traced_assignment()
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -178,8 +195,8 @@ class DefaultModel(PolicyModel):
         flat = tf.TensorSpec([self._layout.size], tf.float32)
         return tf.function(assign, autograph=False).get_concrete_function(flat)
 
-    def named_weights(self) -> dict[str, NamedWeight]:
-        return {name: NamedWeight(variable) for name, variable in self.by_name.items()}
+    def _own_weights(self) -> dict[str, NamedWeight]:
+        return {}
 
     def in_keras(self, function: Callable[[], Any]) -> Any:
         return function()  # It has no layers.

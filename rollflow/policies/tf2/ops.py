@@ -25,6 +25,7 @@ stop_gradient = tf.stop_gradient
 mean = tf.reduce_mean
 amin = tf.reduce_min
 amax = tf.reduce_max
+norm = tf.norm
 log_softmax = tf.nn.log_softmax
 take_rows = tf.gather
 reshape = tf.reshape
@@ -51,6 +52,10 @@ def sum_last(x: Tensor) -> Tensor:
     return tf.reduce_sum(x, -1)
 
 
+def max_last(x: Tensor) -> Tensor:
+    return tf.reduce_max(x, -1)
+
+
 def argmax(x: Tensor) -> Tensor:
     return tf.argmax(x, -1)
 
@@ -71,6 +76,14 @@ def concat(parts: Sequence[Tensor]) -> Tensor:
 
 def repeat_rows(x: Tensor, rows: int) -> Tensor:
     return tf.broadcast_to(x, (rows, x.shape[0]))
+
+
+def pad2d(x: Tensor, width: int) -> Tensor:
+    return tf.pad(x, [(0, 0), (0, 0), (width, width), (width, width)])
+
+
+def constant(like: Tensor, array: Any) -> Tensor:
+    return tf.constant(array, tf.float32)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

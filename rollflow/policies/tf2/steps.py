@@ -16,7 +16,7 @@ from rollflow.policies.statistics import Layout, pack
 from rollflow.policies.tf2.optimizers import BuiltInOptimizer, UsersOptimizer
 from rollflow.policies.tf2.randomness import drawing_from
 from rollflow.policies.tf2.weights import FlatWeights
-from rollflow.policies.update_rules import clipped
+from rollflow.policies.weight_groups import Groups
 
 _MOST_DRAWS_PER_STEP = 2**20
 
@@ -54,7 +54,7 @@ class Parts:
         optimizer: BuiltInOptimizer | UsersOptimizer,
         objective: Objective,
         hyper: Hyper,
-        grad_clip: float | None,
+        groups: Groups,
         devices: Sequence[str],
     ) -> None:
         self.devices = devices
@@ -62,7 +62,7 @@ class Parts:
         self.optimizer = optimizer
         self._objective = objective
         self._hyper = hyper
-        self._grad_clip = grad_clip
+        self.groups = groups
         self.layouts: dict[int, Layout] = {}
         """Of each tower's statistics, when its loss last ran or was traced."""
 
@@ -106,12 +106,16 @@ class Parts:
             return gradients[0]
         return tf.add_n([g * (n / sum(rows)) for g, n in zip(gradients, rows, strict=True)])
 
-    def apply(self, state: State, gradient: tf.Tensor, lr: tf.Tensor) -> tuple[State, tf.Tensor]:
-        """Clips and steps, and gives the norm. After a non-finite one it changes nothing."""
-        norm = tf.norm(gradient)
-        go = tf.math.is_finite(norm) & ~state.halted
-        gradient = tf.where(go, clipped(gradient, norm, self._grad_clip), 0.0)
-        stepped = self.optimizer.step(state.flat, state.moments, gradient, lr)
+    def apply(
+        self, state: State, gradient: tf.Tensor, scalars: tf.Tensor
+    ) -> tuple[State, tf.Tensor]:
+        """Clips and steps, and gives the norms. After a non-finite one it changes nothing."""
+        norm = self.groups.norms(gradient)
+        go = tf.reduce_all(tf.math.is_finite(norm)) & ~state.halted
+        gradient = tf.where(go, self.groups.clipped(state.flat, gradient, norm), 0.0)
+        rates = self.groups.rates(dict(zip(self._hyper, tf.unstack(scalars), strict=True)))
+        stepped = self.optimizer.step(state.flat, state.moments, gradient, rates)
+        stepped[0] = self.groups.bounded(stepped[0])
         pairs = zip(stepped, (state.flat, *state.moments), strict=True)
         flat, *moments = (tf.where(go, new, old) for new, old in pairs)
         return State(flat, state.untrained, moments, ~go), norm
@@ -139,9 +143,8 @@ class Parts:
             gradient = self.reduce(gathered, [work.rows.shape[1] for work in works])
             state = state._replace(untrained=untrained[0])
             if apply is None:
-                return (gradient, state.untrained), tf.norm(gradient), list(reports)
-            lr = works[0].scalars[list(self._hyper).index("lr")]
-            state, norm = apply(state, gradient, lr)
+                return (gradient, state.untrained), self.groups.norms(gradient), list(reports)
+            state, norm = apply(state, gradient, works[0].scalars)
             return state, norm, list(reports)
 
     def loop(

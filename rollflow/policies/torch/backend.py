@@ -14,7 +14,7 @@ from rollflow.policies.backend import Arrays, Runner, run_once
 from rollflow.policies.hyper import Hyper
 from rollflow.policies.minibatches import tensor_dtype
 from rollflow.policies.placement import Placement
-from rollflow.policies.torch import devices
+from rollflow.policies.torch import added, devices
 from rollflow.policies.torch.learner import TorchLearner, scalar_on
 from rollflow.policies.torch.models import DefaultModel as DefaultModel
 from rollflow.policies.torch.models import make_model as make_model
@@ -22,6 +22,11 @@ from rollflow.policies.torch.peers import Peers as Peers
 from rollflow.policies.torch.towers import to_host
 
 make_learner = TorchLearner
+
+add_weights = added.add_weights
+added_weights = added.added_weights
+run_with = added.run_with
+make_blender = added.make_blender
 
 
 def start(config: Config, model_is_small: bool) -> None:

@@ -32,7 +32,8 @@ from rollflow.policies.torch.compiler import Compiler, Job
 from rollflow.policies.torch.optimizers import BuiltInOptimizer, UsersOptimizer
 from rollflow.policies.torch.peers import Peers
 from rollflow.policies.torch.towers import FlatWeights, Replica, Tower, join, to_host
-from rollflow.policies.update_rules import clipped, update_rule
+from rollflow.policies.update_rules import update_rule
+from rollflow.policies.weight_groups import Groups, WeightGroup
 
 
 class _Step(NamedTuple):
@@ -52,15 +53,16 @@ class TorchLearner:
         hyper: Hyper,
         config: Config,
         optimizer: Any,
+        groups: Sequence[WeightGroup] = (),
     ) -> None:
         self._model = model
         self._objective = objective
         self._hyper = hyper
-        self._grad_clip = config["grad_clip"]
+        self._grouping = groups, config["grad_clip"]
         self._devices = devices.for_towers(Placement.for_policy(config))
         self._weights = FlatWeights(model)
         self._optimizer: BuiltInOptimizer | UsersOptimizer = (
-            BuiltInOptimizer(self._weights, hyper, update_rule(config))
+            BuiltInOptimizer(self._weights, update_rule(config))
             if optimizer is None
             else UsersOptimizer(self._weights, hyper, optimizer, config["lr"])
         )
@@ -98,6 +100,7 @@ class TorchLearner:
         shared = self._model, self._weights, self._hyper
         replicas = (Replica(*shared, *place) for place in enumerate(self._devices) if place[0])
         self._towers = [Tower(*shared), *replicas]
+        self._groups = Groups(self._weights.layout, *self._grouping)
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
         self._updated = [self._weights.flat, self._halted, *self._optimizer.tensors]
         self._compiler.start_over(self._weights)
@@ -136,13 +139,14 @@ class TorchLearner:
         return total
 
     def apply(self, updated: Sequence[Tensor], gradient: Tensor) -> Tensor:
-        """Clips and steps, and returns the norm. After a non-finite one it changes nothing."""
+        """Clips and steps, and returns the norms. After a non-finite one it changes nothing."""
         flat, halted, *moments = updated
-        norm = torch.linalg.vector_norm(gradient)
-        go = norm.isfinite() & ~halted
-        self._optimizer.step(flat, moments, clipped(gradient, norm, self._grad_clip), go)
+        norms = self._groups.norms(gradient)
+        go = norms.isfinite().all() & ~halted
+        gradient = self._groups.clipped(flat, gradient, norms)
+        self._optimizer.step(flat, moments, gradient, go, self._groups, self._hyper)
         halted.copy_(~go)
-        return norm
+        return norms
 
     def load(self, names: frozenset[str], read: Callable[[str], Nest], buffer_index: int) -> None:
         if buffer_index not in self._buffers:
@@ -164,7 +168,7 @@ class TorchLearner:
                 self._step(buffer, shards, self._is_due(rows, full_size), threads)
                 for rows, shards in zip(minibatches, self._shards(minibatches), strict=True)
             ]
-            updates = _on_host(steps)
+            updates = _on_host(steps, self._groups)
             if self._halted:
                 raise NonFiniteGradient(updates.non_finite())
             if self.peers is not None:
@@ -245,8 +249,8 @@ class TorchLearner:
             buffer.before_reading()
             compiled = self._is_due(rows, len(rows))
             gradient, statistics = self._reduced_gradient(buffer, shards, compiled, threads)
-        step = _Step(torch.linalg.vector_norm(gradient), statistics, [len(s) for s in shards])
-        return self._weights.layout.split(to_host(gradient)), _on_host([step])
+        step = _Step(self._groups.norms(gradient), statistics, [len(s) for s in shards])
+        return self._weights.layout.split(to_host(gradient)), _on_host([step], self._groups)
 
     def apply_host_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
         with self._training(), self._all_or_nothing():
@@ -313,14 +317,14 @@ def _stack_means(device: torch.device, values: list[Any]) -> Tensor:
     return torch.stack([mean(value) for value in values]).detach()
 
 
-def _on_host(steps: Sequence[_Step]) -> Updates:
+def _on_host(steps: Sequence[_Step], groups: Groups) -> Updates:
     def shape(step: _Step) -> Any:
         return step.rows, [(tower.layout, tower.td_error is None) for tower in step.statistics]
 
     def fetched(tensors: Sequence[Any]) -> Any:
         return None if tensors[0] is None else torch.stack(list(tensors)).numpy(force=True)
 
-    updates = Updates()
+    updates = Updates(groups.norm_names)
     for (rows, _), alike in itertools.groupby(steps, shape):
         norms, statistics, _ = zip(*alike, strict=True)
         towers = [zip(*tower, strict=True) for tower in zip(*statistics, strict=True)]

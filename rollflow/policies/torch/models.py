@@ -14,6 +14,7 @@ from rollflow.policies.model_calls import ModelCalls, flat_size
 from rollflow.policies.network import Network
 from rollflow.policies.placement import Placement
 from rollflow.policies.torch import devices
+from rollflow.policies.torch.added import add_weights, added_weights, holders
 
 
 class TorchModel(nn.Module):
@@ -47,16 +48,7 @@ class DefaultModel(nn.Module):
     def __init__(self, network: Network, weights: Mapping[str, np.ndarray]) -> None:
         super().__init__()
         self.network = network
-        self._holders: list[tuple[str, Any, str]] = []
-        for name, array in weights.items():
-            *path, attribute = name.split(".")
-            holder: nn.Module = self
-            for part in path:
-                if not hasattr(holder, part):
-                    holder.add_module(part, nn.Module())
-                holder = getattr(holder, part)
-            holder.register_parameter(attribute, nn.Parameter(torch.from_numpy(array)))
-            self._holders.append((name, holder, attribute))
+        add_weights(self, weights, trained=True)
         self._values = torch.empty(0)
         self._addresses: list[int] = []
 
@@ -65,15 +57,14 @@ class DefaultModel(nn.Module):
 
     def arrays(self) -> dict[str, np.ndarray]:
         """NumPy views of the weights, made anew if any weight has been given other memory."""
-        weights = [holder._parameters[attribute] for _, holder, attribute in self._holders]
+        weights = [holder[key] for holder, key in holders(self).values()]
         if (addresses := [weight.data_ptr() for weight in weights]) != self._addresses:
             self._arrays = {name: tensor.numpy() for name, tensor in self.state_dict().items()}
             self._addresses = addresses
         return self._arrays
 
     def forward(self, batch: Mapping[str, Any]) -> tuple[Tensor, list[Tensor]]:
-        weights = {name: getattr(holder, attribute) for name, holder, attribute in self._holders}
-        outputs, self._values = self.network(weights, batch["obs"])
+        outputs, self._values = self.network(added_weights(self), batch["obs"])
         return outputs, []
 
     def value_function(self) -> Tensor:

@@ -21,6 +21,7 @@ lerp = torch.lerp
 mean = torch.mean
 amin = torch.min
 amax = torch.max
+norm = torch.linalg.vector_norm
 reshape = torch.reshape
 transpose = torch.permute
 linear = functional.linear
@@ -61,6 +62,10 @@ def sum_last(x: Tensor) -> Tensor:
     return x.sum(-1)
 
 
+def max_last(x: Tensor) -> Tensor:
+    return x.amax(-1)
+
+
 def argmax(x: Tensor) -> Tensor:
     return x.argmax(-1)
 
@@ -87,6 +92,14 @@ def take_rows(x: Tensor, indices: Tensor) -> Tensor:
 
 def repeat_rows(x: Tensor, rows: int) -> Tensor:
     return x.expand(rows, -1)
+
+
+def pad2d(x: Tensor, width: int) -> Tensor:
+    return functional.pad(x, (width,) * 4)
+
+
+def constant(like: Tensor, array: Any) -> Tensor:
+    return torch.tensor(array, dtype=torch.float32, device=like.device)
 
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:

@@ -13,6 +13,7 @@ from rollflow.core.nests import map_leaves
 from rollflow.policies.hyper import Hyper
 from rollflow.policies.torch.towers import FlatWeights, to_host
 from rollflow.policies.update_rules import UpdateRule, restored_state, saved_state
+from rollflow.policies.weight_groups import Groups
 
 
 class BuiltInOptimizer:
@@ -20,21 +21,29 @@ class BuiltInOptimizer:
 
     traceable = True
 
-    def __init__(self, weights: FlatWeights, hyper: Hyper, rule: UpdateRule) -> None:
+    def __init__(self, weights: FlatWeights, rule: UpdateRule) -> None:
         self._weights = weights
-        self._hyper = hyper
         self._rule = rule
         self.kind = rule.kind
         fresh = restored_state(rule, weights.layout)
         self.tensors = [torch.from_numpy(array).to(weights.flat.device) for array in fresh]
 
-    def step(self, flat: Tensor, tensors: Sequence[Tensor], gradient: Tensor, go: Tensor) -> None:
-        updated = self._rule.step(flat, tensors, gradient, self._hyper["lr"])
+    def step(
+        self,
+        flat: Tensor,
+        tensors: Sequence[Tensor],
+        gradient: Tensor,
+        go: Tensor,
+        groups: Groups,
+        hyper: Hyper,
+    ) -> None:
+        updated = self._rule.step(flat, tensors, gradient, groups.rates(hyper))
+        updated[0] = groups.bounded(updated[0])
         for old, new in zip((flat, *tensors), updated, strict=True):
             old.copy_(torch.where(go, new, old))
 
     def over(self, weights: FlatWeights) -> "BuiltInOptimizer":
-        moved = BuiltInOptimizer(weights, self._hyper, self._rule)
+        moved = BuiltInOptimizer(weights, self._rule)
         moved.set_state(self.get_state())
         return moved
 
@@ -68,7 +77,9 @@ class UsersOptimizer:
         self._lr = lr
         self.tensors: list[Tensor] = []
 
-    def step(self, flat: Tensor, tensors: Sequence[Tensor], gradient: Tensor, go: Tensor) -> None:
+    def step(
+        self, flat: Tensor, tensors: Sequence[Tensor], gradient: Tensor, go: Tensor, *_: Any
+    ) -> None:
         """Reading `go` would make the host wait, so it steps anyway, and the learner undoes it."""
         if self._lr != self._hyper.value("lr"):
             self._lr = self._hyper.value("lr")

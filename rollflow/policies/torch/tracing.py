@@ -102,7 +102,10 @@ def call_with(
 
     Gives its result, and whether the model replaced any of them.
     """
-    originals = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    originals = {
+        **dict(model.named_parameters(remove_duplicate=False)),
+        **dict(model.named_buffers(remove_duplicate=False)),
+    }
     by_original = {id(originals[name]): tensor for name, tensor in stand_ins.items()}
     # Each module once. `functional_call` swaps one that has two names twice, and leaves it swapped.
     swaps: list[tuple[Any, str, Tensor, Tensor]] = [

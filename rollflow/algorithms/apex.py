@@ -1,0 +1,91 @@
+"""Ape-X (Horgan et al. 2018): workers fill sharded prioritised replay while a thread learns."""
+
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+from rollflow.algorithms.replaying import ReplayConfig, TargetConfig, start_replay_actors
+from rollflow.algorithms.sections import AsyncConfig, steps_in_flight, without_its_actor
+from rollflow.core.settings import Config, Count, CountOrZero, Section
+from rollflow.dataflow import LocalIterator
+from rollflow.execution import (
+    Concurrently,
+    Enqueue,
+    LearnerThread,
+    ParallelRollouts,
+    Replay,
+    SelectExperiences,
+    StandardMetricsReporting,
+    StoreToReplayBuffer,
+    TrainingIntensity,
+    UpdatePriorities,
+    UpdateTargetNetwork,
+    UpdateWorkerWeights,
+)
+from rollflow.policies import DQNPolicy
+from rollflow.training.trainer import Trainer
+from rollflow.workers import WorkerSet
+
+
+class ApexConfig(Section):
+    num_replay_buffer_shards: Count = 2
+    """The replay actors that share `buffer_size`."""
+    max_weight_sync_delay: CountOrZero = 400
+    """The steps that a worker samples between updates of its weights."""
+    learner_queue_size: Count = 4
+    """Batches that may wait for the learner."""
+
+
+def dataflow(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
+) -> LocalIterator[Any]:
+    """Ape-X without its reporting stage. Starts its actors and thread. Gives `(batch, info)`."""
+    config = ApexTrainer.with_defaults(config)
+    actors = start_replay_actors(workers, config, policies, config["num_replay_buffer_shards"])
+    local, in_flight = workers.local_worker(), config["max_requests_in_flight_per_worker"]
+    learner = LearnerThread(
+        local, learner_queue_size=config["learner_queue_size"], policies=policies
+    )
+    intensity = TrainingIntensity(config["training_intensity"], steps_in_flight(workers, config))
+    storing = (
+        intensity.sampled(ParallelRollouts(workers, mode="async", num_async=in_flight))
+        .zip_with_source_actor()
+        .for_each(UpdateWorkerWeights(learner, workers, config["max_weight_sync_delay"]))
+        .for_each(without_its_actor)
+        .for_each(SelectExperiences(policies, local))
+        .for_each(StoreToReplayBuffer(actors=actors))
+    )
+    replaying = intensity.replayed(Replay(actors=actors)).for_each(Enqueue(learner.inqueue))
+    learned = learner.results(with_batches=True)
+    if config["prioritized_replay"]:
+        learned = learned.for_each(UpdatePriorities(actors=actors))
+    learned = learned.for_each(
+        UpdateTargetNetwork(workers, config["target_network_update_freq"], True, policies)
+    )
+    learner.start()
+    return Concurrently([storing, replaying, learned], mode="async", output_indexes=[2])
+
+
+class ApexTrainer(Trainer):
+    default_policy = DQNPolicy
+    config_sections = (AsyncConfig, ReplayConfig, TargetConfig, ApexConfig)
+    learns_from_replay = True
+    default_config: ClassVar[Config] = {
+        "num_workers": 2,
+        "num_envs_per_worker": 4,
+        "rollout_fragment_length": 32,
+        "train_batch_size": 256,
+        "buffer_size": 200_000,
+        "training_intensity": 8,
+        "target_network_update_freq": 25_000,
+        "timesteps_per_iteration": 4096,
+        "n_step": 3,
+        "per_worker_exploration": True,
+        "worker_side_prioritization": True,
+    }
+
+    @staticmethod
+    def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        return StandardMetricsReporting(dataflow(workers, config), workers, config)
+
+
+__all__ = ["ApexTrainer", "dataflow"]

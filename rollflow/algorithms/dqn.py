@@ -1,0 +1,68 @@
+"""Deep Q-learning (Mnih et al. 2015): one branch stores what is sampled, and one replays it."""
+
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+from rollflow.algorithms.replaying import ReplayConfig, TargetConfig, make_buffer
+from rollflow.core.settings import Config, Sections
+from rollflow.dataflow import LocalIterator
+from rollflow.execution import (
+    Concurrently,
+    ParallelRollouts,
+    Replay,
+    SelectExperiences,
+    StandardMetricsReporting,
+    StoreToReplayBuffer,
+    SyncWeights,
+    TrainingIntensity,
+    TrainOneStep,
+    UpdatePriorities,
+    UpdateTargetNetwork,
+)
+from rollflow.policies import DQNPolicy, Policy
+from rollflow.training.trainer import Trainer
+from rollflow.workers import WorkerSet
+
+
+def dataflow(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
+) -> LocalIterator[Any]:
+    """DQN without its reporting stage. Gives `(batch, info)`."""
+    config = DQNTrainer.with_defaults(config)
+    buffer = make_buffer(workers, config, policies)
+    intensity = TrainingIntensity(config["training_intensity"])
+    storing = (
+        intensity.sampled(ParallelRollouts(workers).for_each(SyncWeights(workers, policies)))
+        .for_each(SelectExperiences(policies, workers.local_worker()))
+        .for_each(StoreToReplayBuffer(local_buffer=buffer))
+    )
+    learning: LocalIterator[Any] = intensity.replayed(Replay(local_buffer=buffer)).for_each(
+        TrainOneStep(workers, policies, sync_weights=False)
+    )
+    if config["prioritized_replay"]:
+        learning = learning.for_each(UpdatePriorities(local_buffer=buffer))
+    learning = learning.for_each(
+        UpdateTargetNetwork(workers, config["target_network_update_freq"], policies=policies)
+    )
+    turns: list[int | str] = [1, "*" if intensity.ratio else 1]
+    return Concurrently([storing, learning], output_indexes=[1], round_robin_weights=turns)
+
+
+class DQNTrainer(Trainer):
+    default_policy: ClassVar[type[Policy]] = DQNPolicy
+    config_sections: ClassVar[Sections] = (ReplayConfig, TargetConfig)
+    learns_from_replay = True
+    default_config: ClassVar[Config] = {
+        "num_envs_per_worker": 1,
+        "rollout_fragment_length": 4,
+        "train_batch_size": 64,
+        "timesteps_per_iteration": 1000,
+        "n_step": 3,
+    }
+
+    @staticmethod
+    def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        return StandardMetricsReporting(dataflow(workers, config), workers, config)
+
+
+__all__ = ["DQNTrainer", "dataflow"]

@@ -1,0 +1,24 @@
+"""The lookahead agent (Kohler and Platt 2022) on the continuous trainer."""
+
+from collections.abc import Collection
+from typing import Any
+
+from rollflow.algorithms import continuous
+from rollflow.core.settings import Config
+from rollflow.dataflow import LocalIterator
+from rollflow.policies import LookaheadPolicy
+from rollflow.workers import WorkerSet
+
+
+def dataflow(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
+) -> LocalIterator[Any]:
+    """Lookahead without its reporting stage. Gives `(batch, info)` at each publication."""
+    return continuous.dataflow(workers, LookaheadTrainer.with_defaults(config), policies)
+
+
+class LookaheadTrainer(continuous.ContinuousTrainer):
+    default_policy = LookaheadPolicy
+
+
+__all__ = ["LookaheadTrainer", "dataflow"]

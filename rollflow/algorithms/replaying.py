@@ -1,0 +1,88 @@
+"""The config keys of the algorithms that replay, and the buffers that those describe."""
+
+from collections.abc import Collection
+from typing import Any
+
+from rollflow.batches import MultiAgentReplayBuffer
+from rollflow.batches.replay.rows import check_replay_fits, least_observation_bytes
+from rollflow.core.ray_runtime import ray_is_running
+from rollflow.core.seeding import derive_seed
+from rollflow.core.settings import (
+    Config,
+    Count,
+    CountOrZero,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+)
+from rollflow.execution import ReplayActor
+from rollflow.execution.train_ops import OnPolicies
+from rollflow.workers import WorkerSet
+
+
+class ReplayConfig(Section):
+    buffer_size: Count = 50_000
+    """The rows that are kept for each policy, over all shards."""
+    learning_starts: CountOrZero = 1000
+    """The rows that a policy's buffer must have had before it learns."""
+    training_intensity: Positive | None = None
+    """Steps replayed for each one sampled. Unset, a synchronous plan replays one batch a round,
+    and an asynchronous one all it can."""
+    prioritized_replay: bool = True
+    """Draws rows by the size of their last error."""
+    prioritized_replay_alpha: NonNegative = 0.6
+    """The power of a priority that a row's chance is in proportion to."""
+    prioritized_replay_beta: Fraction = 0.4
+    """How much of that bias the importance weights undo, at first."""
+    beta_annealing_batches: CountOrZero = 0
+    """The batches from one shard over which that rises to 1. With 0 it stays."""
+    prioritized_replay_eps: Positive = 1e-6
+    """Added to each error, so that every row can be drawn."""
+
+
+class TargetConfig(Section):
+    target_network_update_freq: CountOrZero = 500
+    """Steps between updates of the target network: sampled ones, or in Ape-X trained ones. With 0,
+    it follows every batch."""
+
+
+def _buffer_settings(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None
+) -> dict[str, Any]:
+    chosen = OnPolicies(workers, policies).chosen()
+    row_bytes = (least_observation_bytes(p.observation_layout.leaves) for p in chosen.values())
+    check_replay_fits(config["buffer_size"], sum(row_bytes))
+    keys = ReplayConfig.fields_by_key().keys() - {"training_intensity", "prioritized_replay"}
+    return {
+        **{key: config[key] for key in keys},
+        **({} if config["prioritized_replay"] else {"prioritized_replay_alpha": 0}),
+        "replay_batch_size": config["train_batch_size"],
+        "n_step": {name: policy.config.get("n_step", 1) for name, policy in chosen.items()},
+        "gamma": {name: policy.config["gamma"] for name, policy in chosen.items()},
+    }
+
+
+def make_buffer(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None
+) -> MultiAgentReplayBuffer:
+    settings = _buffer_settings(workers, config, policies)
+    return MultiAgentReplayBuffer(**settings, seed=derive_seed(config["seed"], "replay"))
+
+
+def start_replay_actors(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None, count: int, **more: Any
+) -> list[Any]:
+    """They end when the workers do."""
+    settings = _buffer_settings(workers, config, policies) | more
+    seeds = (derive_seed(config["seed"], "replay", shard) for shard in range(count))
+    actors = [ReplayActor.remote(count, **settings, seed=seed) for seed in seeds]
+    workers.local_worker().on_stop(lambda: _end(actors))
+    return actors
+
+
+def _end(actors: list[Any]) -> None:
+    import ray
+
+    for actor in actors if ray_is_running() else ():
+        ray.kill(actor)

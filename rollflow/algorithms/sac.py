@@ -1,0 +1,37 @@
+"""Soft actor-critic (Haarnoja et al. 2018): DQN's plan, with another policy and soft targets."""
+
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+from rollflow.algorithms import dqn
+from rollflow.core.settings import Config
+from rollflow.dataflow import LocalIterator
+from rollflow.execution import StandardMetricsReporting
+from rollflow.policies import SACPolicy
+from rollflow.workers import WorkerSet
+
+
+def dataflow(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
+) -> LocalIterator[Any]:
+    """SAC without its reporting stage. Gives `(batch, info)`."""
+    return dqn.dataflow(workers, SACTrainer.with_defaults(config), policies)
+
+
+class SACTrainer(dqn.DQNTrainer):
+    default_policy = SACPolicy
+    default_config: ClassVar[Config] = {
+        "rollout_fragment_length": 1,
+        "train_batch_size": 256,
+        "buffer_size": 1_000_000,
+        "prioritized_replay": False,
+        "target_network_update_freq": 0,
+        "n_step": 1,
+    }
+
+    @staticmethod
+    def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        return StandardMetricsReporting(dataflow(workers, config), workers, config)
+
+
+__all__ = ["SACTrainer", "dataflow"]

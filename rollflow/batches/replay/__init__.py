@@ -1,0 +1,1 @@
+"""Replay buffers: preallocated columns, observations that are kept once, and priorities."""

@@ -1,0 +1,176 @@
+"""The replay buffer that plans use: rows and their priorities for each policy."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rollflow.batches.multi_agent import Batch, MultiAgentBatch, per_policy
+from rollflow.batches.replay.priorities import Prioritized, PrioritizedByEpisode, Uniform
+from rollflow.batches.replay.rows import Rows, check_replay_fits
+from rollflow.batches.sample_batch import SampleBatch
+from rollflow.core.errors import ConfigError, NonFiniteError, check_count, suggest
+
+WEIGHTS = "weights"
+BATCH_INDEXES = "batch_indexes"
+PRIORITIES = "priorities"
+
+
+class MultiAgentReplayBuffer:
+    """Keeps each policy's latest `capacity` rows, and draws `replay_batch_size` of them at a time.
+
+    With `prioritized_replay_alpha=0` all rows are alike. This is one of `num_shards`, which share
+    `capacity` and `learning_starts`. `n_step` and `gamma` may be dictionaries by policy id.
+    """
+
+    def __init__(
+        self,
+        num_shards: int = 1,
+        learning_starts: int = 1000,
+        capacity: int = 10000,
+        replay_batch_size: int = 1,
+        prioritized_replay_alpha: float = 0.6,
+        prioritized_replay_beta: float = 0.4,
+        prioritized_replay_eps: float = 1e-6,
+        *,
+        buffer_size: int | None = None,
+        n_step: int | Mapping[str, int] = 1,
+        gamma: float | Mapping[str, float] = 0.99,
+        beta_annealing_batches: int = 0,
+        prioritize_episodes: bool = False,
+        learning_starts_episodes: int = 0,
+        seed: int | None = None,
+    ) -> None:
+        shards = check_count("num_shards", num_shards)
+
+        def share(name: str, value: int, least: int = 0) -> int:
+            return math.ceil(check_count(name, value, least) / shards)
+
+        self.capacity = share("capacity", capacity if buffer_size is None else buffer_size, 1)
+        self.learning_starts = share("learning_starts", learning_starts)
+        self.learning_starts_episodes = share("learning_starts_episodes", learning_starts_episodes)
+        self.replay_batch_size = check_count("replay_batch_size", replay_batch_size)
+        self._alpha = _between("prioritized_replay_alpha", prioritized_replay_alpha, 0, math.inf)
+        self._beta = _between("prioritized_replay_beta", prioritized_replay_beta, 0, 1)
+        self._eps = _between("prioritized_replay_eps", prioritized_replay_eps, 1e-30, math.inf)
+        self._annealing = check_count("beta_annealing_batches", beta_annealing_batches, 0)
+        for value in _each(n_step):
+            check_count("n_step", value)
+        for discount in _each(gamma):
+            _between("gamma", discount, 0, 1)
+        check_replay_fits(self.capacity, 0)
+        self._n_step, self._gamma, self._by_episode = n_step, gamma, prioritize_episodes
+        # Unseeded, it draws its seed from the global generator, which a trainer's `seed` sets.
+        self._rng = np.random.default_rng(random.getrandbits(64) if seed is None else seed)
+        self._held: dict[str, tuple[Rows, Uniform]] = {}
+        self._episodes: Counter[str] = Counter()
+        self._batches = 0
+        self.is_saved = False
+        """Whether a `Replay` stage keeps it in checkpoints."""
+
+    def __len__(self) -> int:
+        return sum(len(rows) for rows, _ in self._held.values())
+
+    def _empty(self) -> tuple[Rows, Uniform]:
+        rows, kind = Rows(self.capacity), PrioritizedByEpisode if self._by_episode else Prioritized
+        return rows, kind(rows, self._alpha) if self._alpha else Uniform(rows)
+
+    def add_batch(self, batch: Batch) -> None:
+        """Copies the rows in. A `priorities` column gives their first priorities."""
+        for name, given in per_policy(batch).items():
+            count = given.decompress_if_needed().count
+            if count and name not in self._held:
+                self._held[name] = self._empty()
+            for start in range(0, count, self.capacity):
+                part = given if count <= self.capacity else given[start : start + self.capacity]
+                first = self._priorities(name, part[PRIORITIES]) if PRIORITIES in part else None
+                rows, chooser = self._held[name]
+                chooser.add(rows.add(part), first)
+            if self.learning_starts_episodes and SampleBatch.DONES in given:
+                self._episodes[name] += int(given[SampleBatch.DONES].sum())
+
+    def _ready(self) -> list[str]:
+        return [
+            name
+            for name, (rows, _) in self._held.items()
+            if rows.added >= max(self.learning_starts, 1)
+            and self._episodes[name] >= self.learning_starts_episodes
+        ]
+
+    def is_ready(self) -> bool:
+        return bool(self._ready())
+
+    def replay(self) -> MultiAgentBatch | None:
+        """Rows of each policy that has had enough, with `weights` and `batch_indexes`."""
+        batches, beta = {}, self.beta
+        for name in self._ready():
+            rows, chooser = self._held[name]
+            serials, weights = chooser.draw(self._rng.random(self.replay_batch_size), beta)
+            columns = rows.read(serials, _of(self._n_step, name), _of(self._gamma, name))
+            columns[SampleBatch.SEGMENT_END] = np.ones(len(serials), bool)
+            columns[WEIGHTS], columns[BATCH_INDEXES] = weights, serials
+            batches[name] = SampleBatch(columns)
+        self._batches += bool(batches)
+        return MultiAgentBatch(batches, self.replay_batch_size) if batches else None
+
+    @property
+    def beta(self) -> float:
+        risen = min(self._batches / self._annealing, 1) if self._annealing else 0
+        return self._beta + risen * (1 - self._beta)
+
+    def update_priorities(self, priorities: Mapping[str, tuple[Any, Any]]) -> None:
+        """`{policy id: (batch_indexes, td_errors)}`. A row that has been replaced is left alone."""
+        for name, (serials, errors) in priorities.items():
+            if name not in self._held:
+                raise ValueError(f"The buffer has no policy {name!r}. {suggest(name, self._held)}")
+            if np.shape(serials) != np.shape(errors):
+                raise ValueError(
+                    f"There are errors of shape {np.shape(errors)} for {len(serials)} indexes."
+                )
+            self._held[name][1].update(np.asarray(serials), self._priorities(name, errors))
+
+    def _priorities(self, name: str, errors: Any) -> np.ndarray:
+        priorities = np.abs(np.asarray(errors, np.float64)) + self._eps
+        if not np.isfinite(priorities).all():
+            raise NonFiniteError(f"A priority for {name!r} is a NaN or an infinity.")
+        return priorities
+
+    def stats(self) -> dict[str, int]:
+        held = [rows for rows, _ in self._held.values()]
+        added, size = sum(rows.added for rows in held), sum(rows.nbytes for rows in held)
+        return {"rows": len(self), "rows_added": added, "bytes": size}
+
+    def get_state(self) -> dict[str, Any]:
+        held = self._held.items()
+        return {
+            "policies": {n: [r.get_state(), c.get_state()] for n, (r, c) in held if r.added},
+            "episodes": dict(self._episodes),
+            "batches": self._batches,
+            "generator": self._rng.bit_generator.state,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Its own settings stay. With a smaller capacity, it keeps the newest rows."""
+        self._held = {name: self._empty() for name in state["policies"]}
+        for name, (rows, chooser) in self._held.items():
+            rows.set_state(state["policies"][name][0])
+            chooser.set_state(state["policies"][name][1])
+        self._episodes, self._batches = Counter(state["episodes"]), state["batches"]
+        self._rng.bit_generator.state = state["generator"]
+
+
+def _each(setting: Any) -> list[Any]:
+    return list(setting.values()) if isinstance(setting, Mapping) else [setting]
+
+
+def _of(setting: Any, policy_id: str) -> Any:
+    return setting[policy_id] if isinstance(setting, Mapping) else setting
+
+
+def _between(name: str, value: Any, least: float, most: float) -> float:
+    if not (isinstance(value, int | float | np.number) and least <= value <= most):
+        raise ConfigError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}.")
+    return float(value)

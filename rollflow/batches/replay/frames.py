@@ -1,0 +1,123 @@
+"""One array of the observations, kept as frames. Rows that share a frame refer to one copy."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollflow.core.memory import check_fits_in_memory
+
+# Beyond a frame for each row, each episode has a last observation.
+ROOM_TO_SPARE = 1.05
+_GROWTH = 1.1
+_LEAST_FREE_SHARE = 0.02
+_DEEPEST_STACK = 32
+
+
+def possible_stack_axes(shape: Sequence[int]) -> list[int]:
+    axes = (0, len(shape) - 1) if len(shape) > 1 else ()
+    return [axis for axis in axes if 1 < shape[axis] <= _DEEPEST_STACK]
+
+
+def stack_axis(obs: np.ndarray, next_obs: np.ndarray) -> int | None:
+    """The axis along which most of `next_obs` are `obs` moved on by one frame, if there is one."""
+    for axis in possible_stack_axes(obs.shape[1:]):
+        before, after = (np.moveaxis(array, axis + 1, 1) for array in (obs, next_obs))
+        if _has_moved_on(before, after).mean() > 0.5:
+            return axis
+    return None
+
+
+def frame_bytes(shape: Sequence[int], dtype: Any, axis: int | None) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize // (1 if axis is None else shape[axis])
+
+
+def _has_moved_on(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    return (before[:, 1:] == after[:, :-1]).reshape(len(before), -1).all(1)
+
+
+class Frames:
+    """An observation is `depth` places in a pool. Without a stack, it is one frame.
+
+    A place is free again once the last row that refers to it has been replaced. Every overlap is
+    compared before it is relied on, so a wrong guess of `axis` costs memory and never data.
+    """
+
+    def __init__(self, shape: Sequence[int], dtype: Any, axis: int | None, rows: int) -> None:
+        self.axis = axis
+        self.shape = tuple(shape)
+        self.depth = 1 if axis is None else shape[axis]
+        frame = [size for index, size in enumerate(shape) if index != axis]
+        self._pool = np.zeros((int(ROOM_TO_SPARE * rows) + 2 * self.depth, *frame), dtype)
+        self._last_use = np.full(len(self._pool), -1)
+        self._free = np.arange(len(self._pool))
+
+    def add(
+        self, chain: np.ndarray, first: np.ndarray | None, last_row: int, oldest_row: int
+    ) -> np.ndarray:
+        """The places [steps, depth] of consecutive observations. `first` is known, or None."""
+        if self.axis is None:
+            frames = chain if first is None else chain[1:]
+        else:
+            stacks = np.moveaxis(chain, self.axis + 1, 1)
+            is_new = np.ones(stacks.shape[:2], bool)
+            is_new[0] = first is None
+            is_new[1:, :-1] = ~_has_moved_on(stacks[:-1], stacks[1:])[:, None]
+            frames = stacks[is_new]
+        if first is not None:
+            self._last_use[first] = last_row
+        places = self._take_free(len(frames), oldest_row)
+        self._pool[places], self._last_use[places] = frames, last_row
+        places = places if first is None else np.concatenate([first, places])
+        if self.axis is None:
+            return places[:, None]
+        is_new[0] = True
+        return places[is_new.sum(1).cumsum()[:, None] + np.arange(-self.depth, 0)]
+
+    def _take_free(self, count: int, oldest_row: int) -> np.ndarray:
+        if len(self._free) < count:
+            spare = np.count_nonzero(self._last_use < oldest_row) - count
+            if spare < _LEAST_FREE_SHARE * len(self._pool):
+                self._resize(int(_GROWTH * len(self._pool)) + count)
+            self._free = np.flatnonzero(self._last_use < oldest_row)
+        taken, self._free = self._free[:count], self._free[count:]
+        return taken
+
+    def _resize(self, size: int) -> None:
+        check_fits_in_memory(
+            size * self._pool[0].nbytes,
+            f"A replay buffer with {size:,} frames",
+            lambda _: "Its episodes are short, and each adds frames. Lower 'buffer_size'.",
+        )
+        self._last_use = np.append(self._last_use, np.full(size - len(self._pool), -1))
+        # In place, so that there are never two pools. Nothing outside holds a view of it.
+        self._pool.resize((size, *self._pool.shape[1:]), refcheck=False)
+
+    def read(self, places: np.ndarray) -> np.ndarray:
+        if self.axis is None:
+            return self._pool.take(places[:, 0], 0)
+        return np.ascontiguousarray(np.moveaxis(self._pool.take(places, 0), 1, self.axis + 1))
+
+    @property
+    def nbytes(self) -> int:
+        return self._pool.nbytes + self._last_use.nbytes
+
+    def get_state(self, oldest_row: int) -> dict[str, Any]:
+        used = np.flatnonzero(self._last_use >= oldest_row)
+        held = {"places": used, "frames": self._pool[used], "last_use": self._last_use[used]}
+        return {"shape": list(self.shape), "axis": self.axis, **held}
+
+    @classmethod
+    def restored(
+        cls, state: Mapping[str, Any], rows: int, oldest_row: int
+    ) -> tuple["Frames", np.ndarray]:
+        """Also gives the new place of each saved one."""
+        frames = cls(state["shape"], state["frames"].dtype, state["axis"], rows)
+        kept = np.flatnonzero(state["last_use"] >= oldest_row)
+        places = frames._take_free(len(kept), oldest_row)
+        np.take(state["frames"], kept, 0, frames._pool[: len(kept)], "clip")
+        frames._last_use[places] = state["last_use"][kept]
+        moved = np.zeros(state["places"].max(initial=0) + 1, np.int64)
+        moved[state["places"][kept]] = places
+        return frames, moved

@@ -1,0 +1,118 @@
+"""Which stored rows are drawn: all alike, or by priority (Schaul et al. 2016)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollflow.batches.replay.rows import Rows
+from rollflow.batches.replay.sum_tree import SumTree
+
+
+def importance_weights(probabilities: np.ndarray, beta: float) -> np.ndarray:
+    """(N·P)^-β over the largest of them. So `probabilities` may have any scale."""
+    return ((probabilities.min() / probabilities) ** beta).astype(np.float32)
+
+
+class Uniform:
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+
+    def add(self, lengths: Sequence[int], priorities: np.ndarray | None) -> None:
+        """The newest rows are segments of these lengths."""
+
+    def draw(self, shares: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray]:
+        """Serial numbers and importance weights, from as many random numbers in [0, 1)."""
+        serials = (shares * len(self._rows)).astype(np.int64) + self._rows.oldest
+        return serials, np.ones(len(shares), np.float32)
+
+    def update(self, serials: np.ndarray, priorities: np.ndarray) -> None:
+        """Rows that have been replaced are left alone."""
+
+    def get_state(self) -> dict[str, Any]:
+        return {}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """After the rows have been restored."""
+
+
+class Prioritized(Uniform):
+    """A row is drawn in proportion to `priority ** alpha`. A new one has the largest so far."""
+
+    def __init__(self, rows: Rows, alpha: float) -> None:
+        super().__init__(rows)
+        self._alpha = alpha
+        self._priorities = np.zeros(rows.capacity)
+        self._largest = 1.0
+        self._tree = SumTree(rows.capacity)
+
+    def add(self, lengths: Sequence[int], priorities: np.ndarray | None) -> None:
+        serials = np.arange(self._rows.added - sum(lengths), self._rows.added)
+        self._set(serials, self._largest if priorities is None else priorities)
+
+    def draw(self, shares: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray]:
+        # One from each equal part of the total, which lowers the variance.
+        slots = self._tree.find((np.arange(len(shares)) + shares) / len(shares))
+        return self._rows.serials_in(slots), importance_weights(self._tree.masses[slots], beta)
+
+    def update(self, serials: np.ndarray, priorities: np.ndarray) -> None:
+        kept = (serials >= self._rows.oldest) & (serials < self._rows.added)
+        if kept.any():
+            self._set(serials[kept], priorities[kept])
+
+    def _set(self, serials: np.ndarray, priorities: Any) -> None:
+        self._priorities[serials % self._rows.capacity] = priorities
+        self._largest = max(self._largest, float(np.max(priorities)))
+        self._weigh(serials)
+
+    def _weigh(self, serials: np.ndarray) -> None:
+        slots = serials % self._rows.capacity
+        self._tree.set(slots, self._priorities[slots] ** self._alpha)
+
+    def _held(self) -> np.ndarray:
+        return np.arange(self._rows.oldest, self._rows.added)
+
+    def get_state(self) -> dict[str, Any]:
+        slots = self._held() % self._rows.capacity
+        return {"priorities": self._priorities[slots], "largest": self._largest}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        held, self._largest = self._held(), state.get("largest", 1.0)
+        self._set(held, state["priorities"][-len(held) :] if state else 1.0)
+
+
+class PrioritizedByEpisode(Prioritized):
+    """An episode is drawn in proportion to its largest mass, and then a row of it to its own.
+
+    An episode here is a segment as it was added, so add whole ones.
+    """
+
+    def __init__(self, rows: Rows, alpha: float) -> None:
+        super().__init__(rows, alpha)
+        self._spans = np.zeros((rows.capacity, 2), np.int64)
+
+    def add(self, lengths: Sequence[int], priorities: np.ndarray | None) -> None:
+        rows, bounds = self._rows, np.cumsum([self._rows.added - sum(lengths), *lengths])
+        spans = np.repeat(np.stack([bounds[:-1], bounds[1:]], 1), lengths, 0)
+        self._spans[np.arange(bounds[0], bounds[-1]) % rows.capacity] = spans
+        super().add(lengths, priorities)
+        self._weigh(np.array([rows.oldest]))  # Its episode may have lost rows.
+
+    def _weigh(self, serials: np.ndarray) -> None:
+        starts, stops = np.unique(self._spans[serials % self._rows.capacity], axis=0).T
+        starts = np.maximum(starts, self._rows.oldest)
+        lengths = stops - starts
+        firsts = lengths.cumsum() - lengths
+        slots = (np.arange(lengths.sum()) + (starts - firsts).repeat(lengths)) % self._rows.capacity
+        masses = self._priorities[slots] ** self._alpha
+        scales = np.maximum.reduceat(masses, firsts) / np.add.reduceat(masses, firsts)
+        self._tree.set(slots, masses * scales.repeat(lengths))
+
+    def get_state(self) -> dict[str, Any]:
+        return {**super().get_state(), "spans": self._spans[self._held() % self._rows.capacity]}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        held = self._held()
+        spans = state.get("spans", np.stack([held, held + 1], 1))
+        self._spans[held % self._rows.capacity] = spans[-len(held) :]
+        super().set_state(state)

@@ -1,0 +1,225 @@
+"""One policy's stored rows. Each has a serial number for good, and a slot while it is kept."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollflow.batches.columns import take_rows
+from rollflow.batches.replay.frames import (
+    ROOM_TO_SPARE,
+    Frames,
+    frame_bytes,
+    possible_stack_axes,
+    stack_axis,
+)
+from rollflow.batches.returns import n_step_columns
+from rollflow.batches.sample_batch import SampleBatch
+from rollflow.core.memory import check_fits_in_memory
+from rollflow.core.nests import Nest, leaves, map_leaves, with_leaves
+
+_OBSERVATIONS = (SampleBatch.OBS, SampleBatch.NEXT_OBS)
+_NOT_KEPT = (SampleBatch.SEGMENT_END, SampleBatch.SEQ_LENS)
+_BYTES_OF_BOOKKEEPING = 64
+_ROWS_LOOKED_AT = 64
+
+
+def check_replay_fits(capacity: int, bytes_per_row: float) -> None:
+    check_fits_in_memory(
+        int(capacity * (bytes_per_row + _BYTES_OF_BOOKKEEPING)),
+        f"A replay buffer of {capacity:,} rows",
+        lambda share: f"Lower 'buffer_size' to {int(0.8 * share * capacity):,} or less.",
+    )
+
+
+def least_observation_bytes(spaces: Sequence[Any]) -> float:
+    """Per row, before any has been seen: whatever may be a stack of frames counts as one."""
+    return ROOM_TO_SPARE * sum(
+        min(frame_bytes(s.shape, s.dtype, axis) for axis in (None, *possible_stack_axes(s.shape)))
+        for s in spaces
+    )
+
+
+class Rows:
+    """A ring of columns. Each row knows its episode's next, even if that came in a later batch."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.added = self.oldest = 0
+        self.columns: dict[str, Nest] = {}
+        self._nest: Nest = None
+        self._frames: list[Frames] = []
+        self._places: list[np.ndarray] = []
+        """For each of `_frames`, [slots, 2, depth]: where `obs` and `new_obs` are."""
+        self._following = np.zeros(0, np.int64)
+        self._open_ends: dict[Any, int] = {}
+
+    def __len__(self) -> int:
+        return self.added - self.oldest
+
+    @property
+    def nbytes(self) -> int:
+        parts = [*leaves(self.columns), *self._frames, *self._places, self._following]
+        return sum(part.nbytes for part in parts)
+
+    def add(self, batch: SampleBatch) -> list[int]:
+        """Takes at most `capacity` rows, and gives the lengths of their segments."""
+        chained = SampleBatch.OBS in batch and SampleBatch.NEXT_OBS in batch
+        left_out = (*_NOT_KEPT, *_OBSERVATIONS) if chained else _NOT_KEPT
+        plain = {name: column for name, column in batch.items() if name not in left_out}
+        obs = leaves(batch[SampleBatch.OBS]) if chained else []
+        if not self.added:
+            self._allocate(batch, plain, obs)
+        self._check_fits(plain, obs)
+        ends = _segment_ends(batch, obs)
+        finals = leaves(batch.next_obs_at(ends)) if chained else []
+        start = 0
+        for number, last in enumerate(ends.tolist()):
+            chains = [
+                np.concatenate([leaf[start : last + 1], final[number : number + 1]])
+                for leaf, final in zip(obs, finals, strict=True)
+            ]
+            self._add_segment(plain, start, last + 1, chains)
+            start = last + 1
+        return [b - a for a, b in zip([-1, *ends.tolist()], ends.tolist(), strict=False)]
+
+    def _allocate(self, batch: SampleBatch, plain: Mapping[str, Nest], obs: list[Any]) -> None:
+        first = np.arange(min(batch.count, _ROWS_LOOKED_AT))
+        after = leaves(batch.next_obs_at(first)) if obs else []
+        kinds = [
+            (leaf.shape[1:], leaf.dtype, stack_axis(leaf[first], following))
+            for leaf, following in zip(obs, after, strict=True)
+        ]
+        of_frames = ROOM_TO_SPARE * sum(frame_bytes(*kind) for kind in kinds)
+        check_replay_fits(self.capacity, of_frames + sum(x[:1].nbytes for x in leaves(plain)))
+        self._nest = map_leaves(lambda _: 0, batch[SampleBatch.OBS]) if obs else None
+        self._make_room(plain, [Frames(*kind, self.capacity) for kind in kinds])
+
+    def _make_room(self, like: Mapping[str, Nest], frames: list[Frames]) -> None:
+        size = self.capacity
+        self.columns = map_leaves(lambda x: np.zeros((size, *x.shape[1:]), x.dtype), dict(like))
+        self._frames = frames
+        self._places = [np.zeros((size, 2, one.depth), np.int64) for one in frames]
+        self._following = np.zeros(size, np.int64)
+
+    def _check_fits(self, plain: Mapping[str, Nest], obs: list[Any]) -> None:
+        if plain.keys() != self.columns.keys():
+            raise ValueError(
+                "A replay buffer keeps the columns of its first batch, but only one of that and "
+                f"this has {sorted(plain.keys() ^ self.columns.keys())}."
+            )
+        if (given := [x.shape[1:] for x in obs]) != (kept := [x.shape for x in self._frames]):
+            raise ValueError(f"The replay buffer holds observations of shape {kept}, not {given}.")
+        for name, column in self.columns.items():
+            for own, new in zip(leaves(column), leaves(plain[name]), strict=True):
+                fits = own.dtype == new.dtype or np.can_cast(new.dtype, own.dtype, "same_kind")
+                if not fits or own.shape[1:] != new.shape[1:]:
+                    raise ValueError(
+                        f"The replay buffer's {name!r} is {own.dtype}{list(own.shape[1:])}, so "
+                        f"{new.dtype}{list(new.shape[1:])} does not fit."
+                    )
+
+    def _add_segment(
+        self, plain: Mapping[str, Nest], start: int, stop: int, chains: list[np.ndarray]
+    ) -> None:
+        episode = _episode_of(plain, start)
+        before = self._continued(self._open_ends.pop(episode, -1), chains)
+        serials = np.arange(self.added, self.added + stop - start)
+        last, slot = self.added + stop - start - 1, self.added % self.capacity
+        wraps = slot + stop - start > self.capacity
+        slots: Any = serials % self.capacity if wraps else slice(slot, slot + stop - start)
+        oldest = max(self.oldest, last + 1 - self.capacity)
+        for frames, places, chain in zip(self._frames, self._places, chains, strict=True):
+            found = frames.add(chain, None if before is None else places[before, 1], last, oldest)
+            places[slots, 0], places[slots, 1] = found[:-1], found[1:]
+        if before is not None:
+            self._following[before] = self.added
+        serials += 1
+        serials[-1] = -1
+        self._following[slots] = serials
+        for name, column in self.columns.items():
+            if type(column) is np.ndarray:
+                column[slots] = plain[name][start:stop]
+            else:
+                for own, new in zip(leaves(column), leaves(plain[name]), strict=True):
+                    own[slots] = new[start:stop]
+        self.added, self.oldest = last + 1, oldest
+        if episode is not None and chains and not _is_done(plain, stop - 1):
+            self._open_ends[episode] = last
+            while self._open_ends[stale := next(iter(self._open_ends))] < oldest:
+                del self._open_ends[stale]
+
+    def _continued(self, serial: int, chains: list[np.ndarray]) -> int | None:
+        """The slot of that row, if these observations go on from it. A batch may have been lost."""
+        if serial < self.oldest:
+            return None
+        slot = serial % self.capacity
+        for frames, places, chain in zip(self._frames, self._places, chains, strict=True):
+            if frames.read(places[slot, 1:]).tobytes() != chain[0].tobytes():
+                return None
+        return slot
+
+    def serials_in(self, slots: np.ndarray) -> np.ndarray:
+        return self.oldest + (slots - self.oldest) % self.capacity
+
+    def read(self, serials: np.ndarray, n_step: int, gamma: float) -> dict[str, Nest]:
+        slots = lasts = serials % self.capacity
+        columns = {name: take_rows(column, slots) for name, column in self.columns.items()}
+        if n_step > 1:
+            lasts, changed = n_step_columns(self.columns, slots, self._next_slots, n_step, gamma)
+            columns |= changed
+        if self._frames:
+            for name, at, side in zip(_OBSERVATIONS, (slots, lasts), (0, 1), strict=True):
+                parts = zip(self._frames, self._places, strict=True)
+                columns[name] = with_leaves(self._nest, [f.read(p[at, side]) for f, p in parts])
+        return columns
+
+    def _next_slots(self, slots: np.ndarray) -> np.ndarray:
+        following = self._following[slots]
+        return np.where(following < 0, -1, following % self.capacity)
+
+    def get_state(self) -> dict[str, Any]:
+        """The rows from oldest to newest, so that they fit any capacity."""
+        slots = np.arange(self.oldest, self.added) % self.capacity
+        return {
+            "added": self.added,
+            "columns": take_rows(self.columns, slots),
+            "nest": self._nest,
+            "frames": [frames.get_state(self.oldest) for frames in self._frames],
+            "places": [places[slots] for places in self._places],
+            "following": self._following[slots],
+            "open_ends": [[*episode, last] for episode, last in self._open_ends.items()],
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        kept = min(len(state["following"]), self.capacity)
+        self.added, self.oldest, self._nest = state["added"], state["added"] - kept, state["nest"]
+        slots, newest = np.arange(self.oldest, self.added) % self.capacity, slice(-kept, None)
+        restored = [Frames.restored(one, self.capacity, self.oldest) for one in state["frames"]]
+        self._make_room(state["columns"], [frames for frames, _ in restored])
+        for own, saved in zip(leaves(self.columns), leaves(state["columns"]), strict=True):
+            own[slots] = saved[newest]
+        for own, saved, (_, moved) in zip(self._places, state["places"], restored, strict=True):
+            own[slots] = moved[saved[newest]]
+        self._following[slots] = state["following"][newest]
+        self._open_ends = {tuple(episode): last for *episode, last in state["open_ends"]}
+
+
+def _segment_ends(batch: SampleBatch, obs: list[np.ndarray]) -> np.ndarray:
+    ends = batch.segment_ends()
+    if obs and dict.__contains__(batch, SampleBatch.NEXT_OBS):  # It may say anything.
+        for leaf, after in zip(obs, leaves(batch[SampleBatch.NEXT_OBS]), strict=True):
+            ends[:-1] |= (leaf[1:] != after[:-1]).any(tuple(range(1, leaf.ndim)))
+    return ends.nonzero()[0]
+
+
+def _episode_of(columns: Mapping[str, Nest], row: int) -> tuple[Any, ...] | None:
+    if SampleBatch.EPS_ID not in columns:
+        return None
+    agents = columns.get("agent_index")
+    return columns[SampleBatch.EPS_ID].item(row), 0 if agents is None else agents.item(row)
+
+
+def _is_done(columns: Mapping[str, Nest], row: int) -> bool:
+    names = (SampleBatch.DONES, SampleBatch.TERMINATEDS, SampleBatch.TRUNCATEDS)
+    return any(columns[name][row] for name in names if name in columns)

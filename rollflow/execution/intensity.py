@@ -1,0 +1,83 @@
+"""Holding the ratio of replayed to sampled steps, whichever branch is the faster."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from rollflow.batches import Batch
+from rollflow.core.errors import ConfigError, check_count
+from rollflow.dataflow import LocalIterator, NotReady
+from rollflow.dataflow.stage import Stage
+from rollflow.dataflow.waiting import Signal, Wait
+
+
+class TrainingIntensity:
+    """Pass one branch's batches through `sampled` and the other's through `replayed`.
+
+    Replay then pauses when it is ahead of `ratio` steps for each one sampled, and sampling when it
+    is over `slack` steps ahead. Steps from before the first replay earn none. None sets no limit.
+    """
+
+    def __init__(self, ratio: float | None, slack: int = 0) -> None:
+        if ratio is not None and not (isinstance(ratio, int | float) and 0 < ratio < math.inf):
+            raise ConfigError(f"training_intensity must be above 0, or None, not {ratio!r}.")
+        self.ratio = ratio
+        self._slack = check_count("slack", slack, least=0)
+        self.owed = 0.0
+        self.has_begun = False
+
+    def sampled(self, batches: LocalIterator[Any]) -> LocalIterator[Any]:
+        def is_open() -> bool:
+            return not self.has_begun or self.owed <= self._slack * (self.ratio or 0)
+
+        def count(steps: int) -> None:
+            self.owed = self.has_begun * self.owed + (self.ratio or 0) * steps
+
+        return self._gated(batches, "sampled", Wait("replay to catch up", is_open), count)
+
+    def replayed(self, batches: LocalIterator[Any]) -> LocalIterator[Any]:
+        def count(steps: int) -> None:
+            self.owed, self.has_begun = self.owed - steps, True
+
+        return self._gated(batches, "replayed", Wait("more samples", lambda: self.owed > 0), count)
+
+    def _gated(
+        self, batches: LocalIterator[Any], name: str, wait: Wait, count: Callable[[int], None]
+    ) -> LocalIterator[Any]:
+        if self.ratio is None:
+            return batches
+        return LocalIterator(_Gate(self, name, batches.stage, wait, count), batches.shared_metrics)
+
+
+class _Gate(Stage):
+    """It is asked before its input is, so a synchronous plan never works ahead."""
+
+    has_state = True
+
+    def __init__(
+        self,
+        owner: TrainingIntensity,
+        name: str,
+        source: Stage,
+        wait: Wait,
+        count: Callable[[int], None],
+    ) -> None:
+        super().__init__(f"TrainingIntensity.{name}", [source])
+        self._owner, self._wait, self._count = owner, wait, count
+        self._is_in_a_round = False
+
+    def produce(self) -> Any:
+        if not (self._is_in_a_round or self._wait.is_over()):
+            return NotReady(self._wait)
+        item = self.inputs[0].pull(self)
+        self._is_in_a_round = isinstance(item, NotReady) and item.keeps_turn
+        if not isinstance(item, Signal):
+            self._count((item if isinstance(item, Batch) else item[-1]).count)
+        return item
+
+    def get_state(self) -> dict[str, Any]:
+        return {"owed": self._owner.owed, "has_begun": self._owner.has_begun}
+
+    def set_state(self, state: Any) -> None:
+        self._owner.owed, self._owner.has_begun = state["owed"], state["has_begun"]
+        self._is_in_a_round = False

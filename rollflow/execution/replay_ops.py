@@ -1,0 +1,224 @@
+"""Operators that store experience and replay it."""
+
+import random
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollflow.batches import Batch, MultiAgentReplayBuffer, per_policy
+from rollflow.batches.replay.buffer import BATCH_INDEXES
+from rollflow.core.errors import ConfigError, check_count, describe
+from rollflow.core.ray_runtime import is_actor
+from rollflow.dataflow import LocalIterator, NotReady
+from rollflow.dataflow.stage import Stage
+from rollflow.dataflow.waiting import ActorCall, Wait
+from rollflow.execution.common import check_sample_batch_type
+from rollflow.execution.intensity import TrainingIntensity
+from rollflow.execution.replay_actors import (
+    REPLAY_SHARD,
+    Deliveries,
+    ReplayActor,
+    ShardedReplay,
+    notices_for_shards,
+)
+from rollflow.policies.statistics import TD_ERROR
+
+_CALLS_PER_ACTOR = 8
+
+
+def _checked(name: str, local_buffer: Any, actors: Sequence[Any] | None) -> list[Any]:
+    if (local_buffer is None) == (not actors):
+        raise ConfigError(f"{name} needs either local_buffer or actors, and not both.")
+    if actors and not (isinstance(actors, list | tuple) and all(map(is_actor, actors))):
+        raise TypeError(f"{name} wants a list of ReplayActor.remote(...), not {describe(actors)}.")
+    return list(actors or ())
+
+
+class StoreToReplayBuffer:
+    """Stores each batch and passes it on. Actors take turns, and one that lags is waited for."""
+
+    def __init__(
+        self,
+        *,
+        local_buffer: MultiAgentReplayBuffer | None = None,
+        actors: Sequence[Any] | None = None,
+    ) -> None:
+        self.actors = _checked("StoreToReplayBuffer", local_buffer, actors)
+        self.local_buffer = local_buffer
+        self._deliveries = Deliveries(_CALLS_PER_ACTOR * len(self.actors))
+        self._turn = 0
+
+    def __call__(self, batch: Batch) -> Any:
+        check_sample_batch_type(batch)
+        if self.local_buffer is not None:
+            self.local_buffer.add_batch(batch)
+            return batch
+        if waiting := self._deliveries.wait_for_room():
+            return waiting
+        self._turn = (self._turn + 1) % len(self.actors)
+        self._deliveries.calls.append(ActorCall(self.actors[self._turn].add_batch.remote(batch)))
+        return batch
+
+    def _saves_the_buffer(self) -> bool:
+        return not getattr(self.local_buffer, "is_saved", True)
+
+    def get_state(self) -> dict[str, Any]:
+        """With the buffer's, unless a `Replay` stage saves that."""
+        self._deliveries.finish()
+        buffer: Any = self.local_buffer
+        return {"buffer": buffer.get_state()} if self._saves_the_buffer() else {}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._deliveries.finish()
+        if "buffer" in state and self.local_buffer is not None:
+            self.local_buffer.set_state(state["buffer"])
+
+
+def Replay(
+    *,
+    local_buffer: MultiAgentReplayBuffer | None = None,
+    actors: Sequence[Any] | None = None,
+    num_async: int = 4,
+) -> LocalIterator[Batch]:
+    """Batches drawn from the buffer, which it keeps in checkpoints. Until it has enough, none.
+
+    Each of `actors` has `num_async` requests in flight.
+    """
+    if shards := _checked("Replay", local_buffer, actors):
+        return LocalIterator(ShardedReplay(shards, check_count("num_async", num_async)))
+    return LocalIterator(_LocalReplay(local_buffer))
+
+
+class _LocalReplay(Stage):
+    def __init__(self, buffer: Any) -> None:
+        super().__init__("Replay")
+        self._buffer = buffer
+        self.has_state = buffer.is_saved = hasattr(buffer, "get_state")
+
+    def produce(self) -> Any:
+        if (batch := self._buffer.replay()) is not None:
+            return batch
+        is_ready = getattr(self._buffer, "is_ready", lambda: False)
+        return NotReady(Wait("the first 'learning_starts' rows of its buffer", is_ready))
+
+    def get_state(self) -> Any:
+        return self._buffer.get_state()
+
+    def set_state(self, state: Any) -> list[str]:
+        saved = state if isinstance(state, list) else [state]
+        self._buffer.set_state(saved[0])
+        return notices_for_shards(len(saved), 1)
+
+    def unsaved(self) -> list[str]:
+        return (
+            [] if self.has_state else [f"The buffer of {self} has no get_state. It starts empty."]
+        )
+
+
+class UpdatePriorities:
+    """Takes `(batch, info)`, makes each row's `td_error` its priority, and passes it on."""
+
+    resumable = True
+
+    def __init__(
+        self,
+        *,
+        local_buffer: MultiAgentReplayBuffer | None = None,
+        actors: Sequence[Any] | None = None,
+    ) -> None:
+        self.actors = _checked("UpdatePriorities", local_buffer, actors)
+        self.local_buffer = local_buffer
+        self._deliveries = Deliveries(_CALLS_PER_ACTOR * len(self.actors))
+
+    def __call__(self, item: tuple[Batch, Mapping[str, Any]]) -> Any:
+        if not (isinstance(item, tuple) and len(item) == 2):
+            raise TypeError(f"UpdatePriorities wants (batch, info), not {describe(item)}.")
+        if self.actors and (waiting := self._deliveries.wait_for_room()):
+            return waiting
+        batch, info = item
+        for name, rows in per_policy(batch).items():
+            if name not in info:
+                continue
+            if (errors := info[name].get(TD_ERROR)) is None:
+                raise ConfigError(
+                    f"The policy {name!r} gives no 'td_error', so there are no priorities. "
+                    "Add that to its statistics, or set 'prioritized_replay' to false."
+                )
+            if self.local_buffer is not None:
+                self.local_buffer.update_priorities({name: (rows[BATCH_INDEXES], errors)})
+            for shard in np.unique(rows[REPLAY_SHARD]) if self.actors else ():
+                own = rows[REPLAY_SHARD] == shard
+                update = {name: (rows[BATCH_INDEXES][own], errors[own])}
+                call = self.actors[shard].update_priorities.remote(update)
+                self._deliveries.calls.append(ActorCall(call))
+        return item
+
+
+class SimpleReplayBuffer:
+    """Keeps copies of the latest `num_slots` batches, and gives one of them at random."""
+
+    def __init__(self, num_slots: int, seed: int | None = None) -> None:
+        self._batches: deque[Batch] = deque(maxlen=check_count("num_slots", num_slots, least=0))
+        self._rng = np.random.default_rng(random.getrandbits(64) if seed is None else seed)
+        self.is_saved = False
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def add_batch(self, batch: Batch) -> None:
+        check_sample_batch_type(batch)
+        if self._batches.maxlen:
+            self._batches.append(batch.copy())
+
+    def is_ready(self) -> bool:
+        return bool(self._batches)
+
+    def replay(self) -> Batch | None:
+        if not self._batches:
+            return None
+        return self._batches[self._rng.integers(len(self._batches))].copy(shallow=True)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"batches": list(self._batches), "generator": self._rng.bit_generator.state}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._batches = deque(state["batches"], self._batches.maxlen)
+        self._rng.bit_generator.state = state["generator"]
+
+
+class MixInReplay:
+    """For `combine`: each batch, then `replay_proportion` earlier ones for each new one."""
+
+    def __init__(self, num_slots: int, replay_proportion: float) -> None:
+        if not (isinstance(replay_proportion, int | float) and 0 <= replay_proportion < np.inf):
+            raise ConfigError(f"replay_proportion must be 0 or more, not {replay_proportion!r}.")
+        if replay_proportion and not num_slots:
+            raise ConfigError("With a replay_proportion above 0, num_slots must be at least 1.")
+        self.replay_buffer = SimpleReplayBuffer(num_slots)
+        self.replay_proportion = replay_proportion
+        self._owed = 0.0
+
+    def __call__(self, batch: Batch) -> list[Any]:
+        self.replay_buffer.add_batch(batch)
+        due, self._owed = divmod(round(self._owed + self.replay_proportion, 12), 1)
+        return [batch, *(self.replay_buffer.replay() for _ in range(int(due)))]
+
+    def get_state(self) -> dict[str, Any]:
+        return {"buffer": self.replay_buffer.get_state(), "owed": self._owed}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.replay_buffer.set_state(state["buffer"])
+        self._owed = state["owed"]
+
+
+__all__ = [
+    "MixInReplay",
+    "Replay",
+    "ReplayActor",
+    "SimpleReplayBuffer",
+    "StoreToReplayBuffer",
+    "TrainingIntensity",
+    "UpdatePriorities",
+]
