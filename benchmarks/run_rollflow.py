@@ -46,11 +46,12 @@ def impala_config(workload, seed, **settings):
     }
 
 
-def dqn_config(workload, seed, **settings):
+def dqn_config(workload, seed, together=1, **settings):
     return {
         "env": workload.env,
         "seed": seed,
-        "rollout_fragment_length": workload.steps_per_update,
+        "rollout_fragment_length": together * workload.steps_per_update,
+        "updates_per_replay": together,
         "train_batch_size": workload.batch,
         "timesteps_per_iteration": workload.steps_per_iteration,
         "buffer_size": workload.buffer_size,

@@ -26,7 +26,7 @@ def make_ppo(package, workload, seed):
     return model, lambda: model.learn(workload.batch, reset_num_timesteps=False)
 
 
-def make_dqn(package, workload, seed):
+def make_dqn(package, workload, seed, together=1):
     model = package.DQN(
         "MlpPolicy",
         workload.env,
@@ -34,8 +34,8 @@ def make_dqn(package, workload, seed):
         buffer_size=workload.buffer_size,
         learning_starts=workload.learning_starts,
         batch_size=workload.batch,
-        train_freq=workload.steps_per_update,
-        gradient_steps=1,
+        train_freq=together * workload.steps_per_update,
+        gradient_steps=together,
         tau=1.0,
         target_update_interval=workload.target_update,
         policy_kwargs={"net_arch": [64, 64]},
@@ -55,14 +55,15 @@ def make_dqn(package, workload, seed):
 def main():
     started = time.perf_counter()
     options = json.loads(sys.argv[3])
-    if options == {"package": "sbx", "threads": 1}:  # JAX has no setting for its threads.
+    package, threads = options.pop("package"), options.pop("threads")
+    if (package, threads) == ("sbx", 1):  # JAX has no setting for its threads.
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     import torch
 
     workload, seed = WORKLOADS[sys.argv[1]], int(sys.argv[2])
-    torch.set_num_threads(options["threads"])
+    torch.set_num_threads(threads)
     make = make_ppo if sys.argv[1].startswith("ppo") else make_dqn
-    model, learn = make(importlib.import_module(options["package"]), workload, seed)
+    model, learn = make(importlib.import_module(package), workload, seed, **options)
 
     def iterate():
         learn()

@@ -27,9 +27,9 @@ def ours(name, **options):
     return System(f"Rollflow, {name}", "run_rollflow.py", options)
 
 
-def sb3_like(name, peer, package):
+def sb3_like(name, peer, package, **options):
     return [
-        System(f"{name}, {label}", "run_sb3.py", {"package": package, "threads": threads}, peer)
+        System(f"{name}, {label}", "run_sb3.py", {"package": package, "threads": threads, **options}, peer)
         for threads, label in [(1, "1 thread"), (2, "2 threads")]
     ]
 
@@ -49,7 +49,13 @@ SYSTEMS = {
         ours("PyTorch, native vector env", compile=True, native=True),
     ],
     "ppo-pendulum": EVERY_SYSTEM,
-    "dqn-cartpole": EVERY_SYSTEM,
+    "dqn-cartpole": [
+        *EVERY_SYSTEM,
+        *sb3_like("Stable-Baselines3, 8 updates at a time", "sb3", "stable_baselines3", together=8),
+        *sb3_like("SBX, 8 updates at a time", "sbx", "sbx", together=8),
+        ours("PyTorch, 8 updates at a time", compile=True, together=8),
+        ours("TensorFlow, 8 updates at a time", compile=True, framework="tf2", together=8),
+    ],
     "impala-cartpole": [
         System("RLlib 1.13, 1 thread", "run_rllib1.py", {"threads": 1}, "rllib1"),
         System("RLlib 1.13, 2 threads", "run_rllib1.py", {"threads": 2}, "rllib1"),

@@ -39,10 +39,10 @@ class DQNWorkload(NamedTuple):
     steps_per_update: int
     batch: int
     iterations: int
-    steps_per_iteration: int = 1000
+    steps_per_iteration: int = 1024
     buffer_size: int = 50_000
-    learning_starts: int = 500
-    target_update: int = 500
+    learning_starts: int = 512
+    target_update: int = 512
     epsilon_steps: int = 10_000
     final_epsilon: float = 0.05
     lr: float = 1e-3

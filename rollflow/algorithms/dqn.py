@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from rollflow.algorithms.replaying import ReplayConfig, TargetConfig, make_buffer
+from rollflow.algorithms.replaying import GroupingConfig, ReplayConfig, TargetConfig, make_buffer
 from rollflow.core.settings import Config, Sections
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
@@ -37,7 +37,7 @@ def dataflow(
         .for_each(StoreToReplayBuffer(local_buffer=buffer))
     )
     learning: LocalIterator[Any] = intensity.replayed(Replay(local_buffer=buffer)).for_each(
-        TrainOneStep(workers, policies, sync_weights=False)
+        TrainOneStep(workers, policies, 1, config["train_batch_size"], sync_weights=False)
     )
     if config["prioritized_replay"]:
         learning = learning.for_each(UpdatePriorities(local_buffer=buffer))
@@ -50,7 +50,7 @@ def dataflow(
 
 class DQNTrainer(Trainer):
     default_policy: ClassVar[type[Policy]] = DQNPolicy
-    config_sections: ClassVar[Sections] = (ReplayConfig, TargetConfig)
+    config_sections: ClassVar[Sections] = (ReplayConfig, GroupingConfig, TargetConfig)
     learns_from_replay = True
     default_config: ClassVar[Config] = {
         "num_envs_per_worker": 1,

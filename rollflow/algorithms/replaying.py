@@ -41,6 +41,12 @@ class ReplayConfig(Section):
     """Added to each error, so that every row can be drawn."""
 
 
+class GroupingConfig(Section):
+    updates_per_replay: Count = 1
+    """Batches that are drawn together and learned from in turn. With longer fragments to match,
+    that is faster. Priorities and targets move only after all of them."""
+
+
 class TargetConfig(Section):
     target_network_update_freq: CountOrZero = 500
     """Steps between updates of the target network: sampled ones, or in Ape-X trained ones. With 0,
@@ -57,7 +63,7 @@ def _buffer_settings(
     return {
         **{key: config[key] for key in keys},
         **({} if config["prioritized_replay"] else {"prioritized_replay_alpha": 0}),
-        "replay_batch_size": config["train_batch_size"],
+        "replay_batch_size": config["train_batch_size"] * config.get("updates_per_replay", 1),
         "n_step": {name: policy.config.get("n_step", 1) for name, policy in chosen.items()},
         "gamma": {name: policy.config["gamma"] for name, policy in chosen.items()},
     }

@@ -11,6 +11,8 @@ from rollflow.core.nests import Nest, leaves, map_leaves
 
 
 def as_column(name: str, value: Any) -> Nest:
+    if type(value) is np.ndarray and value.ndim:
+        return value
     if isinstance(value, Mapping):
         return {key: as_column(f"{name}.{key}", part) for key, part in value.items()}
     if isinstance(value, tuple):
@@ -29,7 +31,7 @@ def row_counts(column: Nest) -> set[int]:
 
 
 def take_rows(column: Nest, rows: Any) -> Nest:
-    return map_leaves(lambda leaf: leaf[rows], column)
+    return column[rows] if type(column) is np.ndarray else map_leaves(lambda x: x[rows], column)
 
 
 def concat_columns(columns: Sequence[Nest]) -> Nest:

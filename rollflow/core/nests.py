@@ -7,19 +7,23 @@ import tree
 
 Nest = Any
 
+_NESTED = dict, tuple, list
+
 
 def is_nested(value: Any) -> bool:
-    return isinstance(value, dict | tuple | list)
+    return isinstance(value, _NESTED)
 
 
 def map_leaves(function: Callable[..., Any], first: Nest, *others: Nest) -> Nest:
-    if is_nested(first):
+    if type(first) is dict and not others:  # A batch's columns.
+        return {key: map_leaves(function, value) for key, value in first.items()}
+    if isinstance(first, _NESTED):
         return tree.map_structure(function, first, *others, check_types=False)
     return function(first, *others)
 
 
 def leaves(nest: Nest) -> list[Any]:
-    return tree.flatten(nest) if is_nested(nest) else [nest]
+    return tree.flatten(nest) if isinstance(nest, _NESTED) else [nest]
 
 
 def with_leaves(nest: Nest, new_leaves: list[Any]) -> Nest:

@@ -14,7 +14,7 @@ from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
 from rollflow.core.settings import Config
 from rollflow.envs.spaces import SpaceLayout
-from rollflow.policies import features, ops
+from rollflow.policies import features, numpy_ops, ops
 from rollflow.policies.ops import Tensor
 
 Weights = Mapping[str, Tensor]
@@ -93,12 +93,32 @@ class Trunk:
         return x
 
 
+def bound_dense(
+    hidden: Iterable[Layer], head: Layer, activation: str, weights: Mapping[str, np.ndarray]
+) -> Callable[[np.ndarray], np.ndarray]:
+    """These dense layers in NumPy, with every look-up done beforehand."""
+    activate = getattr(numpy_ops, "silu" if activation == "swish" else activation, None)
+    *layers, last = [(weights[one.weight].T, weights[one.bias]) for one in (*hidden, head)]
+
+    def run(x: np.ndarray) -> np.ndarray:
+        for weight, bias in layers:
+            x = x.dot(weight)
+            x += bias
+            x = x if activation == "linear" else activate(x)  # type: ignore[misc]
+        return x.dot(last[0]) + last[1]
+
+    return run
+
+
 class Encoding:
     """Observations as a `Trunk` takes them: a float tensor for each leaf."""
 
     def __init__(self, observations: SpaceLayout, config: Config) -> None:
         self._observations = observations
         self.is_image = _which_are_images(observations, config)
+        first = observations.leaves[0]
+        is_vector = isinstance(first, spaces.Box) and len(first.shape) == 1
+        self.is_identity = is_vector and first.dtype == np.float32 and not observations.nested
         self._encoders = [
             (features.as_image if image else features.as_vector, leaf)
             for image, leaf in zip(self.is_image, observations.leaves, strict=True)

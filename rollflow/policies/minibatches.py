@@ -1,5 +1,6 @@
 """The one minibatch indexer, and the minibatch as a loss sees it."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ def minibatch_rows(
             yield from np.array_split(order, parts)
 
 
+@functools.cache
 def tensor_dtype(dtype: np.dtype) -> Any:
     """Floats are single precision, and integers can index. Pixels and flags stay a byte each."""
     if dtype.kind not in "biuf":

@@ -5,6 +5,7 @@ layouts cannot drift apart.
 """
 
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from rollflow.core.settings import Config
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.policies import features, ops
 from rollflow.policies.distributions import input_size
-from rollflow.policies.layers import Encoding, Layer, Trunk, Weights, initial_weights, layer
+from rollflow.policies.layers import Encoding, Layer, Trunk, Weights, bound_dense, initial_weights, layer
 from rollflow.policies.ops import Tensor
 
 _NATURE_FILTERS = [(32, (8, 8), 4), (64, (4, 4), 2), (64, (3, 3), 1)]
@@ -56,6 +57,7 @@ class Network:
         free_log_std: bool = True,
     ) -> None:
         self._log_std_init = config["log_std_init"]
+        self._activation = config["fcnet_activation"]
         self._encoded = Encoding(observations, config)
         is_image = self._encoded.is_image
         self.has_images = any(is_image)
@@ -93,8 +95,16 @@ class Network:
         hidden = [trunk(weights, inputs) for trunk in self._trunks]
         return self._outputs(weights, hidden[0]), self._values(weights, hidden[-1])
 
-    def outputs_alone(self, weights: Weights, obs: Nest) -> Tensor:
-        return self._outputs(weights, self._trunks[0](weights, self._encoded(obs)))
+    def bound_outputs(self, weights: Mapping[str, np.ndarray]) -> Callable[[Nest], np.ndarray]:
+        """The outputs alone, in NumPy, for calling at every step. Not for images."""
+        dense = bound_dense(self._trunks[0].layers, self._policy_head, self._activation, weights)
+
+        def outputs(obs: Nest) -> np.ndarray:
+            is_ready = self._encoded.is_identity and obs.dtype == np.float32
+            result = dense(obs if is_ready else ops.concat(self._encoded(obs)))
+            return self._with_log_stds(result, weights["policy.log_std"]) if self._num_stds else result
+
+        return outputs
 
     def values_alone(self, weights: Weights, obs: Nest) -> Tensor:
         return self._values(weights, self._trunks[-1](weights, self._encoded(obs)))

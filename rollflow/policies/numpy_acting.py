@@ -32,10 +32,11 @@ def in_pieces(function: Callable[[Nest], Nest], obs: Nest) -> Nest:
 def numpy_actor(policy: Any, explore: bool) -> FragmentActor:
     model, dist_class, rng = policy.model, policy.dist_class, policy.rng
     weights, normalize = model.arrays(), policy.normalizers.normalize
+    outputs = model.network.bound_outputs(weights)
     masked = has_action_mask(policy.observation_space)
 
     def step(obs: Nest) -> tuple[Nest, dict[str, Any]]:
-        inputs = model.network.outputs_alone(weights, normalize(obs))
+        inputs = outputs(normalize(obs))
         if masked:
             inputs = features.masked_logits(inputs, obs)
         distribution = dist_class(inputs, model)

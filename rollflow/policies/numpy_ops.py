@@ -21,9 +21,11 @@ amax = np.max
 norm = np.linalg.norm
 transpose = np.transpose
 
+_ZERO = np.zeros((), np.float32)  # Twice as fast as a Python number.
+
 
 def relu(x: ndarray) -> ndarray:
-    return np.maximum(x, 0)
+    return np.maximum(x, _ZERO)
 
 
 def elu(x: ndarray) -> ndarray:

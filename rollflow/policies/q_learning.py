@@ -125,8 +125,8 @@ class DQNPolicy(OffPolicy):
         """Raw observations → [rows, actions], of which the greedy action has the largest."""
         if not self._in_numpy or self._masked:
             return lambda obs: self._run_model(obs)[0]
-        outputs, weights = self.model.network.outputs_alone, self.model.arrays()
-        return lambda obs: outputs(weights, self._normalized(obs))
+        outputs = self.model.network.bound_outputs(self.model.arrays())
+        return lambda obs: outputs(self._normalized(obs))
 
     def _chooser(self, explore: bool) -> Callable[[Nest], np.ndarray]:
         score, epsilon, rng = self._scorer(), self.epsilon if explore else 0, self.rng

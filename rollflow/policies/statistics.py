@@ -76,7 +76,7 @@ class Updates:
 
     def __init__(self, norm_names: Sequence[str] = (GRADIENT_NORM,)) -> None:
         self._norm_names = norm_names
-        self._values: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+        self._values: defaultdict[str, list[float]] = defaultdict(list)
         self._rows: defaultdict[str, list[int]] = defaultdict(list)
         self._td_errors: list[np.ndarray | None] = []
 
@@ -84,33 +84,33 @@ class Updates:
         """Steps in a row that were shared out alike. Each array has a row per step."""
         spanning: defaultdict[tuple[str, Merge], list[Any]] = defaultdict(list)
         for tower, count in zip(towers, rows, strict=True):
-            columns = iter(tower.values.T.astype(np.float64))
+            columns = iter(tower.values.T.tolist())
             for name, width, merge in tower.layout:
                 if merge is None:
                     self._add(name, next(columns), count)
                 else:
-                    spanning[name, merge].append(([next(columns) for _ in range(width)], count))
+                    spanning[name, merge].append(([np.array(next(columns)) for _ in range(width)], count))
         for (name, merge), given in spanning.items():
             total = sum(count for _, count in given)
             with np.errstate(all="ignore"):
                 merged = merge([parts for parts, _ in given], [n / total for _, n in given])
-            self._add(name, merged, total)
-        for name, of_group in zip(self._norm_names, norms.T, strict=True):
+            self._add(name, merged.tolist(), total)
+        for name, of_group in zip(self._norm_names, norms.T.tolist(), strict=True):
             self._add(name, of_group, sum(rows))
         errors = [tower.td_error for tower in towers if tower.td_error is not None]
-        self._td_errors += list(np.hstack(errors)) if len(errors) == len(towers) else [None]
+        self._td_errors += list(np.concatenate(errors, 1)) if len(errors) == len(towers) else [None]
 
-    def _add(self, name: str, values: np.ndarray, rows: int) -> None:
-        self._values[name].append(values)
+    def _add(self, name: str, values: list[float], rows: int) -> None:
+        self._values[name] += values
         self._rows[name] += [rows] * len(values)
 
     def non_finite(self) -> list[str]:
         """The names of those that were NaN or infinite in some step."""
-        return [n for n, v in self._values.items() if not np.isfinite(np.concatenate(v)).all()]
+        return [n for n, v in self._values.items() if not np.isfinite(v).all()]
 
     def info(self, minibatches: Sequence[np.ndarray], extra: Mapping[str, Any]) -> dict[str, Any]:
         reduced = {
-            name: reduce_statistic(name, np.concatenate(values), self._rows[name])
+            name: reduce_statistic(name, values, self._rows[name])
             for name, values in self._values.items()
         }
         return _info(reduced | dict(extra), self._td_errors, minibatches)
@@ -118,20 +118,19 @@ class Updates:
 
 def reduce_statistic(name: str, values: Any, rows: Sequence[float]) -> float:
     """`min_*` and `max_*` take the extreme, the rest a mean weighted by rows. NaNs are skipped."""
-    values, weights = np.asarray(values, np.float64), np.asarray(rows, np.float64)
-    known = ~np.isnan(values) & (weights > 0)
-    values, weights = values[known], weights[known]
-    if not len(values):
+    if len(values) == 1 and rows[0] > 0:
+        return float(values[0])
+    known = [(float(x), n) for x, n in zip(values, rows, strict=True) if x == x and n > 0]
+    if not known:
         return float("nan")
-    least, most = float(values.min()), float(values.max())
+    least, most = min(known)[0], max(known)[0]
     name = name.removeprefix(_CUSTOM)
     # A constant comes back exactly, so that a learning rate reads as it was set.
     if name.startswith("min_") or least == most:
         return least
     if name.startswith("max_"):
         return most
-    with np.errstate(invalid="ignore"):
-        return float(values.dot(weights) / weights.sum())
+    return float(sum(value * weight for value, weight in known) / sum(n for _, n in known))
 
 
 def reduce_statistics(updates: Sequence[Mapping[str, Any]], rows: Sequence[int]) -> dict[str, Any]:
@@ -165,10 +164,11 @@ def _info(
         group = CUSTOM_METRICS_KEY if name.startswith(_CUSTOM) else LEARNER_STATS_KEY
         info[group][name.removeprefix(_CUSTOM)] = value
     if td_errors and all(errors is not None for errors in td_errors):
-        trained = np.unique(np.concatenate(minibatches))
-        info[TD_ERROR] = np.empty(len(trained), np.float32)
+        was_trained = np.bincount(np.concatenate(minibatches)) > 0
+        latest = np.empty(len(was_trained), np.float32)
         for errors, minibatch in zip(td_errors, minibatches, strict=True):
-            info[TD_ERROR][np.searchsorted(trained, minibatch)] = errors
+            latest[minibatch] = errors
+        info[TD_ERROR] = latest[was_trained]
     return info
 
 

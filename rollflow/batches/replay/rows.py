@@ -111,6 +111,9 @@ class Rows:
         if (given := [x.shape[1:] for x in obs]) != (kept := [x.shape for x in self._frames]):
             raise ValueError(f"The replay buffer holds observations of shape {kept}, not {given}.")
         for name, column in self.columns.items():
+            new = plain[name]
+            if type(new) is type(column) is np.ndarray and new.ndim == column.ndim == 1 and new.dtype is column.dtype:
+                continue
             for own, new in zip(leaves(column), leaves(plain[name]), strict=True):
                 fits = own.dtype == new.dtype or np.can_cast(new.dtype, own.dtype, "same_kind")
                 if not fits or own.shape[1:] != new.shape[1:]:

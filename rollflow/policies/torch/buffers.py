@@ -27,14 +27,17 @@ class DeviceBuffer:
         self._reads_the_host = len(devices) == 1 and not self._pinned
         self._streams = [] if self._reads_the_host else [CopyStream(d) for d in devices]
         self._staged: dict[str, list[Tensor]] = {}
+        self._views: dict[str, list[np.ndarray]] = {}
         self._late: set[str] = set()
+        self._is_signed = False
 
     def load(self, names: frozenset[str], read: Callable[[str], Nest]) -> None:
+        self._is_signed &= names == self.names
         self.names, self._read = names, read
         for stream in self._streams:
             stream.before_reusing_the_source()
         for name in self._staged.keys() - names - self._late:
-            for holder in (self._staged, *self.columns):
+            for holder in (self._staged, self._views, *self.columns):
                 del holder[name]
         for name in self._staged:
             if name in names:
@@ -44,6 +47,7 @@ class DeviceBuffer:
     def add(self, names: Sequence[str]) -> None:
         self._late = set(names)
         self.names |= self._late
+        self._is_signed = False
         for stream in self._streams:
             stream.before_reusing_the_source()
         for name in self._late & self._staged.keys():
@@ -66,14 +70,16 @@ class DeviceBuffer:
     def _copy_in(self, name: str) -> None:
         column = self._read(name)
         arrays = [np.asarray(leaf) for leaf in leaves(column)]
-        staged = self._staged.get(name, [])
-        is_new = len(staged) != len(arrays) or not all(map(_has_room, staged, arrays))
+        views = self._views.get(name, [])
+        is_new = len(views) != len(arrays) or not all(map(_has_room, views, arrays))
         if is_new:
-            staged = [_room_for(array, self._pinned) for array in arrays]
-        for tensor, array in zip(staged, arrays, strict=True):
-            tensor.numpy()[: len(array)] = array
-        self._staged[name] = staged
-        if self._reads_the_host:
+            self._staged[name] = [_room_for(array, self._pinned) for array in arrays]
+            views = self._views[name] = [tensor.numpy() for tensor in self._staged[name]]
+            self._is_signed = False
+        for view, array in zip(views, arrays, strict=True):
+            view[: len(array)] = array
+        staged = self._staged[name]
+        if self._reads_the_host and is_new:
             self.columns[0][name] = with_leaves(column, staged)
         for stream, device, columns in zip(
             self._streams, self._devices, self.columns, strict=False
@@ -88,6 +94,9 @@ class DeviceBuffer:
                     target[: len(array)].copy_(source[: len(array)], non_blocking=True)
 
     def _sign(self) -> None:
+        if self._is_signed:
+            return
+        self._is_signed = True
         self.tensors = [
             [leaf for column in columns.values() for leaf in leaves(column)]
             for columns in self.columns
@@ -96,8 +105,7 @@ class DeviceBuffer:
         self.signature = self.names, tuple(self._staged), shapes
 
 
-def _has_room(tensor: Tensor, array: np.ndarray) -> bool:
-    view = tensor.numpy()
+def _has_room(view: np.ndarray, array: np.ndarray) -> bool:
     same_rows = view.shape[1:] == array.shape[1:] and view.dtype == tensor_dtype(array.dtype)
     return same_rows and len(view) >= len(array)
 

@@ -20,6 +20,7 @@ from rollflow.policies.statistics import Layout, Packed
 from rollflow.policies.torch import devices, tracing
 from rollflow.policies.torch.buffers import DeviceBuffer
 from rollflow.policies.torch.towers import FlatWeights, Tower
+from rollflow.policies.torch.watching import PythonState
 
 Part = Callable[[Sequence[Tensor], Sequence[Tensor], Minibatch], tuple[Tensor, Packed]]
 """Takes the tensors that it updates (the flat weights first), the weights, and a minibatch."""
@@ -64,7 +65,6 @@ class Compiler:
         self._hyper = hyper
         self._untraceable = untraceable
         self._steps: dict[Hashable, CompiledStep] = {}
-        self._traced_state: dict[str, Any] = {}
         self._compiled_per_tower: dict[int, int] = {}
 
     @property
@@ -77,11 +77,9 @@ class Compiler:
 
     def follow_model(self) -> None:
         """Users change a model between updates, and a compiled step would not notice."""
-        if self._steps:
-            now = tracing.python_state(self._model)
-            if changed := [name for name in now if now[name] != self._traced_state.get(name)]:
-                self._untraceable = f"the model's {changed[0]} changes; keep it in a buffer"
-                self._steps.clear()
+        if self._steps and (changed := self._traced_state.changed()):
+            self._untraceable = f"the model's {changed} changes; keep it in a buffer"
+            self._steps.clear()
 
     def step_for(self, job: Job) -> CompiledStep | None:
         """None if it has to run eagerly."""
@@ -89,7 +87,7 @@ class Compiler:
             return found
         done = self._compiled_per_tower.get(job.tower.index, 0)
         if self._untraceable is None:
-            self._traced_state = tracing.python_state(self._model)
+            self._traced_state = PythonState(self._model)
             self._load_what_the_loss_reads(job)
             if job.key() in self._steps:
                 return self._steps[job.key()]

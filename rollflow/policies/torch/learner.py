@@ -31,7 +31,8 @@ from rollflow.policies.torch.buffers import DeviceBuffer
 from rollflow.policies.torch.compiler import Compiler, Job
 from rollflow.policies.torch.optimizers import BuiltInOptimizer, UsersOptimizer
 from rollflow.policies.torch.peers import Peers
-from rollflow.policies.torch.towers import FlatWeights, Replica, Tower, join, to_host
+from rollflow.policies.torch.towers import FlatWeights, Replica, Tower, join, to_host, untrained_tensors
+from rollflow.policies.torch.watching import Structure
 from rollflow.policies.update_rules import update_rule
 from rollflow.policies.weight_groups import Groups, WeightGroup
 
@@ -100,10 +101,16 @@ class TorchLearner:
         shared = self._model, self._weights, self._hyper
         replicas = (Replica(*shared, *place) for place in enumerate(self._devices) if place[0])
         self._towers = [Tower(*shared), *replicas]
+        self._note_structure()
         self._groups = Groups(self._weights.layout, *self._grouping)
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
         self._updated = [self._weights.flat, self._halted, *self._optimizer.tensors]
         self._compiler.start_over(self._weights)
+
+    def _note_structure(self) -> None:
+        self._structure = Structure(self._model)
+        self._towers[0].untrained = untrained_tensors(self._model)
+        self._undone = [self._weights.flat, *self._model.buffers()]
 
     def gradients(self, weights: Sequence[Tensor], minibatch: Minibatch) -> tuple[Tensor, Packed]:
         """The flat gradient of the loss on one tower."""
@@ -180,6 +187,8 @@ class TorchLearner:
 
     def _shards(self, minibatches: Sequence[np.ndarray]) -> list[list[Tensor]]:
         """Each minibatch's rows for each tower. They cross to each device in one copy."""
+        if len(self._towers) == 1 and not devices.is_accelerator(self.device):
+            return [[torch.from_numpy(rows)] for rows in minibatches]
         sizes = [shard_sizes(len(rows), len(self._towers)) for rows in minibatches]
         rows, every_size = torch.from_numpy(np.concatenate(minibatches)), [*itertools.chain(*sizes)]
         parts = [devices.upload(rows, device).split(every_size) for device in self._devices]
@@ -277,8 +286,11 @@ class TorchLearner:
         pool = ThreadPoolExecutor(len(self._towers), "tower") if len(self._towers) > 1 else None
         try:
             with torch.no_grad(), pool or contextlib.nullcontext():
-                if not self._weights.still_backs(self._model):
-                    self._adopt_weights()
+                if self._structure.has_changed():
+                    if self._weights.still_backs(self._model):
+                        self._note_structure()
+                    else:
+                        self._adopt_weights()
                 self._compiler.follow_model()
                 self._halted.fill_(False)
                 for tower in self._towers:
@@ -291,7 +303,7 @@ class TorchLearner:
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        tensors = [self._weights.flat, *self._model.buffers()]
+        tensors = self._undone
         before = [tensor.clone() for tensor in tensors]
         optimizer_before = self._optimizer.snapshot()
         try:
@@ -322,6 +334,8 @@ def _on_host(steps: Sequence[_Step], groups: Groups) -> Updates:
         return step.rows, [(tower.layout, tower.td_error is None) for tower in step.statistics]
 
     def fetched(tensors: Sequence[Any]) -> Any:
+        if len(tensors) == 1 and tensors[0] is not None:
+            return tensors[0].numpy(force=True)[None]
         return None if tensors[0] is None else torch.stack(list(tensors)).numpy(force=True)
 
     updates = Updates(groups.norm_names)

@@ -52,6 +52,14 @@ class DefaultModel(nn.Module):
         self._values = torch.empty(0)
         self._addresses: list[int] = []
 
+    def train(self, mode: bool = True) -> "DefaultModel":
+        """Its own layers have no modes, and `nn.Module`'s way takes longer than a small update."""
+        vars(self)["training"] = mode
+        for child in self._modules.values():
+            if child is not None:
+                child.train(mode)
+        return self
+
     def acts_in_numpy(self) -> bool:
         return not self.network.has_images and next(self.parameters()).is_cpu
 

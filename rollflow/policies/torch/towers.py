@@ -79,12 +79,11 @@ class Tower:
         self.device = weights.flat.device
         self.flat = weights.flat
         self.weights: dict[str, Tensor] = dict(weights.parameters)
-        self.untrained: dict[str, Tensor] = {}
+        self.untrained = untrained_tensors(model)
         self.scalars: dict[str, Tensor] = {}
 
     def follow(self, first: "Tower") -> None:
         """Catches up with what has changed between updates."""
-        self.untrained = untrained_tensors(self._model)
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Calls `function` while the model and `hyper` hold this tower's tensors."""
@@ -104,6 +103,7 @@ class Replica(Tower):
         self.index, self.device = index, device
         self.flat = torch.empty_like(weights.flat, device=device)
         self.weights = weights.leaves_of(self.flat)
+        self.untrained = {}
 
     def follow(self, first: Tower) -> None:
         self.flat.copy_(first.flat, non_blocking=True)
