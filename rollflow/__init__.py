@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     )
     from rollflow.envs import register_env
     from rollflow.training import Trainer, build_trainer, load_policy, with_common_config
-    from rollflow.workers import Callbacks
+    from rollflow.workers import Callbacks, PolicySpec
 
 __version__ = "0.1.0"
 
@@ -26,6 +26,7 @@ __all__ = [
     "ConfigError",
     "MultiAgentBatch",
     "NonFiniteError",
+    "PolicySpec",
     "SampleBatch",
     "Trainer",
     "WorkerFailedError",
@@ -49,6 +50,6 @@ __getattr__ = lazy_exports(
         ],
         "envs": ["register_env"],
         "training": ["Trainer", "build_trainer", "load_policy", "with_common_config"],
-        "workers": ["Callbacks"],
+        "workers": ["Callbacks", "PolicySpec"],
     },
 )

@@ -15,6 +15,7 @@ from rollflow.execution import (
 from rollflow.policies import A2CPolicy
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
+from rollflow.workers.policy_specs import count_steps_by
 
 
 def dataflow(
@@ -25,7 +26,7 @@ def dataflow(
     return (
         ParallelRollouts(workers, mode="bulk_sync")
         .for_each(SelectExperiences(policies, workers.local_worker()))
-        .combine(ConcatBatches(config["train_batch_size"]))
+        .combine(ConcatBatches(config["train_batch_size"], count_steps_by(config)))
         .for_each(TrainOneStep(workers, policies))
     )
 

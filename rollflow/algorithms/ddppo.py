@@ -11,6 +11,7 @@ from rollflow.execution import (
     AllReduceTraining,
     ConcatBatches,
     ParallelRollouts,
+    SelectExperiences,
     StandardizeFields,
     StandardMetricsReporting,
     UpdateKL,
@@ -20,6 +21,7 @@ from rollflow.policies.actor_critic import EpochsConfig
 from rollflow.policies.placement import Placement
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
+from rollflow.workers.policy_specs import count_steps_by
 
 
 def dataflow(
@@ -28,9 +30,12 @@ def dataflow(
     """DD-PPO without its reporting stage. Gives `info`. The config's sizes are for all workers."""
     config = DDPPOTrainer.with_defaults(config)
     share = len(workers.sampling_workers())
+    size = math.ceil(config["train_batch_size"] / share)
+    trained = workers.local_worker().policies_to_train if policies is None else policies
     batches = (
         ParallelRollouts(workers, mode="raw")
-        .combine(ConcatBatches(math.ceil(config["train_batch_size"] / share)))
+        .for_each(SelectExperiences(trained))
+        .combine(ConcatBatches(size, count_steps_by(config)))
         .for_each(StandardizeFields(["advantages"]))
     )
     return AllReduceTraining(

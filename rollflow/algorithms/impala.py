@@ -20,6 +20,7 @@ from rollflow.execution import (
 from rollflow.policies import IMPALAPolicy, Policy
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
+from rollflow.workers.policy_specs import count_steps_by
 
 
 class LearnerThreadConfig(Section):
@@ -50,7 +51,7 @@ def dataflow(
         .for_each(BroadcastUpdateLearnerWeights(learner, workers, config["broadcast_interval"]))
         .for_each(_without_its_actor)
         .for_each(SelectExperiences(policies, workers.local_worker()))
-        .combine(ConcatBatches(config["train_batch_size"]))
+        .combine(ConcatBatches(config["train_batch_size"], count_steps_by(config)))
         .for_each(Enqueue(learner.inqueue))
     )
     learner.start()

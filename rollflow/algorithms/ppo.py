@@ -18,6 +18,7 @@ from rollflow.policies import PPOPolicy
 from rollflow.policies.actor_critic import EpochsConfig
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
+from rollflow.workers.policy_specs import count_steps_by
 
 
 class ShufflingConfig(Section):
@@ -33,7 +34,7 @@ def dataflow(
     return (
         ParallelRollouts(workers, mode="bulk_sync")
         .for_each(SelectExperiences(policies, workers.local_worker()))
-        .combine(ConcatBatches(config["train_batch_size"]))
+        .combine(ConcatBatches(config["train_batch_size"], count_steps_by(config)))
         .for_each(StandardizeFields(["advantages"]))
         .for_each(
             MultiGPUTrainOneStep(

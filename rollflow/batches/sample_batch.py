@@ -35,6 +35,7 @@ class SampleBatch(dict[str, Any]):
     SEGMENT_END = "segment_end"
     EPS_ID = "eps_id"
     ENV_ID = "env_id"
+    AGENT_INDEX = "agent_index"
     WORKER_INDEX = "worker_index"
     WEIGHTS_VERSION = "weights_version"
     ACTION_LOGP = "action_logp"

@@ -80,12 +80,15 @@ def evaluate(
     framework: Annotated[
         str | None, typer.Option(help="By default, the one that saved it.")
     ] = None,
+    policy_mapping_fn: Annotated[
+        str | None, typer.Option(help="module:function. By default, the one it was trained with.")
+    ] = None,
 ) -> None:
     """Play episodes with a saved policy, and print their statistics as JSON."""
     with _clean_exit():
         from rollflow.cli.evaluate import evaluate_checkpoint
 
-        evaluate_checkpoint(folder, episodes, env, explore, seed, framework)
+        evaluate_checkpoint(folder, episodes, env, explore, seed, framework, policy_mapping_fn)
 
 
 @app.command()

@@ -11,7 +11,7 @@ from rollflow.core.notices import say_once
 from rollflow.training.checkpoints.descriptions import value_from
 from rollflow.training.checkpoints.files import CheckpointFiles
 from rollflow.training.checkpoints.policies import load_policy
-from rollflow.training.evaluation import evaluate_policy
+from rollflow.training.evaluation import evaluate_policies
 
 
 def evaluate_checkpoint(
@@ -21,11 +21,16 @@ def evaluate_checkpoint(
     explore: bool,
     seed: int | None,
     framework: str | None,
+    mapping: str | None = None,
 ) -> None:
     """Prints the episode keys of a result, as one line of JSON."""
-    saved = CheckpointFiles(folder).manifest["config"]
-    policy = load_policy(folder, framework=framework)
-    config: dict[str, Any] = dict(policy.config)
+    manifest = CheckpointFiles(folder).manifest
+    saved = manifest["config"]
+    policies = {n: load_policy(folder, n, framework=framework) for n in manifest["policies"]}
+    config: dict[str, Any] = dict(next(iter(policies.values())).config)
+    if mapping or saved.get("multiagent"):
+        needed = mapping or (_saved_mapping(saved) if len(policies) > 1 else None)
+        config["multiagent"] = {"policy_mapping_fn": needed}
     try:
         config["env"] = env or value_from(saved["env"])
         config["env_config"] = value_from(saved["env_config"])
@@ -42,6 +47,15 @@ def evaluate_checkpoint(
     episodes = config["evaluation_duration"] if episodes is None else episodes
     seed = None if seed is None else check_count("--seed", seed, least=0)
     with notices_shown():
-        say(
-            json.dumps(as_json_data(evaluate_policy(policy, config["env"], config, episodes, seed)))
-        )
+        measured = evaluate_policies(policies, config["env"], config, episodes, seed)
+        say(json.dumps(as_json_data(measured)))
+
+
+def _saved_mapping(saved: dict[str, Any]) -> Any:
+    try:
+        return value_from(saved["multiagent"]["policy_mapping_fn"])
+    except ConfigError as error:
+        raise ConfigError(
+            f"The checkpoint's policy_mapping_fn cannot be imported from here. {error} "
+            "Name one with --policy-mapping-fn module:function."
+        ) from error

@@ -30,7 +30,7 @@ _STANDARD_KEYS = (
     "info/num_agent_steps_trained",
 )
 # Which keys lie under these depends on the plan and the loss, so the first result decides.
-_OPEN_GROUPS = ("info/learner/", "timers/", "evaluation/")
+_OPEN_GROUPS = ("info/learner/", "timers/", "evaluation/", "policy_reward_mean/")
 # These may first turn up at any time.
 _LATE_GROUPS = ("custom_metrics/", "evaluation/custom_metrics/")
 

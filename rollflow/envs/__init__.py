@@ -2,6 +2,14 @@
 
 from rollflow.envs.creation import EnvContext, register_env
 from rollflow.envs.diagnostic import CountingEnv, MatchingEnv
+from rollflow.envs.multi_agent import MultiAgentEnv
 from rollflow.envs.wrappers import WithActionMask
 
-__all__ = ["CountingEnv", "EnvContext", "MatchingEnv", "WithActionMask", "register_env"]
+__all__ = [
+    "CountingEnv",
+    "EnvContext",
+    "MatchingEnv",
+    "MultiAgentEnv",
+    "WithActionMask",
+    "register_env",
+]

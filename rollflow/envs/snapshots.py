@@ -94,7 +94,7 @@ def _layers(envs: Sequence[Any]) -> list[Any]:
             found[id(layer)] = layer
             members = vars(layer).get("envs")
             waiting += reversed(members) if isinstance(members, list) else ()
-            waiting.append(vars(layer).get("env"))
+            waiting += [vars(layer).get(name) for name in ("aec_env", "env")]
     return list(found.values())
 
 

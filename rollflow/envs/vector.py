@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 from rollflow.core.errors import ConfigError
 from rollflow.core.seeding import derive_seed
 from rollflow.envs.creation import EnvContext, EnvCreator
+from rollflow.envs.multi_agent import AgentEnvs, is_multi_agent
 from rollflow.envs.snapshots import Snapshots
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.envs.wrappers import as_gymnasium_env
@@ -59,13 +60,15 @@ class Envs(Protocol):
     def close(self) -> None: ...
 
 
-def open_envs(creator: EnvCreator, context: EnvContext, *, only_first: bool = False) -> Envs:
+def open_envs(
+    creator: EnvCreator, context: EnvContext, *, only_first: bool = False
+) -> Envs | AgentEnvs:
     """`context.num_envs` environments, or the vector environment that `creator` returns."""
     first = creator(context.at(0))
     if hasattr(first, "num_envs") and hasattr(first, "single_observation_space"):
         return NativeEnvs(first)
     others = [] if only_first else [creator(context.at(i)) for i in range(1, context.num_envs)]
-    return SerialEnvs([first, *others])
+    return (AgentEnvs if is_multi_agent(first) else SerialEnvs)([first, *others])
 
 
 class SerialEnvs:
@@ -109,7 +112,7 @@ class SerialEnvs:
                 )
             value, reward, terminated, truncated, info = result
             rewards.append(reward)
-            infos.append(_copied(info) if self.copies_infos else info)
+            infos.append(copied(info) if self.copies_infos else info)
             if terminated or truncated:
                 terminateds[index], truncateds[index] = bool(terminated), bool(truncated)
                 last_obs[index] = self.observations.stack([value])
@@ -143,11 +146,11 @@ class SerialEnvs:
             env.close()
 
 
-def _copied(info: Any) -> Any:
+def copied(info: Any) -> Any:
     if isinstance(info, dict):
-        return {key: _copied(value) for key, value in info.items()}
+        return {key: copied(value) for key, value in info.items()}
     if type(info) is list:
-        return [_copied(value) for value in info]
+        return [copied(value) for value in info]
     return info.copy() if isinstance(info, np.ndarray) else info
 
 
@@ -185,7 +188,7 @@ class NativeEnvs:
             self.actions.unflatten(actions)
         )
         obs, resets = self._leaves(value), None
-        infos = _copied(infos) if self.copies_infos else infos
+        infos = copied(infos) if self.copies_infos else infos
         ended = np.logical_or(terminateds, truncateds)
         if self.spends_rows_on_resets:
             resets, self._ended = self._ended, ended

@@ -25,6 +25,17 @@ def _takes(function: Any, name: str) -> bool:
     return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
+def seeded_reset(env: Any, seed: int | None) -> Any:
+    if seed is None:
+        return env.reset()
+    # Old wrappers pass any keyword on, so it is the innermost signature that counts.
+    if all(_takes(layer.reset, "seed") for layer in (env, getattr(env, "unwrapped", env))):
+        return env.reset(seed=seed)
+    if hasattr(env, "seed"):
+        env.seed(seed)
+    return env.reset()
+
+
 class OldGymEnv(gymnasium.Env):
     """An environment with any of old Gym's interfaces: four or five values, `seed()` or not."""
 
@@ -38,13 +49,7 @@ class OldGymEnv(gymnasium.Env):
         return getattr(self.env, "unwrapped", self.env)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        # Old wrappers pass any keyword on, so it is the innermost signature that counts.
-        if seed is not None and all(_takes(e.reset, "seed") for e in (self.env, self.unwrapped)):
-            result = self.env.reset(seed=seed)
-        else:
-            if seed is not None and hasattr(self.env, "seed"):
-                self.env.seed(seed)
-            result = self.env.reset()
+        result = seeded_reset(self.env, seed)
         return result if self._has_info(result) else (result, {})
 
     def _has_info(self, result: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rollflow.batches import Batch, per_policy
 from rollflow.core.errors import ConfigError, NonFiniteError, check_count, describe
+from rollflow.core.notices import say_once
 from rollflow.core.ray_runtime import is_actor
 from rollflow.dataflow import LocalIterator, ParallelIterator
 from rollflow.dataflow.links import link_of
@@ -83,7 +84,7 @@ class LearnWithPeers:
         worker, started = get_global_worker(), time.perf_counter()
         before = {name: worker.get_policy(name).get_state() for name in self.policies}
         try:
-            info = {name: self._learn(worker, name, batch) for name in self.policies}
+            learned = {name: self._learn(worker, name, batch) for name in self.policies}
         except Exception as error:
             leave_peers(worker)
             for name, state in before.items():
@@ -92,23 +93,31 @@ class LearnWithPeers:
 
             sendable = RayTaskError(type(self).__name__, traceback.format_exc(), error)
             return Failure(sendable, is_cause=not isinstance(error, PeerLost))
+        info = {name: own for name, own in learned.items() if own is not None}
         weights = worker.packed_weights(self.policies)
         is_first = worker.get_policy(self.policies[0]).learner.peers.rank == 0  # type: ignore[attr-defined]
         return Round(
             info,
-            batch.count,
-            {name: per_policy(batch)[name].count for name in self.policies},
+            batch.count if info else 0,
+            {name: per_policy(batch)[name].count for name in info},
             time.perf_counter() - started,
             _checksum(weights),
             weights if is_first else None,
         )
 
-    def _learn(self, worker: RolloutWorker, name: str, batch: Batch) -> dict[str, Any]:
+    def _learn(self, worker: RolloutWorker, name: str, batch: Batch) -> dict[str, Any] | None:
+        """None if some worker has no rows for the policy, and so cannot share its steps."""
         policy: Any = worker.get_policy(name)
         if policy.learner.peers is None:
             raise PeerLost("this worker has been brought back, and has no peers yet")
-        rows, custom = worker.before_learning(name, per_policy(batch)[name])
-        counts = policy.learner.peers.gather(policy.load_batch_into_buffer(rows))
+        count, custom = 0, dict[str, Any]()
+        if rows := per_policy(batch).get(name):
+            rows, custom = worker.before_learning(name, rows)
+            count = policy.load_batch_into_buffer(rows)
+        if not min(counts := policy.learner.peers.gather(count)):
+            if count:
+                say_once(f"A worker had no rows for policy {name!r}, so all skipped its update.")
+            return None
         # Batches may differ in size, yet each worker must take the same number of steps.
         parts = min(math.ceil(max(counts) / (self.minibatch_size or max(counts))), *counts)
         try:

@@ -59,6 +59,24 @@ def actor_and_item(operator: Any, item: Any, wanted: str, parts: int = 0) -> tup
     return item
 
 
+class StepCount(int):
+    """Environment steps that know their agent steps, for items with room for one count."""
+
+    agent_steps: int
+
+
+def step_count(env_steps: int, agent_steps: int) -> int:
+    if env_steps == agent_steps:
+        return env_steps
+    count = StepCount(env_steps)
+    count.agent_steps = agent_steps
+    return count
+
+
+def agent_steps_of(count: int) -> int:
+    return getattr(count, "agent_steps", count)
+
+
 def count_sampled(batch: Batch) -> Batch:
     check_sample_batch_type(batch)
     counters = current_metrics().counters
@@ -71,7 +89,7 @@ def count_trained(env_steps: int, agent_steps: int) -> None:
     counters = current_metrics().counters
     counters[STEPS_TRAINED_COUNTER] += env_steps
     counters[STEPS_TRAINED_THIS_ITER_COUNTER] += env_steps
-    counters[AGENT_STEPS_TRAINED_COUNTER] += agent_steps
+    counters[AGENT_STEPS_TRAINED_COUNTER] += agent_steps_of(agent_steps)
 
 
 def record_learner_info(info: dict[str, Any]) -> None:

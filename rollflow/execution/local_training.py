@@ -9,10 +9,12 @@ from rollflow.dataflow import ParallelIterator, from_actors
 from rollflow.execution.common import (
     AGENT_STEPS_SAMPLED_COUNTER,
     STEPS_SAMPLED_COUNTER,
+    agent_steps_of,
     count_trained,
     get_global_vars,
     get_shared_metrics,
     record_learner_info,
+    step_count,
 )
 from rollflow.execution.protocols import Workers
 from rollflow.execution.replicas import Significance, replica_of
@@ -77,7 +79,9 @@ class TrainLocally:
         replica = replica_of(worker) if self._significance else None  # Before the weights move.
         info = do_minibatch_sgd(batch, policies, worker, *self._settings)
         self._updates += 1
-        done = info, batch.count, batch.count if rows_for(policies, batch) else 0
+        rows = sum(own.count for own in rows_for(policies, batch).values())
+        sampled = step_count(batch.count, batch.agent_steps())
+        done = info, sampled, step_count(batch.count if rows else 0, rows)
         if replica is None or self._significance is None:
             return done
         return replica.take_significant(self._policies, self._significance, self._updates), *done
@@ -113,8 +117,8 @@ class MergesLocalWork(OnPolicies):
         own = f"WorkerIteration/Worker{self._number_of(actor)}"
         counters[own] = updates = counters[own] + 1
         counters[STEPS_SAMPLED_COUNTER] += sampled
-        counters[AGENT_STEPS_SAMPLED_COUNTER] += sampled
-        count_trained(trained, trained)
+        counters[AGENT_STEPS_SAMPLED_COUNTER] += agent_steps_of(sampled)
+        count_trained(trained, agent_steps_of(trained))
         record_learner_info(info)
         self.workers.local_worker().set_global_vars(get_global_vars())
         if self._has_schedules or updates % _UPDATES_BETWEEN_STEP_COUNTS == 0:

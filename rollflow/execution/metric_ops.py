@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,7 @@ class CollectMetrics:
         self._episodes_total += total
         metrics = get_shared_metrics()
         steps = metrics.counters[self._counter]
-        result = summarize_episodes(episodes) | {
+        result = summarize_episodes(episodes, self._policy_ids()) | {
             "episodes_this_iter": total,
             "episodes_total": self._episodes_total,
             "timesteps_this_iter": steps - self._steps_reported,
@@ -98,6 +98,10 @@ class CollectMetrics:
         self._steps_reported = steps
         _start_iteration(metrics)
         return result
+
+    def _policy_ids(self) -> Collection[str]:
+        local = getattr(self.workers, "local_worker", lambda: None)()
+        return getattr(local, "policy_map", (DEFAULT_POLICY_ID,))
 
     def get_state(self) -> dict[str, Any]:
         return {
@@ -112,7 +116,9 @@ class CollectMetrics:
         self._steps_reported = state["steps_reported"]
 
 
-def summarize_episodes(episodes: Sequence[EpisodeSummary]) -> dict[str, Any]:
+def summarize_episodes(
+    episodes: Sequence[EpisodeSummary], policy_ids: Collection[str] = (DEFAULT_POLICY_ID,)
+) -> dict[str, Any]:
     """The episode keys of a result. Without episodes they are NaN."""
     rewards = _spread("episode_reward", [episode.reward for episode in episodes])
     by_name: dict[str, list[float]] = {}
@@ -126,8 +132,23 @@ def summarize_episodes(episodes: Sequence[EpisodeSummary]) -> dict[str, Any]:
     custom = {k: v for name, values in by_name.items() for k, v in _spread(name, values).items()}
     return rewards | {
         "episode_len_mean": float(np.mean([e.length for e in episodes])) if episodes else math.nan,
-        "policy_reward_mean": {DEFAULT_POLICY_ID: rewards["episode_reward_mean"]},
+        "policy_reward_mean": _policy_means(episodes, policy_ids),
         "custom_metrics": custom,
+    }
+
+
+def _policy_means(episodes: Sequence[EpisodeSummary], ids: Collection[str]) -> dict[str, float]:
+    """The mean return of an agent that each policy played."""
+    played: dict[str, list[tuple[float, int]]] = {name: [] for name in ids}
+    for episode in episodes:
+        alone = {DEFAULT_POLICY_ID: (episode.reward, 1)}
+        shares = alone if episode.policy_rewards is None else episode.policy_rewards
+        for name, (total, agents) in shares.items():
+            if not math.isnan(total):
+                played.setdefault(name, []).append((float(total), agents))
+    return {
+        name: sum(total for total, _ in each) / sum(n for _, n in each) if each else math.nan
+        for name, each in played.items()
     }
 
 

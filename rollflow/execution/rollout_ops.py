@@ -17,6 +17,7 @@ from rollflow.execution.common import (
     count_sampled,
     get_shared_metrics,
     record_learner_info,
+    step_count,
 )
 from rollflow.execution.learner_figures import LearnerFigures
 from rollflow.execution.protocols import LocalWorker, Workers
@@ -67,7 +68,9 @@ def AsyncGradients(workers: Workers) -> LocalIterator[tuple[Any, int]]:
 def _compute_gradients(batch: Batch) -> tuple[Any, dict[str, Any], int, dict[str, int]]:
     worker = get_global_worker()
     versions = {name: policy.weights_version for name, policy in worker.policy_map.items()}
-    return *worker.compute_gradients(batch), batch.count, versions
+    gradients, info = worker.compute_gradients(batch)
+    rows = sum(per_policy(batch)[name].count for name in gradients if name in per_policy(batch))
+    return gradients, info, step_count(batch.count, rows), versions
 
 
 class _RecordGradients:

@@ -1,9 +1,7 @@
 """A trainer's config: its own keys, and how all the sections become one checked dictionary."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
-
-from pydantic import field_validator
 
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.settings import (
@@ -39,10 +37,6 @@ _ADVICE = {
     "vtrace": "IMPALA and APPO always use V-trace, so leave it out.",
 }
 
-_NOT_AVAILABLE = {
-    "multiagent": "environments have one agent",
-}
-
 
 class RunConfig(Section):
     env: Any = None
@@ -60,14 +54,8 @@ class RunConfig(Section):
     rollout_fragment_length: Count | Auto = "auto"
     """Steps per environment in one `sample()`. `auto` makes one round fill a batch."""
     multiagent: dict[str, Any] | None = None
-    """Must be empty: environments have one agent."""
-
-    @field_validator(*_NOT_AVAILABLE)
-    @classmethod
-    def _refuse_if_set(cls, value: Any, info: Any) -> Any:
-        if value:
-            raise ValueError(f"should be left out, since {_NOT_AVAILABLE[info.field_name]}")
-        return value
+    """`policies`, `policy_mapping_fn`, `policies_to_train` and `count_steps_by`, for
+    [many agents](multi-agent.md)."""
 
 
 COMMON_SECTIONS: Sections = (
@@ -110,7 +98,12 @@ def _differences(config: Config, original: Config) -> dict[str, Any]:
 
 
 def resolve_config(
-    given: Config, defaults: Config, sections: Sections, *, allow_unknown: bool = False
+    given: Config,
+    defaults: Config,
+    sections: Sections,
+    *,
+    allow_unknown: bool = False,
+    also_known: Collection[str] = (),
 ) -> dict[str, Any]:
     """Every key, checked. A key is known if a section has it or `defaults` declares it."""
     if not isinstance(given, Mapping):
@@ -119,7 +112,7 @@ def resolve_config(
         for key in (given.keys() - defaults.keys()) & _ADVICE.keys():
             raise ConfigError(f"Unknown config key {key!r}. {_ADVICE[key]}")
         typed = (key for section in sections for key in section.fields_by_key())
-        refuse_unknown_keys(given, [*typed, *defaults, *INERT_KEYS])
+        refuse_unknown_keys(given, [*typed, *defaults, *INERT_KEYS, *also_known])
     config = merged(merged(INERT_KEYS, defaults), declared(given))
     for section in dict.fromkeys(sections):
         config.update(section.read(config))

@@ -13,8 +13,10 @@ from rollflow.dataflow import LocalIterator, ParallelIterator
 from rollflow.policies import Policy
 from rollflow.policies.placement import Placement
 from rollflow.training.config import COMMON_SECTIONS, declared, resolve_config
+from rollflow.training.policies import keys_of, listed_classes, policy_specs
 from rollflow.training.setup import worker_arguments
 from rollflow.workers import RolloutWorker, WorkerSet
+from rollflow.workers.policy_specs import count_steps_by
 
 
 class TrainerDefinition:
@@ -76,6 +78,10 @@ class TrainerDefinition:
                 f"{cls.__name__} learns from each fragment, so 'train_batch_size' has no use. "
                 "Set 'rollout_fragment_length' and 'num_envs_per_worker' instead."
             )
+        if cls.learns_from_fragments and count_steps_by(config) != "env_steps":
+            raise ConfigError(
+                f"{cls.__name__} learns from each fragment, so 'count_steps_by' has no use."
+            )
         size = config.get("sgd_minibatch_size")
         if isinstance(size, int) and size > config["train_batch_size"]:
             if "sgd_minibatch_size" in given:
@@ -96,7 +102,8 @@ class TrainerDefinition:
 
     @classmethod
     def _worker_arguments(cls, config: dict[str, Any], given: Config) -> dict[str, Any]:
-        return worker_arguments(config, cls._policy_class(given), cls.learns_from_fragments)
+        specs = policy_specs(config, given, cls._defaults(), cls._policy_class(given))
+        return worker_arguments(config, specs, cls.learns_from_fragments)
 
     @classmethod
     def with_defaults(cls, given: Config) -> dict[str, Any]:
@@ -125,7 +132,10 @@ class TrainerDefinition:
     ) -> dict[str, Any]:
         defaults = merged(declared(policy.get_default_config()), cls._defaults())
         sections = (*COMMON_SECTIONS, *policy.all_sections(), *cls.config_sections)
-        return resolve_config(given, defaults, sections, allow_unknown=allow_unknown)
+        listed = [] if allow_unknown else keys_of(listed_classes(merged(defaults, given)))
+        return resolve_config(
+            given, defaults, sections, allow_unknown=allow_unknown, also_known=listed
+        )
 
     def _build_plan(self, workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
         build = self.execution_plan

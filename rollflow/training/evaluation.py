@@ -1,6 +1,7 @@
 """Measuring a policy on episodes of its own, with no effect on training."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -13,9 +14,10 @@ from rollflow.policies import Policy
 from rollflow.policies.placement import ON_THE_CPU
 from rollflow.policies.policy import for_acting
 from rollflow.policies.randomness import generators_kept
-from rollflow.workers import EpisodeSummary, RolloutWorker
+from rollflow.workers import EpisodeSummary, PolicySpec, RolloutWorker
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.global_worker import global_worker_kept
+from rollflow.workers.policy_setup import WORKER_WIDE_KEYS, is_lone_default
 
 # Atari's customary limit. A greedy policy can loop for ever where there is no time limit.
 LONGEST_EPISODE = 108_000
@@ -39,35 +41,47 @@ class EvaluationConfig(Section):
         return changes
 
 
-def evaluate_policy(
-    policy: Policy, env: Any, config: Config, episodes: int, seed: int | None
+def evaluate_policies(
+    policies: Mapping[str, Policy], env: Any, config: Config, episodes: int, seed: int | None
 ) -> dict[str, Any]:
-    """The episode keys of a result. A copy of the policy plays, in an environment made for it."""
+    """The episode keys of a result. Copies of the policies play, in an environment made for it."""
     episodes = check_count("The number of episodes", episodes)
     config = merged({**config, "explore": False}, config.get("evaluation_config", {}))
-    config |= {"seed": seed, "batch_mode": "truncate_episodes", "model": policy.config["model"]}
-    config |= ON_THE_CPU
-    with generators_kept([policy]), global_worker_kept():
+    config |= {"seed": seed, "batch_mode": "truncate_episodes", **ON_THE_CPU}
+    has_specs = bool(config.get("multiagent")) or not is_lone_default(policies)
+    # Each player's model is its policy's, with nothing of the trainer's merged into it.
+    config.pop("model", None)
+    with generators_kept(policies.values()), global_worker_kept():
         worker = RolloutWorker(
             env_creator=env,
-            policy_spec=type(policy),
+            policy_spec={n: _spec_of(p, has_specs) for n, p in policies.items()},
             policy_config=config,
             rollout_fragment_length=_STEPS_AT_A_TIME,
         )
         try:
-            player = worker.get_policy()
-            for key in ("observation_space", "action_space"):
-                if (theirs := getattr(player, key)).shape != getattr(policy, key).shape:
-                    raise ConfigError(
-                        f"The environment's {key} is {theirs}, "
-                        f"but the policy's is {getattr(policy, key)}."
-                    )
-            with policy.lock:
-                player.set_state(copy.deepcopy(for_acting(policy.get_state())))
+            for name, policy in policies.items():
+                _copy_into(worker.get_policy(name), policy)
             played = _play(worker, episodes)
         finally:
             worker.stop()
-    return summarize_episodes(played) | {"episodes_this_iter": len(played)}
+    return summarize_episodes(played, policies) | {"episodes_this_iter": len(played)}
+
+
+def _spec_of(policy: Policy, with_spaces: bool) -> PolicySpec:
+    shared = (*WORKER_WIDE_KEYS, *ON_THE_CPU, "seed", "explore", "worker_index", "multiagent")
+    own = {key: value for key, value in policy.config.items() if key not in shared}
+    spaces = (policy.observation_space, policy.action_space) if with_spaces else (None, None)
+    return PolicySpec(type(policy), *spaces, own)
+
+
+def _copy_into(player: Policy, policy: Policy) -> None:
+    for key in ("observation_space", "action_space"):
+        if (theirs := getattr(player, key)).shape != getattr(policy, key).shape:
+            raise ConfigError(
+                f"The environment's {key} is {theirs}, but the policy's is {getattr(policy, key)}."
+            )
+    with policy.lock:
+        player.set_state(copy.deepcopy(for_acting(policy.get_state())))
 
 
 def _play(worker: RolloutWorker, episodes: int) -> list[EpisodeSummary]:

@@ -7,11 +7,16 @@ from rollflow.core.errors import ConfigError
 from rollflow.core.memory import check_fits_in_memory
 from rollflow.core.notices import say_once
 from rollflow.core.seeding import derive_seed
+from rollflow.core.settings import Config, merged
 from rollflow.envs.creation import EnvContext, EnvCreator, env_creator_for
+from rollflow.envs.multi_agent import AgentEnvs
+from rollflow.envs.spaces import SpaceLayout
 from rollflow.envs.vector import Envs, NativeEnvs, open_envs
-from rollflow.policies import Policy
 from rollflow.policies.backend import MODELS
 from rollflow.policies.distributions import DISTRIBUTIONS
+from rollflow.workers.opening import specs_for_one_agent, survey_and_close
+from rollflow.workers.policy_setup import Specs, with_agents_spaces
+from rollflow.workers.policy_specs import PolicyMapping, count_steps_by, read_multiagent
 
 DEFAULT_NUM_ENVS = 8
 # A batch exists as fragments, joined, and on the learner's device.
@@ -20,69 +25,93 @@ _BYTES_OF_SMALL_COLUMNS = 80
 
 
 def worker_arguments(
-    config: dict[str, Any], policy_class: type[Policy], by_fragment: bool = False
+    config: dict[str, Any], specs: Specs, by_fragment: bool = False
 ) -> dict[str, Any]:
     """`RolloutWorker`'s arguments. Replaces the sizes that are `auto` in `config` as well."""
-    creator = env_creator_for(config["env"])
-    envs = _look_at_env(creator, config)
-    _settle_sizes(config, envs, by_fragment)
-    model = dict(config["model"])
-    # Looked up here, since a worker has none of this process's registrations.
-    for key, registry in (("custom_model", MODELS), ("custom_action_dist", DISTRIBUTIONS)):
-        if model[key] is not None:
-            model[key] = registry.resolve(model[key])
+    creator, multiagent = env_creator_for(config["env"]), read_multiagent(config)
+    mapping = PolicyMapping(multiagent["policy_mapping_fn"], specs)
+    envs, context = _open_one_env(creator, config)
+    if isinstance(envs, AgentEnvs):
+        seen = survey_and_close(envs, context.seed)
+        specs, agents = with_agents_spaces(specs, seen, mapping), max(seen.acting_at_once, 1)
+    else:
+        envs.close()
+        specs, agents = specs_for_one_agent(specs, envs, mapping), 1
+    _settle_num_envs(config, envs, context.num_envs)
+    row_bytes = max(_bytes_per_row(*spec[1:3]) for spec in specs.values())
+    _settle_sizes(config, envs.spends_rows_on_resets, row_bytes, agents, by_fragment)
     return {
         "env_creator": creator,
-        "policy_spec": policy_class,
-        "policy_config": {**config, "model": model},
+        "policy_spec": {n: s._replace(config=_looked_up(s.config or {})) for n, s in specs.items()},
+        "policy_mapping_fn": mapping.function,
+        "policy_config": _looked_up(config),
         "rollout_fragment_length": config["rollout_fragment_length"],
         "num_envs": config["num_envs_per_worker"],
-        "spaces": (envs.observations.space, envs.actions.space),
+        "spaces": (None, None),
     }
 
 
-def _look_at_env(creator: EnvCreator, config: dict[str, Any]) -> Envs:
-    """Makes one environment and closes it again, to learn its spaces."""
+def _looked_up(config: Config) -> dict[str, Any]:
+    """A worker has none of this process's registrations."""
+    config = merged(config, {})
+    model = config.get("model")
+    for key, registry in (("custom_model", MODELS), ("custom_action_dist", DISTRIBUTIONS)):
+        if isinstance(model, dict) and model.get(key) is not None:
+            model[key] = registry.resolve(model[key])
+    return config
+
+
+def _open_one_env(creator: EnvCreator, config: Config) -> tuple[Envs | AgentEnvs, EnvContext]:
     wanted = config["num_envs_per_worker"]
     count = _automatic_num_envs(config) if wanted == "auto" else wanted
     context = EnvContext(config["env_config"], 0, 0, count, derive_seed(config["seed"], "look"))
-    envs = open_envs(creator, context, only_first=True)
-    envs.close()
+    return open_envs(creator, context, only_first=True), context
+
+
+def _settle_num_envs(config: dict[str, Any], envs: Envs | AgentEnvs, count: int) -> None:
     if isinstance(envs, NativeEnvs):
-        if wanted not in ("auto", envs.num_envs):
+        if (wanted := config["num_envs_per_worker"]) not in ("auto", envs.num_envs):
             raise ConfigError(
                 f"'num_envs_per_worker' is {wanted}, but the vector environment has "
                 f"{envs.num_envs}. Leave the key out, or make env_config.num_envs of them."
             )
         count = envs.num_envs
     config["num_envs_per_worker"] = count
-    return envs
 
 
-def _automatic_num_envs(config: dict[str, Any]) -> int:
+def _bytes_per_row(observation_space: Any, action_space: Any) -> int:
+    obs, actions = SpaceLayout(observation_space), SpaceLayout(action_space, "actions")
+    return obs.bytes_per_row() + 3 * actions.bytes_per_row() + _BYTES_OF_SMALL_COLUMNS
+
+
+def _automatic_num_envs(config: Config) -> int:
     """No more than let one round of fragments fit into a batch."""
     length = config["rollout_fragment_length"]
     per_env = (1 if length == "auto" else length) * max(config["num_workers"], 1)
     return max(1, min(DEFAULT_NUM_ENVS, config["train_batch_size"] // per_env))
 
 
-def _settle_sizes(config: dict[str, Any], envs: Envs, by_fragment: bool) -> None:
+def _settle_sizes(
+    config: dict[str, Any], spends_rows: bool, row_bytes: int, agents: int, by_fragment: bool
+) -> None:
+    """`agents` is how many act in a step, as far as the first one shows."""
+    per_step = agents if count_steps_by(config) == "agent_steps" else 1
+    batch_steps = math.ceil(config["train_batch_size"] / per_step)
     all_envs = config["num_envs_per_worker"] * max(config["num_workers"], 1)
     if config["rollout_fragment_length"] == "auto":
         # A round that fell just short would be joined to a second, and double the batch.
-        steps = config["train_batch_size"] * (1.25 if envs.spends_rows_on_resets else 1)
+        steps = batch_steps * (1.25 if spends_rows else 1)
         config["rollout_fragment_length"] = math.ceil(steps / all_envs)
     a_round = all_envs * config["rollout_fragment_length"]
-    rows = a_round * math.ceil(config["train_batch_size"] / a_round)
-    row_bytes = envs.observations.bytes_per_row() + 3 * envs.actions.bytes_per_row()
-    key = "rollout_fragment_length" if rows > 2 * config["train_batch_size"] else "train_batch_size"
+    rows = a_round * math.ceil(batch_steps / a_round)
+    key = "rollout_fragment_length" if rows > 2 * batch_steps else "train_batch_size"
     check_fits_in_memory(
-        _COPIES_OF_A_BATCH * rows * (row_bytes + _BYTES_OF_SMALL_COLUMNS),
+        _COPIES_OF_A_BATCH * rows * agents * row_bytes,
         f"A batch of {rows:,} steps",
         lambda share: f"Lower {key!r} to {int(share * config[key]):,} or less.",
     )
-    if not by_fragment and rows > 1.3 * config["train_batch_size"]:
+    if not by_fragment and rows > 1.3 * batch_steps:
         say_once(
-            f"Batches will have {rows:,} steps, not {config['train_batch_size']:,}, because a "
+            f"Batches will have {rows:,} steps, not {batch_steps:,}, because a "
             f"round of fragments has {a_round:,}. Change 'rollout_fragment_length'."
         )

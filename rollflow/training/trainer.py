@@ -25,7 +25,7 @@ from rollflow.training.checkpoints.descriptions import describe_value
 from rollflow.training.checkpoints.files import local_folder
 from rollflow.training.config import declared
 from rollflow.training.definition import TrainerDefinition
-from rollflow.training.evaluation import evaluate_policy
+from rollflow.training.evaluation import evaluate_policies
 from rollflow.workers import WorkerSet
 
 _FIXED_FOR_AN_ACTOR = ("recreate_failed_workers", "num_gpus_per_worker")
@@ -72,9 +72,10 @@ class Trainer(TrainerDefinition, tune.Trainable):
     def _start(self, given: Config, reusing: WorkerSet | None) -> None:
         self.config = self.resolve_config(given)
         self._given = merged(given, {})
-        self._evaluation = summarize_episodes([]) | {"episodes_this_iter": 0}
         self.before_init()
         arguments = self._worker_arguments(self.config, given)
+        policy_ids = arguments["policy_spec"]
+        self._evaluation = summarize_episodes([], policy_ids) | {"episodes_this_iter": 0}
         self._env_creator = arguments["env_creator"]
         if reusing is None:
             size = self.config["num_workers"], self.config["num_cpus_per_worker"]
@@ -172,9 +173,8 @@ class Trainer(TrainerDefinition, tune.Trainable):
         """`{"evaluation": episode keys}`, over `evaluation_duration` episodes. Changes nothing."""
         episodes = self.config["evaluation_duration"] if episodes is None else episodes
         seed = derive_seed(self.config["seed"], "evaluation", self.iteration)
-        measured = evaluate_policy(
-            self.get_policy(), self._env_creator, self.config, episodes, seed
-        )
+        policies = self.workers.local_worker().policy_map
+        measured = evaluate_policies(policies, self._env_creator, self.config, episodes, seed)
         return {"evaluation": measured}
 
     def save(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> Any:

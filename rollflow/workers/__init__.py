@@ -4,6 +4,7 @@ from rollflow.workers.callbacks import Callbacks
 from rollflow.workers.episodes import EpisodeSummary, FinishedEpisodes
 from rollflow.workers.global_worker import get_global_worker
 from rollflow.workers.observer import Episode
+from rollflow.workers.policy_specs import PolicySpec
 from rollflow.workers.rollout_worker import RolloutWorker
 from rollflow.workers.worker_set import WorkerSet
 
@@ -12,6 +13,7 @@ __all__ = [
     "Episode",
     "EpisodeSummary",
     "FinishedEpisodes",
+    "PolicySpec",
     "RolloutWorker",
     "WorkerSet",
     "get_global_worker",

@@ -57,7 +57,7 @@ _ARGUMENTS = {
     "on_learn_on_batch": ("policy", "train_batch", "result"),
     "on_train_result": ("trainer", "result"),
 }
-# RLlib passed these as well. A method that names one gets None.
+# RLlib passed these as well. A method that names one gets None, unless it is given.
 _OLD_ARGUMENTS = ("base_env", "agent_id", "original_batches")
 
 
@@ -99,7 +99,13 @@ class Hooks:
         blanks = {p.name: None for p in named if p.name in _OLD_ARGUMENTS}
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         wanted = [a for a in _ARGUMENTS[name] if takes_all or a in (p.name for p in named)]
-        return lambda **arguments: method(**blanks, **{key: arguments[key] for key in wanted})
+        old = [a for a in _OLD_ARGUMENTS if takes_all or a in blanks]
+
+        def call(**arguments: Any) -> None:
+            known = {key: arguments[key] for key in (*wanted, *old) if key in arguments}
+            method(**blanks | known)
+
+        return call
 
     def get_state(self) -> Any:
         return self._state.owner.get_state() if self._state.saves else None

@@ -20,6 +20,8 @@ class EpisodeSummary(NamedTuple):
     length: int
     env_index: int = 0
     custom_metrics: Mapping[str, float] | None = None
+    policy_rewards: Mapping[str, tuple[float, int]] | None = None
+    """With many agents: the summed return of each policy's agents, and their number."""
 
 
 class FinishedEpisodes(NamedTuple):
@@ -73,6 +75,12 @@ class EpisodeTracker:
         )
         self._total += len(in_order)
         return ids
+
+    def add_finished(self, summary: EpisodeSummary) -> None:
+        """For a sampler that adds up its episodes itself."""
+        self._numbers[summary.env_index] += 1
+        self._finished.append(summary)
+        self._total += 1
 
     def take_finished(self) -> FinishedEpisodes:
         finished = FinishedEpisodes(self._total, list(self._finished))

@@ -65,7 +65,7 @@ class Fragment:
         try:
             self.rewards[:, step] = steps.rewards
         except (TypeError, ValueError):
-            self.rewards[:, step] = [_as_reward(reward) for reward in steps.rewards]
+            self.rewards[:, step] = [as_reward(reward) for reward in steps.rewards]
         if steps.last_obs:
             self.terminateds[:, step] = steps.terminateds
             self.truncateds[:, step] = steps.truncateds
@@ -89,7 +89,9 @@ class Fragment:
         return map_leaves(lambda grid: grid[self.valid], columns)
 
 
-def _as_reward(reward: Any) -> float:
+def as_reward(reward: Any) -> float:
+    if isinstance(reward, float | int):
+        return float(reward)
     try:
         return float(np.asarray(reward).item())
     except (TypeError, ValueError):

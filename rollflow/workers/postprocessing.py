@@ -10,7 +10,7 @@ from rollflow.workers.observer import EpisodeObserver
 
 
 def works_per_trajectory(policy_class: type[Policy], hooks: Hooks) -> bool:
-    if not _overrides_trajectory(policy_class):
+    if not overrides_trajectory(policy_class):
         return hooks.postprocess is not None
     for cls in policy_class.__mro__:
         if "postprocess_trajectory" in vars(cls):
@@ -23,15 +23,15 @@ def works_per_trajectory(policy_class: type[Policy], hooks: Hooks) -> bool:
     return True
 
 
-def _overrides_trajectory(policy_class: type[Policy]) -> bool:
+def overrides_trajectory(policy_class: type[Policy]) -> bool:
     return policy_class.postprocess_trajectory is not Policy.postprocess_trajectory
 
 
 def postprocess(worker: Any, batch: SampleBatch, observer: EpisodeObserver | None) -> SampleBatch:
     policy, hooks = worker.get_policy(), worker.hooks
     ended = batch[SampleBatch.EPS_ID][batch[SampleBatch.DONES]] if observer else ()
-    if not _overrides_trajectory(type(policy)):
-        batch = _checked(policy.postprocess_fragment(batch))
+    if not overrides_trajectory(type(policy)):
+        batch = checked(policy.postprocess_fragment(batch))
     if observer is not None:
         if works_per_trajectory(type(policy), hooks):
             parts = [_trajectory(worker, part, observer) for part in batch.split_by_segment()]
@@ -45,8 +45,8 @@ def postprocess(worker: Any, batch: SampleBatch, observer: EpisodeObserver | Non
 
 def _trajectory(worker: Any, batch: SampleBatch, observer: EpisodeObserver) -> SampleBatch:
     policy, episode = worker.get_policy(), observer.by_id[batch[SampleBatch.EPS_ID][0]]
-    if _overrides_trajectory(type(policy)):
-        batch = _checked(policy.postprocess_trajectory(batch, {}, episode))
+    if overrides_trajectory(type(policy)):
+        batch = checked(policy.postprocess_trajectory(batch, {}, episode))
     if worker.hooks.postprocess is not None:
         worker.hooks.postprocess(
             episode=episode,
@@ -58,7 +58,7 @@ def _trajectory(worker: Any, batch: SampleBatch, observer: EpisodeObserver) -> S
     return batch
 
 
-def _checked(batch: Any) -> SampleBatch:
+def checked(batch: Any) -> SampleBatch:
     if not isinstance(batch, SampleBatch):
         raise TypeError(f"Postprocessing must return the SampleBatch, not {describe(batch)}.")
     return batch

@@ -11,22 +11,24 @@ from typing import Any, TypeVar
 from gymnasium import Space
 
 from rollflow.batches import DEFAULT_POLICY_ID, Batch, SampleBatch, per_policy
-from rollflow.core.errors import ConfigError, check_count, describe, suggest
+from rollflow.core.errors import ConfigError, check_count, check_names, suggest
 from rollflow.core.ray_runtime import start_ray, was_restarted
 from rollflow.core.seeding import derive_seed, seed_global_generators
 from rollflow.core.settings import Config, merged, refuse_unknown_keys
 from rollflow.dataflow.links import ActorRestarted
-from rollflow.envs.creation import EnvContext, env_creator_for, is_atari
-from rollflow.envs.vector import open_envs
+from rollflow.envs.creation import EnvContext, env_creator_for
+from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.policies import Policy
 from rollflow.policies.normalizers import Moments
 from rollflow.policies.randomness import get_global_generators, set_global_generators
 from rollflow.policies.statistics import with_custom_metrics
+from rollflow.workers import opening, policy_setup
 from rollflow.workers.callbacks import Hooks
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.episodes import FinishedEpisodes
 from rollflow.workers.global_worker import forget_global_worker, set_global_worker
-from rollflow.workers.observer import EpisodeObserver
+from rollflow.workers.multi_agent_sampler import MultiAgentSampler
+from rollflow.workers.policy_specs import PolicyMapping, read_multiagent
 from rollflow.workers.postprocessing import postprocess, works_per_trajectory
 from rollflow.workers.sampler import Sampler
 from rollflow.workers.weights import PackedWeights, SharedWeights, WeightsReader
@@ -43,32 +45,39 @@ class RolloutWorker:
     `env_creator` is anything that `env` can be. `policy_config` is the policy's config, and also
     gives the sampling keys, such as `env_config`; `settings` override it. With `spaces`
     (observation, action), no environment is made until one is needed.
+
+    For many agents, `policy_spec` may be `PolicySpec`s by policy id. It, `policy_mapping_fn` and
+    `policies_to_train` take the place of those under the config's `multiagent`. If the specs
+    have their spaces, `spaces` may be `(None, None)`.
     """
 
     def __init__(
         self,
         *,
         env_creator: Any,
-        policy_spec: type[Policy],
+        policy_spec: type[Policy] | Mapping[str, Any],
         rollout_fragment_length: int = 100,
         num_envs: int = 1,
         policy_config: Config | None = None,
         seed: int | None = None,
         worker_index: int = 0,
         policies_to_train: Collection[str] | None = None,
-        spaces: tuple[Space, Space] | None = None,
+        spaces: tuple[Space, Space] | tuple[None, None] | None = None,
+        policy_mapping_fn: Callable[..., str] | None = None,
         **settings: Any,
     ) -> None:
-        if not (isinstance(policy_spec, type) and issubclass(policy_spec, Policy)):
-            raise ConfigError(f"A policy is given as a Policy class, not {describe(policy_spec)}.")
         refuse_unknown_keys(settings, SamplingConfig.fields_by_key())
-        config = merged(merged(policy_spec.get_default_config(), policy_config or {}), settings)
-        self.seed = config.get("seed") if seed is None else seed
+        shared = merged(policy_config or {}, settings) | {"worker_index": worker_index}
+        shared |= {} if seed is None else {"seed": seed}
+        multiagent = read_multiagent(shared)
+        specs = policy_setup.specs_from(policy_spec, multiagent["policies"])
+        configs = policy_setup.policy_configs(specs, shared, env_creator)
+        lone = policy_setup.is_lone_default(specs)
+        self.config = configs[DEFAULT_POLICY_ID] if lone else shared | SamplingConfig.read(shared)
+        self.seed = self.config.setdefault("seed", None)
         self.worker_index = worker_index
-        self.config = config | SamplingConfig.read(config)
-        self.config |= {"seed": self.seed, "worker_index": worker_index}
-        if self.config["clip_rewards"] is None:
-            self.config["clip_rewards"] = is_atari(config.get("env") or env_creator)
+        mapping_fn = policy_mapping_fn or multiagent["policy_mapping_fn"]
+        self.policy_mapping = PolicyMapping(mapping_fn, specs)
         self.global_vars: dict[str, Any] = {}
         self._creator = env_creator_for(env_creator)
         self._length = check_count("rollout_fragment_length", rollout_fragment_length)
@@ -83,14 +92,20 @@ class RolloutWorker:
         self.scratch: dict[str, Any] = {}
         """For operators that run here and share state with calls from the driver."""
         self.hooks = Hooks(self.config["callbacks"])
-        self._per_trajectory = works_per_trajectory(policy_spec, self.hooks)
+        self._classes = [spec.policy_class for spec in specs.values()]
+        for cls in self._classes:
+            works_per_trajectory(cls, self.hooks)  # Refuses a hook that would never run.
 
         seed_global_generators(derive_seed(self.seed, "globals", worker_index))
-        if spaces is None:
-            spaces = self._sampler.envs.observations.space, self._sampler.envs.actions.space
-        self.policy_map = {DEFAULT_POLICY_ID: policy_spec(*spaces, self.config)}
-        trained = self.policy_map if policies_to_train is None else policies_to_train
-        self.policies_to_train = list(self._policies(trained))
+        self.policy_map: dict[str, Policy] = {
+            name: spec.policy_class(spec.observation_space, spec.action_space, configs[name])
+            for name, spec in self._with_spaces(specs, spaces).items()
+        }
+        trained = (
+            multiagent["policies_to_train"] if policies_to_train is None else policies_to_train
+        )
+        trained = policy_setup.able_to_learn(self.policy_map) if trained is None else trained
+        self.policies_to_train = list(self._policies(check_names("policies_to_train", trained)))
         self.become_global_worker()
 
     def become_global_worker(self) -> None:
@@ -104,31 +119,32 @@ class RolloutWorker:
         start_ray()
         return ray.remote(**options)(cls) if options else ray.remote(cls)
 
-    @cached_property
-    def _sampler(self) -> Sampler:
+    def _with_spaces(
+        self, specs: policy_setup.Specs, spaces: tuple[Any, Any] | None
+    ) -> policy_setup.Specs:
+        if spaces is not None:
+            return policy_setup.with_shared_spaces(specs, *spaces)
+        if isinstance(envs := self._sampler.envs, AgentEnvs):
+            seen = opening.survey_a_copy(self._creator, self._context())
+            return policy_setup.with_agents_spaces(specs, seen, self.policy_mapping)
+        return opening.specs_for_one_agent(specs, envs, self.policy_mapping)
+
+    def _context(self) -> EnvContext:
         # A worker that has been brought back must not play its first episodes again.
         lives = (self._life,) if self._life else ()
         seed = derive_seed(self.seed, "envs", self.worker_index, *lives)
-        context = EnvContext(self.config["env_config"], self.worker_index, 0, self._num_envs, seed)
-        envs = open_envs(self._creator, context)
-        if self._num_envs not in (1, envs.num_envs):
-            envs.close()
-            raise ConfigError(
-                f"num_envs is {self._num_envs}, but the vector environment has {envs.num_envs}."
-            )
-        hooks = self.hooks
-        follows = (
-            self._per_trajectory or hooks.episode_start or hooks.episode_step or hooks.episode_end
-        )
-        observer = EpisodeObserver(envs, hooks, self) if follows else None
-        return Sampler(
-            envs, self._length, self.config, seed, self.worker_index, observer, self._life
+        return EnvContext(self.config["env_config"], self.worker_index, 0, self._num_envs, seed)
+
+    @cached_property
+    def _sampler(self) -> Sampler | MultiAgentSampler:
+        return opening.open_sampler(
+            self, self._creator, self._context(), self._classes, self._length, self._life
         )
 
     @cached_property
-    def _source(self) -> Sampler | WholeEpisodes:
-        whole = self.config["batch_mode"] == "complete_episodes"
-        return WholeEpisodes(self._sampler) if whole else self._sampler
+    def _source(self) -> Any:
+        sampler, whole = self._sampler, self.config["batch_mode"] == "complete_episodes"
+        return WholeEpisodes(sampler) if whole and isinstance(sampler, Sampler) else sampler
 
     @property
     def num_envs(self) -> int:
@@ -137,7 +153,8 @@ class RolloutWorker:
     def _has_envs(self) -> bool:
         return "_sampler" in vars(self)
 
-    def sample(self) -> SampleBatch:
+    def sample(self) -> Any:
+        """A `SampleBatch`, or from an environment with many agents a `MultiAgentBatch`."""
         self._check_has_weights()
         self.become_global_worker()
         try:
@@ -145,6 +162,9 @@ class RolloutWorker:
                 raise RuntimeError(
                     f"Worker {self.worker_index} could not take the weights it was last sent."
                 ) from self._failed_update
+            if isinstance(self._sampler, MultiAgentSampler):
+                with self.policies_locked():
+                    return self._sampler.sample()
             with self.get_policy().lock:
                 batch = self._source.sample(self.get_policy())
                 return postprocess(self, batch, self._sampler.observer) if batch.count else batch

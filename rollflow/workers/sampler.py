@@ -113,6 +113,8 @@ class Sampler:
         # Not the first seed again, or the run would repeat its first episodes.
         episodes = int(state["episodes"]["numbers"].sum())
         self._next_seed = derive_seed(self._seed, "resumed", episodes) if episodes else self._seed
+        if "discounted_returns" not in state:
+            return "they now have one agent"
         if len(state["discounted_returns"]) != self.envs.num_envs:
             return "their number has changed"
         self._discounted_returns = state["discounted_returns"]

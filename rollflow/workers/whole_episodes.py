@@ -8,7 +8,7 @@ from rollflow.core.notices import say_once
 from rollflow.policies import Policy
 from rollflow.workers.sampler import Sampler
 
-_LONG_EPISODE = 10_000
+LONG_EPISODE = 10_000
 
 
 class WholeEpisodes:
@@ -43,13 +43,14 @@ class WholeEpisodes:
 
 
 def _check_episodes_end(open_rows: np.ndarray, part: SampleBatch) -> None:
-    if open_rows.max() >= _LONG_EPISODE:
-        advice = "Give the environment a time limit, or use batch_mode='truncate_episodes'."
-        say_once(
-            f"An episode has not ended in {_LONG_EPISODE:,} steps, and its rows pile up. {advice}"
-        )
-        held = 3 * int(open_rows.sum()) * part.size_bytes() // max(part.count, 1)
-        check_fits_in_memory(held, "Holding unfinished episodes", lambda _: advice)
+    if open_rows.max() >= LONG_EPISODE:
+        check_room_for_unfinished(int(open_rows.sum()) * part.size_bytes() // max(part.count, 1))
+
+
+def check_room_for_unfinished(size_bytes: int) -> None:
+    advice = "Give the environment a time limit, or use batch_mode='truncate_episodes'."
+    say_once(f"An episode has not ended in {LONG_EPISODE:,} steps, and its rows pile up. {advice}")
+    check_fits_in_memory(3 * size_bytes, "Holding unfinished episodes", lambda _: advice)
 
 
 def _in_finished_episode(batch: SampleBatch) -> np.ndarray:

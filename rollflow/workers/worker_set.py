@@ -72,7 +72,7 @@ class WorkerSet:
         workers = cls(RolloutWorker(**arguments))
         if num_workers:
             try:
-                config = workers._local.get_policy().config
+                config = next(iter(workers._local.policy_map.values())).config
                 gpus_each = 0 if config["_fake_gpus"] else config["num_gpus_per_worker"]
                 restarts = workers._settings["recreate_failed_workers"]
                 actors = worker_actor_class(num_workers, num_cpus_per_worker, gpus_each, restarts)

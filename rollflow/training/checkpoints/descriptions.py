@@ -84,6 +84,8 @@ def describe_value(value: Any) -> Any:
         return value
     if isinstance(value, list):
         return [describe_value(item) for item in value]
+    if isinstance(value, set | frozenset) and all(isinstance(item, str) for item in value):
+        return {"$": "set", "v": sorted(value)}
     if isinstance(value, tuple):
         return {"$": "tuple", "v": describe_value(list(value))}
     if isinstance(value, np.ndarray):
@@ -110,5 +112,11 @@ def value_from(description: Any) -> Any:
     kind, value = description["$"], value_from(description["v"])
     if kind == "repr":
         raise ConfigError(f"{value} is not plain data, so it was not saved.")
-    makers: dict[str, Any] = {"float": float, "tuple": tuple, "dict": dict, "import": import_object}
+    makers: dict[str, Any] = {
+        "float": float,
+        "tuple": tuple,
+        "set": set,
+        "dict": dict,
+        "import": import_object,
+    }
     return np.array(*value) if kind == "array" else makers[kind](value)

@@ -138,7 +138,7 @@ def _find_class(files: CheckpointFiles, entry: Mapping[str, Any]) -> type[Policy
 def _settings(files: CheckpointFiles, saved: Mapping[str, Any], changes: Config) -> dict[str, Any]:
     """The model's settings must be there. Training's, such as `env`, are not even imported."""
     settings = {}
-    for key in saved.keys() - {"model", "env", "env_config", "callbacks"}:
+    for key in saved.keys() - {"model", "env", "env_config", "callbacks", "multiagent"}:
         with contextlib.suppress(ConfigError):
             settings[key] = value_from(saved[key])
     model = settings["model"] = {}

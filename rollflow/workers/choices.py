@@ -1,0 +1,186 @@
+"""What one policy chose for its agents, and how that becomes its batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rollflow.batches import SampleBatch, discounted_sums
+from rollflow.batches.columns import concat_columns, non_finite_rows, take_rows
+from rollflow.core.errors import NonFiniteError
+from rollflow.core.nests import Nest, leaves, map_leaves
+from rollflow.envs.spaces import SpaceLayout, has_action_mask
+from rollflow.envs.vector import Leaves
+from rollflow.policies import Policy
+from rollflow.policies.features import check_something_is_legal
+from rollflow.policies.policy import FragmentActor
+from rollflow.workers.agents import Agent, MultiAgentEpisode
+
+Seat = tuple[MultiAgentEpisode, Agent]
+
+
+class Choices:
+    """A table with a row per action, in the order of choosing. Agents know their rows' places."""
+
+    def __init__(self, policy: Policy, worker_index: int) -> None:
+        self.policy = policy
+        self._worker_index = worker_index
+        self.table: dict[str, Nest] = {}
+        self.discounted_return = 0.0
+        self._actor: FragmentActor | None = None
+        self._calls: list[tuple[Leaves, Leaves, Mapping[str, Nest]]] = []
+        self._size = 0
+
+    def reset(self, table: dict[str, Nest]) -> None:
+        self.table, self._actor, self._calls = table, None, []
+        self._size = len(table.get(SampleBatch.WEIGHTS_VERSION, ()))
+
+    def choose(self, seats: Sequence[Seat]) -> Sequence[Any]:
+        """One call of the policy. Opens a row for each agent, and gives the actions to take."""
+        policy, count = self.policy, len(seats)
+        observations, layout = policy.observation_layout, policy.action_layout
+        if self._actor is None:
+            self._actor = policy.fragment_actor(policy.config["explore"])
+        obs = self._latest_obs(seats)
+        # Copies, since a policy may change what it is given, or reuse what it returns.
+        actions, extras = self._actor.step(observations.unflatten([leaf.copy() for leaf in obs]))
+        pairs = zip(layout.flatten(actions), layout.leaves, strict=True)
+        chosen = [np.array(part, leaf.dtype) for part, leaf in pairs]
+        extras = {name: _own_column(name, value, count) for name, value in extras.items()}
+        for name, leaf, array in zip(layout.names, layout.leaves, chosen, strict=True):
+            if array.shape != (count, *leaf.shape):
+                raise ValueError(
+                    f"compute_actions gave {name} of shape {array.shape}, but "
+                    f"{count} observations need {(count, *leaf.shape)}."
+                )
+        self._check_finite("The policy", layout, chosen, seats)
+        if SampleBatch.ACTION_DIST_INPUTS in extras and has_action_mask(observations.space):
+            check_something_is_legal(extras[SampleBatch.ACTION_DIST_INPUTS], layout)
+        self._calls.append((obs, chosen, extras))
+        for row, (_, agent) in enumerate(seats, self._size):
+            agent.act(row)
+        self._size += count
+        if isinstance(layout.space, spaces.Discrete):
+            return chosen[0].tolist()
+        clipped = layout.clipped(chosen)
+        return [layout.row(clipped, index) for index in range(count)]
+
+    def _latest_obs(self, seats: Sequence[Seat]) -> Leaves:
+        obs = _joined([agent.obs for _, agent in seats])
+        self._check_finite("The environment", self.policy.observation_layout, obs, seats)
+        return obs
+
+    def _check_finite(
+        self, source: str, layout: SpaceLayout, arrays: Leaves, seats: Sequence[Seat]
+    ) -> None:
+        for name, array in zip(layout.names, arrays, strict=True):
+            if len(rows := non_finite_rows(array)):
+                episode, agent = seats[rows[0]]
+                raise NonFiniteError(
+                    f"{source} gave a NaN or an infinity in {name!r} (worker {self._worker_index}, "
+                    f"environment {episode.env_index}, agent {agent.agent_id!r})."
+                )
+
+    def finish(self) -> None:
+        """Completes the new rows' extras, open or not, while the weights are those that chose."""
+        if self._actor is None:
+            return
+        policy, (obs, actions, extras) = self.policy, zip(*self._calls, strict=True)
+        policy.observation_layout.check_categories(all_obs := _joined(obs))
+        new = SampleBatch(
+            {
+                SampleBatch.OBS: policy.observation_layout.unflatten(all_obs),
+                SampleBatch.ACTIONS: policy.action_layout.unflatten(_joined(actions)),
+                SampleBatch.WEIGHTS_VERSION: np.full(len(all_obs[0]), policy.weights_version),
+                **{name: concat_columns([call[name] for call in extras]) for name in extras[0]},
+            }
+        )
+        new.update(self._actor.finish(new))
+        policy.normalizers.record_observations(new[SampleBatch.OBS])
+        self.reset(dict(SampleBatch(self.table).concat(new)))
+
+    def keep_rows_of(self, agents: Sequence[Agent]) -> None:
+        kept: list[int] = []
+        for agent in agents:
+            first = len(kept)
+            kept += agent.rows
+            agent.rows = list(range(first, len(kept)))
+        self.reset(self._take(kept) if kept else {})
+
+    def _take(self, rows: list[int]) -> dict[str, Nest]:
+        indices = np.array(rows)
+        return {name: take_rows(column, indices) for name, column in self.table.items()}
+
+    def batch_of(self, seats: Sequence[Seat]) -> SampleBatch:
+        """A segment for each agent's closed rows."""
+        agents = [agent for _, agent in seats]
+        lengths = np.array([agent.closed_rows for agent in agents])
+        last_rows = np.cumsum(lengths) - 1
+        columns = self._take([row for a in agents for row in a.rows[: a.closed_rows]])
+        rewards = np.array([reward for a in agents for reward in a.rewards[: a.closed_rows]])
+
+        def at_ends(flags: Any) -> np.ndarray:
+            column = np.zeros(len(rewards), bool)
+            column[last_rows] = flags
+            return column
+
+        columns |= {
+            SampleBatch.REWARDS: self._rewards_to_learn_from(rewards),
+            SampleBatch.TERMINATEDS: at_ends([agent.terminated for agent in agents]),
+            SampleBatch.TRUNCATEDS: at_ends([agent.truncated for agent in agents]),
+            SampleBatch.DONES: at_ends([agent.has_left for agent in agents]),
+            SampleBatch.SEGMENT_END: at_ends(True),
+            SampleBatch.EPS_ID: np.repeat([e.episode_id for e, _ in seats], lengths),
+            SampleBatch.ENV_ID: np.repeat([e.env_index for e, _ in seats], lengths).astype(
+                np.int32
+            ),
+            SampleBatch.AGENT_INDEX: np.repeat([a.index for a in agents], lengths).astype(np.int32),
+            SampleBatch.WORKER_INDEX: np.full(len(rewards), self._worker_index, np.int32),
+        }
+        wanted = self.policy.config["extra_columns"]
+        if SampleBatch.INFOS in wanted:
+            columns[SampleBatch.INFOS] = np.fromiter((i for a in agents for i in a.infos), object)
+        for name in (SampleBatch.ACTIONS, SampleBatch.REWARDS):
+            if f"prev_{name}" in wanted:
+                columns[f"prev_{name}"] = _delayed(name, columns[name], agents, last_rows)
+        final_obs = self.policy.observation_layout.unflatten(self._latest_obs(seats))
+        return SampleBatch(columns, final_obs=final_obs)
+
+    def _rewards_to_learn_from(self, rewards: np.ndarray) -> np.ndarray:
+        config, normalizers = self.policy.config, self.policy.normalizers
+        if clip := config["clip_rewards"]:
+            rewards = np.sign(rewards) if clip is True else rewards.clip(-clip, clip)
+        if normalizers.scales_rewards:
+            # As with one agent, the return runs on from one episode into the next.
+            backwards = np.append(rewards[::-1], self.discounted_return)
+            returns = discounted_sums(backwards, np.full(len(backwards), config["gamma"]))[:-1]
+            self.discounted_return = float(returns[0])
+            rewards = normalizers.scale_rewards(rewards, returns)
+        return rewards.astype(np.float32)
+
+
+def _joined(parts: Sequence[Leaves]) -> Leaves:
+    return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+
+
+def _own_column(name: str, value: Nest, rows: int) -> Nest:
+    column = np.array(value) if isinstance(value, list) else map_leaves(np.array, value)
+    for leaf in leaves(column):
+        if leaf.shape[:1] != (rows,):
+            raise ValueError(
+                f"compute_actions gave the extra {name!r} with shape {leaf.shape}, "
+                f"but it needs a row for each of {rows} observations."
+            )
+    return column
+
+
+def _delayed(name: str, column: Nest, agents: Sequence[Agent], last_rows: np.ndarray) -> Nest:
+    """The column one move late, with zeros before each agent's first."""
+    late = map_leaves(lambda leaf: np.roll(leaf, 1, axis=0), column)
+    for agent, last in zip(agents, last_rows.tolist(), strict=True):
+        before = agent.previous.get(name)
+        for index, leaf in enumerate(leaves(late)):
+            leaf[last + 1 - agent.closed_rows] = 0 if before is None else before[index]
+        agent.previous[name] = [leaf[last].copy() for leaf in leaves(column)]
+    return late

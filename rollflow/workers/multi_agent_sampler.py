@@ -1,0 +1,180 @@
+"""Steps environments with many agents, with one call of each policy a step."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from rollflow.batches import MultiAgentBatch
+from rollflow.core.errors import ConfigError
+from rollflow.core.seeding import derive_seed
+from rollflow.envs.multi_agent import AgentEnvs, AgentID
+from rollflow.envs.snapshots import CannotSnapshot
+from rollflow.workers.agents import MultiAgentEpisode
+from rollflow.workers.choices import Choices, Seat
+from rollflow.workers.episodes import EpisodeTracker
+from rollflow.workers.games import Casting, Game
+from rollflow.workers.multi_agent_postprocessing import postprocess_agents
+from rollflow.workers.whole_episodes import LONG_EPISODE, check_room_for_unfinished
+
+
+class MultiAgentSampler:
+    def __init__(
+        self, envs: AgentEnvs, worker: Any, length: int, seed: int | None, life: int, follows: bool
+    ) -> None:
+        self.envs = envs
+        self.length = length
+        self.episodes = EpisodeTracker(envs.num_envs, worker.worker_index, life)
+        self._worker = worker
+        self._casting = Casting(envs, worker, copies=follows)
+        self._whole_episodes = worker.config["batch_mode"] == "complete_episodes"
+        self._seed = self._next_seed = seed
+        self._games: list[Game] | None = None
+
+    @cached_property
+    def _choices(self) -> dict[str, Choices]:
+        policies, index = self._worker.policy_map, self._worker.worker_index
+        return {name: Choices(policy, index) for name, policy in policies.items()}
+
+    def sample(self) -> MultiAgentBatch:
+        """`length` steps of every environment. After an error, all start new episodes."""
+        games = self._games or self._reset()
+        self._games = None
+        ended: list[Game] = []
+        if self._whole_episodes:
+            steps = 0
+            while steps < self.length * len(games):
+                ended += (just_ended := self._step(games))
+                steps += sum(game.unsent_steps for game in just_ended)
+                self._check_episodes_end(games)
+        else:
+            for _ in range(self.length):
+                ended += self._step(games)
+        sent = ended if self._whole_episodes else ended + games
+        batch = self._hand_out(sorted(sent, key=lambda game: game.episode.env_index), games)
+        self._games = games
+        return batch
+
+    def _reset(self) -> list[Game]:
+        seed, self._next_seed = self._next_seed, None
+        self.episodes.abandon()
+        for choices in self._choices.values():
+            choices.reset({})
+        return [self._start(i, derive_seed(seed, "env", i)) for i in range(self.envs.num_envs)]
+
+    def _start(self, index: int, seed: int | None) -> Game:
+        turn = self.envs.each[index].reset(seed)
+        if turn.over:
+            raise ConfigError(f"{self.envs.members[index]} has no agents after its reset.")
+        episode_id = int(self.episodes.current_ids()[index])
+        game = Game(self._casting, MultiAgentEpisode(episode_id, index, {}))
+        game.note(turn)
+        self._call(self._worker.hooks.episode_start, game)
+        game.take(turn)
+        return game
+
+    def _step(self, games: list[Game]) -> list[Game]:
+        """Returns the games that ended, whose places new ones have taken."""
+        ended, hooks = [], self._worker.hooks
+        for index, actions in enumerate(self._choose(games)):
+            game = games[index]
+            game.episode.last_action.update(self._casting.copy(actions))
+            turn = self.envs.each[index].step(actions)
+            game.episode.length += 1
+            game.unsent_steps += 1
+            game.note(turn)
+            game.take(turn)
+            self._call(hooks.episode_step, game)
+            if turn.over:
+                self._call(hooks.episode_end, game)
+                self.episodes.add_finished(game.summary())
+                ended.append(game)
+                games[index] = self._start(index, None)
+        return ended
+
+    def _choose(self, games: list[Game]) -> list[dict[AgentID, Any]]:
+        waiting: dict[str, list[Seat]] = {}
+        for game in games:
+            for agent in game.acting:
+                waiting.setdefault(agent.policy_id, []).append((game.episode, agent))
+        # In the order of the observations, which some environments rely on.
+        actions = [dict.fromkeys(agent.agent_id for agent in game.acting) for game in games]
+        for name, seats in waiting.items():
+            chosen = self._choices[name].choose(seats)
+            for (episode, agent), action in zip(seats, chosen, strict=True):
+                actions[episode.env_index][agent.agent_id] = action
+        return actions
+
+    def _call(self, hook: Callable[..., None] | None, game: Game) -> None:
+        if hook is not None:
+            worker, index = self._worker, game.episode.env_index
+            place = {"env": self.envs.members[index], "env_index": index}
+            hook(episode=game.episode, worker=worker, policies=worker.policy_map, **place)
+
+    def _check_episodes_end(self, games: list[Game]) -> None:
+        if any(game.unsent_steps and not game.unsent_steps % LONG_EPISODE for game in games):
+            policies = self._worker.policy_map
+            check_room_for_unfinished(
+                sum(
+                    len(agent.rows) * policies[agent.policy_id].observation_layout.bytes_per_row()
+                    for game in games
+                    for agent in game.agents
+                )
+            )
+
+    def _hand_out(self, sent: list[Game], going_on: list[Game]) -> MultiAgentBatch:
+        seats: dict[str, list[Seat]] = {name: [] for name in self._choices}
+        for game in sent:
+            for agent in game.agents:
+                if agent.closed_rows:
+                    seats[agent.policy_id].append((game.episode, agent))
+        for choices in self._choices.values():
+            choices.finish()
+        batches = {name: self._choices[name].batch_of(own) for name, own in seats.items() if own}
+        steps = sum(game.unsent_steps for game in sent)
+        batch = postprocess_agents(self._worker, MultiAgentBatch(batches, steps), seats)
+        for game in sent:
+            game.drop_closed_rows()
+        for name, choices in self._choices.items():
+            choices.keep_rows_of([a for g in going_on for a in g.agents if a.policy_id == name])
+        return batch
+
+    def get_state(self) -> dict[str, Any]:
+        """If the environments cannot give their state, `envs` is the reason why."""
+        try:
+            envs: Any = self._games and {"snapshot": self.envs.snapshots.take()}
+        except CannotSnapshot as reason:
+            envs = str(reason)
+        games = self._games if isinstance(envs, dict) else None
+        return {
+            "envs": envs,
+            "episodes": self.episodes.get_state(),
+            "games": [game.get_state() for game in games or ()],
+            "tables": {n: copy.deepcopy(c.table) for n, c in self._choices.items() if games},
+            "running_returns": {n: c.discounted_return for n, c in self._choices.items()},
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> str | None:
+        """Returns the reason, if episodes that were under way have to start afresh."""
+        self.episodes.set_state(state["episodes"])
+        self._games, envs = None, state["envs"]
+        # Not the first seed again, or the run would repeat its first episodes.
+        episodes = int(state["episodes"]["numbers"].sum())
+        self._next_seed = derive_seed(self._seed, "resumed", episodes) if episodes else self._seed
+        if "games" not in state:
+            return "they now have many agents"
+        for name, choices in self._choices.items():
+            choices.discounted_return = state["running_returns"][name]
+        if not isinstance(envs, dict):
+            return envs
+        if len(state["games"]) != self.envs.num_envs:
+            return "their number has changed"
+        try:
+            self.envs.snapshots.restore(envs["snapshot"])
+        except CannotSnapshot as reason:
+            return str(reason)
+        for name, choices in self._choices.items():
+            choices.reset(state["tables"][name])
+        self._games = [Game.from_state(self._casting, game) for game in state["games"]]
+        self._next_seed = None
+        return None
