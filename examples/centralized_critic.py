@@ -76,8 +76,9 @@ if __name__ == "__main__":
         "train_batch_size": 400,
         "gamma": 0.5,
         "lr": 0.02,
+        "num_threads": 1,
     }
     with CentralCriticTrainer(config) as trainer:
-        for _ in range(12):
+        for _ in range(6):
             result = trainer.train()
     print(f"Mean return: {result['episode_reward_mean']:.2f}")

@@ -9,11 +9,14 @@ from rollflow.algorithms import PPOTrainer
 from rollflow.policies.random_policy import RandomPolicy
 from rollflow.workers import RolloutWorker
 
-PAST = ["past_0", "past_1", "past_2"]
+RECENT = ["past_0", "past_1"]
+# The untrained policy stays in the pool, or the learner forgets how to answer odd moves.
+PAST = ["first", *RECENT]
 
 
 def tic_tac_toe(env_config):
-    return pettingzoo.make("aec", "classic/tictactoe-v3", screen_height=10)
+    # Its wrappers look for illegal moves, which the action mask rules out.
+    return pettingzoo.make("aec", "classic/tictactoe-v3", screen_height=10).unwrapped
 
 
 def against(opponents):
@@ -31,8 +34,12 @@ def train(seed, iterations):
         "env": tic_tac_toe,
         "seed": seed,
         "num_envs_per_worker": 64,
+        "train_batch_size": 1024,
         "lr": 3e-3,
-        "entropy_coeff": 0.02,
+        "entropy_coeff": 0.05,
+        "gamma": 0.9,
+        "num_sgd_iter": 6,
+        "model": {"fcnet_hiddens": [128, 128], "fcnet_activation": "relu"},
         "multiagent": {
             "policies": ["learner", *PAST],
             "policy_mapping_fn": against(PAST),
@@ -42,17 +49,20 @@ def train(seed, iterations):
     with PPOTrainer(config) as trainer:
         for iteration in range(iterations):
             trainer.train()
-            if iteration % 4 == 3:  # The oldest opponent makes way for the learner as it is now.
-                oldest = PAST[iteration // 4 % len(PAST)]
+            if iteration % 4 == 3:  # The older recent one makes way for the learner as it is now.
+                oldest = RECENT[iteration // 4 % len(RECENT)]
                 trainer.set_weights({oldest: trainer.get_policy("learner").get_weights()})
         return trainer.get_policy("learner")
 
 
-def returns_against_random(learner, seed, moves=4000):
+def returns_against_random(learner, seed, moves=2000):
     """The learner's return in each game: 1 for a win, 0 for a draw and -1 for a loss."""
     worker = RolloutWorker(
         env_creator=tic_tac_toe,
-        policy_spec={"learner": PolicySpec(type(learner)), "random": PolicySpec(RandomPolicy)},
+        policy_spec={
+            "learner": PolicySpec(type(learner), config={"model": learner.config["model"]}),
+            "random": PolicySpec(RandomPolicy),
+        },
         policy_mapping_fn=against(["random"]),
         rollout_fragment_length=moves // 8,
         num_envs=8,
@@ -67,6 +77,6 @@ def returns_against_random(learner, seed, moves=4000):
 
 
 if __name__ == "__main__":
-    returns = returns_against_random(train(seed=0, iterations=12), seed=0)
+    returns = returns_against_random(train(seed=0, iterations=8), seed=0)
     print(f"Won {returns.count(1)}, drew {returns.count(0)}, lost {returns.count(-1)}")
     print(f"Mean return: {sum(returns) / len(returns):.2f}")

@@ -174,7 +174,14 @@ class DictionaryEnv:
 
 def _with_truncateds(obs: Any, rewards: Any, dones: Any, infos: Any) -> tuple[Any, ...]:
     """Old Gym marks a time limit in the info."""
-    cut = {a: True for a in dones if dones[a] and (infos.get(a) or {}).get("TimeLimit.truncated")}
+    cut = {
+        agent: True
+        for agent, info in infos.items()
+        if isinstance(info, Mapping) and info.get("TimeLimit.truncated")
+        if dones.get(agent) or dones.get(ALL)
+    }
+    if cut and dones.get(ALL):
+        cut[ALL] = True
     return obs, rewards, {a: done and a not in cut for a, done in dones.items()}, cut, infos
 
 

@@ -48,7 +48,7 @@ class RandomPolicy(Policy):
             size = 2 if isinstance(leaf, spaces.MultiBinary) else getattr(leaf, "nvec", None)
             drawn = self.rng.integers(leaf.n if size is None else size, size=shape)
             return (drawn + getattr(leaf, "start", 0)).astype(leaf.dtype)
-        if leaf.dtype.kind != "f":
+        if np.dtype(leaf.dtype).kind != "f":
             return self.rng.integers(leaf.low, leaf.high, shape, leaf.dtype, endpoint=True)
         # Where a bound is missing there is no uniform distribution, so the range is 2 wide.
         low = np.where(

@@ -70,8 +70,9 @@ def evaluate_policies(
 def _spec_of(policy: Policy, with_spaces: bool) -> PolicySpec:
     shared = (*WORKER_WIDE_KEYS, *ON_THE_CPU, "seed", "explore", "worker_index", "multiagent")
     own = {key: value for key, value in policy.config.items() if key not in shared}
-    spaces = (policy.observation_space, policy.action_space) if with_spaces else (None, None)
-    return PolicySpec(type(policy), *spaces, own)
+    if with_spaces:
+        return PolicySpec(type(policy), policy.observation_space, policy.action_space, own)
+    return PolicySpec(type(policy), config=own)
 
 
 def _copy_into(player: Policy, policy: Policy) -> None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
 from gymnasium import Space
 
-from rollflow.batches import DEFAULT_POLICY_ID, Batch, SampleBatch, per_policy
-from rollflow.core.errors import ConfigError, check_count, check_names, suggest
+from rollflow.batches import DEFAULT_POLICY_ID
+from rollflow.core.errors import check_count, check_names
 from rollflow.core.ray_runtime import start_ray, was_restarted
 from rollflow.core.seeding import derive_seed, seed_global_generators
 from rollflow.core.settings import Config, merged, refuse_unknown_keys
@@ -19,15 +19,14 @@ from rollflow.dataflow.links import ActorRestarted
 from rollflow.envs.creation import EnvContext, env_creator_for
 from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.policies import Policy
-from rollflow.policies.normalizers import Moments
 from rollflow.policies.randomness import get_global_generators, set_global_generators
-from rollflow.policies.statistics import with_custom_metrics
 from rollflow.workers import opening, policy_setup
 from rollflow.workers.callbacks import Hooks
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.episodes import FinishedEpisodes
 from rollflow.workers.global_worker import forget_global_worker, set_global_worker
 from rollflow.workers.multi_agent_sampler import MultiAgentSampler
+from rollflow.workers.policy_holder import PolicyHolder
 from rollflow.workers.policy_specs import PolicyMapping, read_multiagent
 from rollflow.workers.postprocessing import postprocess, works_per_trajectory
 from rollflow.workers.sampler import Sampler
@@ -39,7 +38,7 @@ T = TypeVar("T")
 WAS_SAMPLING = "was sampling"
 
 
-class RolloutWorker:
+class RolloutWorker(PolicyHolder):
     """Samples fragments of `rollout_fragment_length` steps from each of `num_envs` environments.
 
     `env_creator` is anything that `env` can be. `policy_config` is the policy's config, and also
@@ -67,7 +66,9 @@ class RolloutWorker:
         **settings: Any,
     ) -> None:
         refuse_unknown_keys(settings, SamplingConfig.fields_by_key())
-        shared = merged(policy_config or {}, settings) | {"worker_index": worker_index}
+        shared: dict[str, Any] = merged(policy_config or {}, settings) | {
+            "worker_index": worker_index
+        }
         shared |= {} if seed is None else {"seed": seed}
         multiagent = read_multiagent(shared)
         specs = policy_setup.specs_from(policy_spec, multiagent["policies"])
@@ -78,7 +79,7 @@ class RolloutWorker:
         self.worker_index = worker_index
         mapping_fn = policy_mapping_fn or multiagent["policy_mapping_fn"]
         self.policy_mapping = PolicyMapping(mapping_fn, specs)
-        self.global_vars: dict[str, Any] = {}
+        self.global_vars = {}
         self._creator = env_creator_for(env_creator)
         self._length = check_count("rollout_fragment_length", rollout_fragment_length)
         self._num_envs = check_count("num_envs", num_envs)
@@ -97,7 +98,7 @@ class RolloutWorker:
             works_per_trajectory(cls, self.hooks)  # Refuses a hook that would never run.
 
         seed_global_generators(derive_seed(self.seed, "globals", worker_index))
-        self.policy_map: dict[str, Policy] = {
+        self.policy_map = {
             name: spec.policy_class(spec.observation_space, spec.action_space, configs[name])
             for name, spec in self._with_spaces(specs, spaces).items()
         }
@@ -201,79 +202,6 @@ class RolloutWorker:
             self._sampler.episodes.take_finished() if self._has_envs() else FinishedEpisodes(0, [])
         )
 
-    def take_moments(self) -> dict[str, dict[str, Moments]]:
-        """What each policy's normalisers have seen since the last call."""
-        return {name: policy.normalizers.take_pending() for name, policy in self.policy_map.items()}
-
-    def learn_on_batch(self, samples: Batch) -> dict[str, Any]:
-        info = {}
-        for name, batch in self._trainable(samples).items():
-            batch, custom = self.before_learning(name, batch)
-            info[name] = with_custom_metrics(self.get_policy(name).learn_on_batch(batch), custom)
-        return info
-
-    def before_learning(
-        self, policy_id: str, batch: SampleBatch
-    ) -> tuple[SampleBatch, dict[str, Any]]:
-        """The batch and the custom metrics that `on_learn_on_batch` leaves."""
-        custom: dict[str, Any] = {}
-        if self.hooks.learn is not None:
-            batch = batch.copy(shallow=True)
-            self.hooks.learn(policy=self.get_policy(policy_id), train_batch=batch, result=custom)
-        return batch, custom
-
-    def compute_gradients(self, samples: Batch) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Gradients and `info`, each by policy id."""
-        gradients, info = {}, {}
-        for name, batch in self._trainable(samples).items():
-            batch, custom = self.before_learning(name, batch)
-            gradients[name], computed = self.get_policy(name).compute_gradients(batch)
-            info[name] = with_custom_metrics(computed, custom)
-        return gradients, info
-
-    def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
-        for name, policy in self._policies(gradients).items():
-            if self.is_policy_to_train(name):
-                policy.apply_gradients(gradients[name])
-
-    def _trainable(self, samples: Batch) -> dict[str, SampleBatch]:
-        batches = per_policy(samples)
-        trained = filter(self.is_policy_to_train, self._policies(batches))
-        return {name: batches[name] for name in trained if batches[name].count}
-
-    def get_weights(self, policies: Collection[str] | None = None) -> dict[str, Any]:
-        with self.policies_locked():
-            return {name: policy.get_weights() for name, policy in self._policies(policies).items()}
-
-    @contextlib.contextmanager
-    def policies_locked(self) -> Iterator[None]:
-        """No learner thread is in the middle of an update meanwhile."""
-        with contextlib.ExitStack() as stack:
-            for policy in self.policy_map.values():
-                stack.enter_context(policy.lock)
-            yield
-
-    def packed_weights(self, policies: Collection[str] | None = None) -> dict[str, PackedWeights]:
-        """The weights as they travel. `set_weights` takes these too."""
-        with self.policies_locked():
-            return {
-                name: PackedWeights.of(policy.get_weights(), policy.weights_version)
-                for name, policy in self._policies(policies).items()
-            }
-
-    def set_weights(
-        self, weights: Mapping[str, Any], global_vars: Mapping[str, Any] | None = None
-    ) -> None:
-        for name, policy in self._policies(weights).items():
-            with policy.lock:
-                if isinstance(given := weights[name], PackedWeights):
-                    policy.set_weights(given.unpacked())
-                    policy.weights_version = given.version
-                else:
-                    policy.set_weights(given)
-        if global_vars is not None:
-            self.set_global_vars(global_vars)
-
     def receive_weights(
         self,
         weights: Mapping[str, PackedWeights] | SharedWeights,
@@ -288,43 +216,10 @@ class RolloutWorker:
         except Exception as error:
             self._failed_update = error
 
-    def set_global_vars(self, global_vars: Mapping[str, Any]) -> None:
-        self.global_vars = dict(global_vars)
-        for policy in self.policy_map.values():
-            policy.on_global_var_update(self.global_vars)
-
-    def get_global_vars(self) -> dict[str, Any]:
-        return self.global_vars
-
-    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Policy:
-        if policy_id not in self.policy_map:
-            raise ConfigError(
-                f"Unknown policy {policy_id!r}. {suggest(policy_id, self.policy_map)}"
-            )
-        return self.policy_map[policy_id]
-
-    def _policies(self, names: Collection[str] | None) -> dict[str, Policy]:
-        return {
-            name: self.get_policy(name) for name in (self.policy_map if names is None else names)
-        }
-
-    def is_policy_to_train(self, policy_id: str, batch: Batch | None = None) -> bool:
-        return policy_id in self.policies_to_train
-
-    def get_policies_to_train(self, batch: Batch | None = None) -> set[str]:
-        return set(self.policies_to_train)
-
     def apply(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """`fn(worker, *args)`, wherever the worker is."""
         self._check_has_weights()
         return fn(self, *args, **kwargs)
-
-    def foreach_policy(self, fn: Callable[[Policy, str], T]) -> list[T]:
-        """`fn(policy, policy_id)` for each."""
-        return [fn(policy, name) for name, policy in self.policy_map.items()]
-
-    def foreach_trainable_policy(self, fn: Callable[[Policy, str], T]) -> list[T]:
-        return [fn(self.policy_map[name], name) for name in self.policies_to_train]
 
     def foreach_env(self, fn: Callable[[Any], T]) -> list[T]:
         """`fn(env)` for each environment, or once for a vector environment that has no parts."""

@@ -35,7 +35,7 @@ def test_shared_ppo_beats_random_play_on_simple_spread(seed):
 
 def test_self_play_beats_a_random_player_at_tic_tac_toe(seed):
     example = runpy.run_path(str(ROOT / "examples/self_play.py"))
-    returns = example["returns_against_random"](example["train"](seed, 40), seed, moves=8000)
+    returns = example["returns_against_random"](example["train"](seed, 70), seed, moves=8000)
     won, drew, lost = (returns.count(outcome) for outcome in (1, 0, -1))
     print(f"\nseed {seed}: won {won}, drew {drew}, lost {lost}: {won / (won + lost):.1%}")
     assert won >= 0.9 * (won + lost)

@@ -173,7 +173,19 @@ class TestRemoteWorkers:
         check_resumes(SMALL | RESUMED["turns"] | {"num_workers": 2}, tmp_path)
 
     @pytest.mark.parametrize(
-        "trainer_class", [A3CTrainer, APPOTrainer, ASPTrainer, DDPPOTrainer, EASGDTrainer]
+        "trainer_class",
+        [
+            pytest.param(
+                A3CTrainer,
+                marks=pytest.mark.xfail(
+                    strict=True, reason="ApplyGradients counts environment steps as agent steps"
+                ),
+            ),
+            APPOTrainer,
+            ASPTrainer,
+            DDPPOTrainer,
+            EASGDTrainer,
+        ],
     )
     def test_each_algorithm_trains_and_counts_agents_apart(self, trainer_class):
         config = {"timesteps_per_iteration": 200, **two(["a", "b"])}

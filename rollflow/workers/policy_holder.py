@@ -1,0 +1,130 @@
+"""The half of a worker that keeps policies: their weights, and learning by policy id."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar
+
+from rollflow.batches import DEFAULT_POLICY_ID, Batch, SampleBatch, per_policy
+from rollflow.core.errors import ConfigError, suggest
+from rollflow.policies import Policy
+from rollflow.policies.normalizers import Moments
+from rollflow.policies.statistics import with_custom_metrics
+from rollflow.workers.callbacks import Hooks
+from rollflow.workers.weights import PackedWeights
+
+T = TypeVar("T")
+
+
+class PolicyHolder:
+    policy_map: dict[str, Policy]
+    policies_to_train: list[str]
+    global_vars: dict[str, Any]
+    hooks: Hooks
+
+    def take_moments(self) -> dict[str, dict[str, Moments]]:
+        """What each policy's normalisers have seen since the last call."""
+        return {name: policy.normalizers.take_pending() for name, policy in self.policy_map.items()}
+
+    def learn_on_batch(self, samples: Batch) -> dict[str, Any]:
+        info = {}
+        for name, batch in self._trainable(samples).items():
+            batch, custom = self.before_learning(name, batch)
+            info[name] = with_custom_metrics(self.get_policy(name).learn_on_batch(batch), custom)
+        return info
+
+    def before_learning(
+        self, policy_id: str, batch: SampleBatch
+    ) -> tuple[SampleBatch, dict[str, Any]]:
+        """The batch and the custom metrics that `on_learn_on_batch` leaves."""
+        custom: dict[str, Any] = {}
+        if self.hooks.learn is not None:
+            batch = batch.copy(shallow=True)
+            self.hooks.learn(policy=self.get_policy(policy_id), train_batch=batch, result=custom)
+        return batch, custom
+
+    def compute_gradients(self, samples: Batch) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Gradients and `info`, each by policy id."""
+        gradients, info = {}, {}
+        for name, batch in self._trainable(samples).items():
+            batch, custom = self.before_learning(name, batch)
+            gradients[name], computed = self.get_policy(name).compute_gradients(batch)
+            info[name] = with_custom_metrics(computed, custom)
+        return gradients, info
+
+    def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
+        for name, policy in self._policies(gradients).items():
+            if self.is_policy_to_train(name):
+                policy.apply_gradients(gradients[name])
+
+    def _trainable(self, samples: Batch) -> dict[str, SampleBatch]:
+        batches = per_policy(samples)
+        trained = filter(self.is_policy_to_train, self._policies(batches))
+        return {name: batches[name] for name in trained if batches[name].count}
+
+    def get_weights(self, policies: Collection[str] | None = None) -> dict[str, Any]:
+        with self.policies_locked():
+            return {name: policy.get_weights() for name, policy in self._policies(policies).items()}
+
+    @contextlib.contextmanager
+    def policies_locked(self) -> Iterator[None]:
+        """No learner thread is in the middle of an update meanwhile."""
+        with contextlib.ExitStack() as stack:
+            for policy in self.policy_map.values():
+                stack.enter_context(policy.lock)
+            yield
+
+    def packed_weights(self, policies: Collection[str] | None = None) -> dict[str, PackedWeights]:
+        """The weights as they travel. `set_weights` takes these too."""
+        with self.policies_locked():
+            return {
+                name: PackedWeights.of(policy.get_weights(), policy.weights_version)
+                for name, policy in self._policies(policies).items()
+            }
+
+    def set_weights(
+        self, weights: Mapping[str, Any], global_vars: Mapping[str, Any] | None = None
+    ) -> None:
+        for name, policy in self._policies(weights).items():
+            with policy.lock:
+                if isinstance(given := weights[name], PackedWeights):
+                    policy.set_weights(given.unpacked())
+                    policy.weights_version = given.version
+                else:
+                    policy.set_weights(given)
+        if global_vars is not None:
+            self.set_global_vars(global_vars)
+
+    def set_global_vars(self, global_vars: Mapping[str, Any]) -> None:
+        self.global_vars = dict(global_vars)
+        for policy in self.policy_map.values():
+            policy.on_global_var_update(self.global_vars)
+
+    def get_global_vars(self) -> dict[str, Any]:
+        return self.global_vars
+
+    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Policy:
+        if policy_id not in self.policy_map:
+            raise ConfigError(
+                f"Unknown policy {policy_id!r}. {suggest(policy_id, self.policy_map)}"
+            )
+        return self.policy_map[policy_id]
+
+    def _policies(self, names: Collection[str] | None) -> dict[str, Policy]:
+        return {
+            name: self.get_policy(name) for name in (self.policy_map if names is None else names)
+        }
+
+    def is_policy_to_train(self, policy_id: str, batch: Batch | None = None) -> bool:
+        return policy_id in self.policies_to_train
+
+    def get_policies_to_train(self, batch: Batch | None = None) -> set[str]:
+        return set(self.policies_to_train)
+
+    def foreach_policy(self, fn: Callable[[Policy, str], T]) -> list[T]:
+        """`fn(policy, policy_id)` for each."""
+        return [fn(policy, name) for name, policy in self.policy_map.items()]
+
+    def foreach_trainable_policy(self, fn: Callable[[Policy, str], T]) -> list[T]:
+        return [fn(self.policy_map[name], name) for name in self.policies_to_train]
