@@ -79,6 +79,7 @@ if __name__ == "__main__":
         "num_threads": 1,
     }
     with CentralCriticTrainer(config) as trainer:
-        for _ in range(6):
-            result = trainer.train()
+        for _ in range(4):
+            trainer.train()
+        result = trainer.evaluate()["evaluation"]
     print(f"Mean return: {result['episode_reward_mean']:.2f}")

@@ -77,6 +77,6 @@ def returns_against_random(learner, seed, moves=2000):
 
 
 if __name__ == "__main__":
-    returns = returns_against_random(train(seed=0, iterations=8), seed=0)
+    returns = returns_against_random(train(seed=0, iterations=10), seed=0)
     print(f"Won {returns.count(1)}, drew {returns.count(0)}, lost {returns.count(-1)}")
     print(f"Mean return: {sum(returns) / len(returns):.2f}")
