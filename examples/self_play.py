@@ -39,6 +39,7 @@ def train(seed, iterations):
         "entropy_coeff": 0.05,
         "gamma": 0.9,
         "num_sgd_iter": 6,
+        "num_threads": 1,
         "model": {"fcnet_hiddens": [128, 128], "fcnet_activation": "relu"},
         "multiagent": {
             "policies": ["learner", *PAST],
@@ -77,6 +78,6 @@ def returns_against_random(learner, seed, moves=2000):
 
 
 if __name__ == "__main__":
-    returns = returns_against_random(train(seed=0, iterations=10), seed=0)
+    returns = returns_against_random(train(seed=0, iterations=14), seed=0)
     print(f"Won {returns.count(1)}, drew {returns.count(0)}, lost {returns.count(-1)}")
     print(f"Mean return: {sum(returns) / len(returns):.2f}")
