@@ -29,7 +29,12 @@ def ours(name, **options):
 
 def sb3_like(name, peer, package, **options):
     return [
-        System(f"{name}, {label}", "run_sb3.py", {"package": package, "threads": threads, **options}, peer)
+        System(
+            f"{name}, {label}",
+            "run_sb3.py",
+            {"package": package, "threads": threads, **options},
+            peer,
+        )
         for threads, label in [(1, "1 thread"), (2, "2 threads")]
     ]
 

@@ -6,7 +6,7 @@ import pettingzoo
 
 from rollflow import PolicySpec
 from rollflow.algorithms import PPOTrainer
-from rollflow.policies.random_policy import RandomPolicy
+from rollflow.policies import RandomPolicy
 from rollflow.workers import RolloutWorker
 
 RECENT = ["past_0", "past_1"]

@@ -3,7 +3,12 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from rollflow.algorithms.replaying import GroupingConfig, ReplayConfig, TargetConfig, start_replay_actors
+from rollflow.algorithms.replaying import (
+    GroupingConfig,
+    ReplayConfig,
+    TargetConfig,
+    start_replay_actors,
+)
 from rollflow.algorithms.sections import AsyncConfig, steps_in_flight, without_its_actor
 from rollflow.core.settings import Config, Count, CountOrZero, Section
 from rollflow.dataflow import LocalIterator
@@ -43,7 +48,10 @@ def dataflow(
     actors = start_replay_actors(workers, config, policies, config["num_replay_buffer_shards"])
     local, in_flight = workers.local_worker(), config["max_requests_in_flight_per_worker"]
     learner = LearnerThread(
-        local, sgd_minibatch_size=config["train_batch_size"], learner_queue_size=config["learner_queue_size"], policies=policies
+        local,
+        sgd_minibatch_size=config["train_batch_size"],
+        learner_queue_size=config["learner_queue_size"],
+        policies=policies,
     )
     intensity = TrainingIntensity(config["training_intensity"], steps_in_flight(workers, config))
     storing = (

@@ -118,7 +118,6 @@ class ContinuousTrainer(Trainer):
     learns_from_replay = True
     default_config: ClassVar[Config] = {
         "num_workers": 1,
-        "num_envs_per_worker": 1,
         "batch_mode": "complete_episodes",
         "rollout_fragment_length": 16,
         "train_batch_size": 32,

@@ -53,7 +53,6 @@ class DQNTrainer(Trainer):
     config_sections: ClassVar[Sections] = (ReplayConfig, GroupingConfig, TargetConfig)
     learns_from_replay = True
     default_config: ClassVar[Config] = {
-        "num_envs_per_worker": 1,
         "rollout_fragment_length": 4,
         "train_batch_size": 64,
         "timesteps_per_iteration": 1000,

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from rollflow.algorithms.sections import AsyncConfig
+from rollflow.algorithms.sections import AsyncConfig, without_its_actor
 from rollflow.core.settings import Config, Count, CountOrZero, Section, Sections
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
@@ -49,17 +49,13 @@ def dataflow(
         ParallelRollouts(workers, mode="async", num_async=in_flight)
         .zip_with_source_actor()
         .for_each(BroadcastUpdateLearnerWeights(learner, workers, config["broadcast_interval"]))
-        .for_each(_without_its_actor)
+        .for_each(without_its_actor)
         .for_each(SelectExperiences(policies, workers.local_worker()))
         .combine(ConcatBatches(config["train_batch_size"], count_steps_by(config)))
         .for_each(Enqueue(learner.inqueue))
     )
     learner.start()
     return Concurrently([sampling, learner.results()], mode="async", output_indexes=[1])
-
-
-def _without_its_actor(item: tuple[Any, Any]) -> Any:
-    return item[1]
 
 
 def _learner_thread(

@@ -47,7 +47,7 @@ def check_one_per_row(**arrays: Any) -> None:
 
 def non_finite_rows(array: Any) -> np.ndarray:
     """The indices of rows that hold a NaN or an infinity."""
-    if array.dtype.kind != "f" or np.isfinite(array).all():
+    if array.dtype.kind != "f" or np.count_nonzero(np.isfinite(array)) == array.size:
         return np.empty(0, np.int64)
     return np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1))
 

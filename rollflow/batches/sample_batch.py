@@ -50,23 +50,32 @@ class SampleBatch(dict[str, Any]):
     PREV_REWARDS = "prev_rewards"
 
     def __init__(self, mapping: Any = (), /, *, final_obs: Nest = None, **more: Any) -> None:
-        is_batch = isinstance(mapping, SampleBatch)
-        given = dict(mapping) if is_batch else dict(mapping, **more)
-        super().__init__({name: columns.as_column(name, value) for name, value in given.items()})
-        inherited = mapping._final_obs if is_batch else None
-        self._final_obs: Nest = inherited if final_obs is None else final_obs
-        counts = {n: columns.row_counts(c) for n, c in self.items() if n != self.SEQ_LENS}
-        if len(set().union(*counts.values())) > 1:
-            listed = ", ".join(f"{n} has {'/'.join(map(str, c))}" for n, c in counts.items())
-            raise ValueError(f"A batch's columns must have the same number of rows: {listed}.")
-        if is_batch:
+        self._final_obs: Nest = final_obs
+        if isinstance(mapping, SampleBatch):
+            super().__init__(mapping.items())
+            self._final_obs = mapping._final_obs if final_obs is None else final_obs
             self.update(more)
+            return
+        super().__init__(mapping, **more)
+        counts = set()
+        for name, column in self.items():
+            if type(column) is np.ndarray and column.ndim and name != self.SEQ_LENS:
+                counts.add(len(column))
+            else:
+                super().__setitem__(name, column := columns.as_column(name, column))
+                counts |= set() if name == self.SEQ_LENS else columns.row_counts(column)
+        if len(counts) > 1:
+            each = ((n, columns.row_counts(c)) for n, c in self.items() if n != self.SEQ_LENS)
+            listed = ", ".join(f"{name} has {'/'.join(map(str, rows))}" for name, rows in each)
+            raise ValueError(f"A batch's columns must have the same number of rows: {listed}.")
 
     @property
     def count(self) -> int:
         for name, column in self.items():
             if name != self.SEQ_LENS:
-                return int(leaves(column)[0].shape[0])
+                return (
+                    len(column) if type(column) is np.ndarray else int(leaves(column)[0].shape[0])
+                )
         return 0
 
     def env_steps(self) -> int:
@@ -92,11 +101,11 @@ class SampleBatch(dict[str, Any]):
         if isinstance(key, slice):
             start, stop, step = key.indices(self.count)
             return self.slice(start, stop) if step == 1 else self.take(np.arange(start, stop, step))
-        return super().__getitem__(key)
+        return dict.__getitem__(self, key)
 
     def __contains__(self, name: object) -> bool:
         return (
-            super().__contains__(name)
+            dict.__contains__(self, name)
             or (name == self.NEXT_OBS and self._final_obs is not None)
             or (name == self.DONES and super().__contains__(self.TERMINATEDS))
         )
@@ -152,7 +161,7 @@ class SampleBatch(dict[str, Any]):
             return columns.take_rows(self[self.NEXT_OBS], rows)
         ends = self[self.SEGMENT_END]
         at_end = ends[rows]
-        segments = (np.cumsum(ends) - 1)[rows[at_end]]
+        segments = ends.cumsum()[rows[at_end]] - 1
 
         def following(obs: np.ndarray, final: np.ndarray) -> np.ndarray:
             result = obs[np.minimum(rows + 1, len(obs) - 1)]

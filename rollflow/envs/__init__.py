@@ -1,7 +1,7 @@
 """Creating, adapting and vectorising environments."""
 
 from rollflow.envs.creation import EnvContext, register_env
-from rollflow.envs.diagnostic import CountingEnv, MatchingEnv
+from rollflow.envs.diagnostic import CountingEnv, MatchingEnv, SparseGridEnv
 from rollflow.envs.multi_agent import MultiAgentEnv
 from rollflow.envs.wrappers import WithActionMask
 
@@ -10,6 +10,7 @@ __all__ = [
     "EnvContext",
     "MatchingEnv",
     "MultiAgentEnv",
+    "SparseGridEnv",
     "WithActionMask",
     "register_env",
 ]

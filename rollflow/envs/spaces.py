@@ -33,6 +33,8 @@ class SpaceLayout:
         with_paths = tree.flatten_with_path(self.nest)
         self.paths: list[tuple[Any, ...]] = [path for path, _ in with_paths]
         self.leaves: list[Any] = [leaf for _, leaf in with_paths]
+        self._kinds = [(leaf.shape, leaf.dtype) for leaf in self.leaves]
+        self._bounds = [(s.low, s.high) if isinstance(s, spaces.Box) else None for s in self.leaves]
         self.names = [".".join([name, *map(str, path)]) for path in self.paths]
 
     def flatten(self, value: Nest) -> list[Any]:
@@ -47,10 +49,10 @@ class SpaceLayout:
             ) from None
 
     def unflatten(self, leaves: list[Any]) -> Nest:
-        return with_leaves(self.nest, leaves)
+        return with_leaves(self.nest, leaves) if self.nested else leaves[0]
 
     def empty(self, *rows: int) -> list[np.ndarray]:
-        return [np.empty((*rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
+        return [np.empty(rows + shape, dtype) for shape, dtype in self._kinds]
 
     def stack(self, values: Sequence[Nest]) -> list[np.ndarray]:
         """New arrays, one per leaf, with a row for each value."""
@@ -80,10 +82,10 @@ class SpaceLayout:
     def clipped(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Copies for an environment, which is free to change them. Each Box is within bounds."""
         return [
-            np.minimum(np.maximum(array, leaf.low), leaf.high).astype(leaf.dtype, copy=False)
-            if isinstance(leaf, spaces.Box)
+            np.minimum(np.maximum(array, bounds[0]), bounds[1]).astype(dtype, copy=False)
+            if bounds
             else array.copy()
-            for array, leaf in zip(leaves, self.leaves, strict=True)
+            for array, bounds, (_, dtype) in zip(leaves, self._bounds, self._kinds, strict=True)
         ]
 
     def bytes_per_row(self) -> int:

@@ -18,11 +18,13 @@ from rollflow.execution.common import (
     STEPS_SAMPLED_COUNTER,
     STEPS_TRAINED_COUNTER,
     WORKER_UPDATE_TIMER,
+    agent_steps_of,
     check_sample_batch_type,
     count_trained,
     get_global_vars,
     get_shared_metrics,
     record_learner_info,
+    step_count,
     steps_so_far,
 )
 from rollflow.execution.protocols import LocalWorker, Workers
@@ -167,7 +169,8 @@ class ComputeGradients:
         with get_shared_metrics().timers[COMPUTE_GRADS_TIMER]:
             gradients, info = self.workers.local_worker().compute_gradients(batch)
         record_learner_info(info)
-        return gradients, batch.count
+        trained = sum(rows.count for rows in rows_for(info, batch).values())
+        return gradients, step_count(batch.count, trained or batch.count)
 
 
 class AverageGradients:
@@ -177,7 +180,8 @@ class AverageGradients:
         if not isinstance(items, list | tuple) or not items:
             raise TypeError(f"Wanted a list of (gradients, count), but got {describe(items)}.")
         pairs = [_as_gradients_and_count(item) for item in items]
-        return _weighted_mean(pairs), sum(count for _, count in pairs)
+        counts = [count for _, count in pairs]
+        return _weighted_mean(pairs), step_count(sum(counts), sum(map(agent_steps_of, counts)))
 
 
 def _weighted_mean(pairs: Sequence[tuple[Any, int]]) -> Any:
@@ -199,7 +203,7 @@ def _weighted_mean(pairs: Sequence[tuple[Any, int]]) -> Any:
 def _as_gradients_and_count(item: Any) -> tuple[Any, int]:
     if not (isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], int | np.integer)):
         raise TypeError(f"Wanted (gradients, count), but got {describe(item)}.")
-    return item[0], int(item[1])
+    return item[0], item[1] if isinstance(item[1], int) else int(item[1])
 
 
 class ApplyGradients(OnPolicies):

@@ -20,6 +20,7 @@ from rollflow.policies.lookahead import LookaheadPolicy
 from rollflow.policies.losses import a2c_loss, ppo_loss
 from rollflow.policies.policy import Policy
 from rollflow.policies.q_learning import DQNPolicy, dqn_loss
+from rollflow.policies.random_policy import RandomPolicy
 from rollflow.policies.soft_actor_critic import SACPolicy, sac_loss
 from rollflow.policies.statistics import Spanning
 from rollflow.policies.vtrace_policies import APPOPolicy, IMPALAPolicy
@@ -39,6 +40,7 @@ __all__ = [
     "MultiCategorical",
     "PPOPolicy",
     "Policy",
+    "RandomPolicy",
     "SACPolicy",
     "SideNetwork",
     "Spanning",

@@ -16,7 +16,15 @@ from rollflow.core.settings import Config
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.policies import features, ops
 from rollflow.policies.distributions import input_size
-from rollflow.policies.layers import Encoding, Layer, Trunk, Weights, bound_dense, initial_weights, layer
+from rollflow.policies.layers import (
+    Encoding,
+    Layer,
+    Trunk,
+    Weights,
+    bound_dense,
+    initial_weights,
+    layer,
+)
 from rollflow.policies.ops import Tensor
 
 _NATURE_FILTERS = [(32, (8, 8), 4), (64, (4, 4), 2), (64, (3, 3), 1)]
@@ -102,7 +110,9 @@ class Network:
         def outputs(obs: Nest) -> np.ndarray:
             is_ready = self._encoded.is_identity and obs.dtype == np.float32
             result = dense(obs if is_ready else ops.concat(self._encoded(obs)))
-            return self._with_log_stds(result, weights["policy.log_std"]) if self._num_stds else result
+            return (
+                self._with_log_stds(result, weights["policy.log_std"]) if self._num_stds else result
+            )
 
         return outputs
 

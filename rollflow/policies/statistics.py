@@ -89,7 +89,9 @@ class Updates:
                 if merge is None:
                     self._add(name, next(columns), count)
                 else:
-                    spanning[name, merge].append(([np.array(next(columns)) for _ in range(width)], count))
+                    spanning[name, merge].append(
+                        ([np.array(next(columns)) for _ in range(width)], count)
+                    )
         for (name, merge), given in spanning.items():
             total = sum(count for _, count in given)
             with np.errstate(all="ignore"):

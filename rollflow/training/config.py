@@ -35,6 +35,8 @@ INERT_KEYS = {
 _ADVICE = {
     "ignore_worker_failures": "Use 'recreate_failed_workers'.",
     "vtrace": "IMPALA and APPO always use V-trace, so leave it out.",
+    "exploration_config": "Use 'initial_epsilon', 'final_epsilon' and 'epsilon_timesteps'.",
+    "replay_buffer_config": "Use 'buffer_size', 'learning_starts' and 'prioritized_replay'.",
 }
 
 
@@ -44,13 +46,13 @@ class RunConfig(Section):
     num_workers: CountOrZero = 0
     """Ray actors that sample. With 0, this process samples and Ray is not started."""
     num_envs_per_worker: Count | Auto = "auto"
-    """`auto` is 8, or as many as a vector environment has."""
+    """`auto` is 8 (with replay, 1), or as many as a vector environment has."""
     num_cpus_per_worker: NonNegative = 1
     """What each worker reserves on a shared Ray, and how many threads it may use."""
     num_cpus_for_driver: NonNegative | Auto = "auto"
     """What the trainer itself reserves under Tune. `auto` is 1, or 0 if only then a trial fits."""
     train_batch_size: Count = 2048
-    """The fewest steps that are learned from at once."""
+    """The fewest steps that are learned from at once. With replay, the rows of an update."""
     rollout_fragment_length: Count | Auto = "auto"
     """Steps per environment in one `sample()`. `auto` makes one round fill a batch."""
     multiagent: dict[str, Any] | None = None

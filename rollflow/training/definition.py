@@ -27,6 +27,8 @@ class TrainerDefinition:
     config_sections: ClassVar[Sections] = ()
     learns_from_fragments: ClassVar[bool] = False
     """Whether each update is on one worker's fragment, so that `train_batch_size` has no use."""
+    learns_from_replay: ClassVar[bool] = False
+    """Whether `train_batch_size` is the rows drawn from a buffer, whatever a round samples."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -82,6 +84,11 @@ class TrainerDefinition:
             raise ConfigError(
                 f"{cls.__name__} learns from each fragment, so 'count_steps_by' has no use."
             )
+        if cls.learns_from_replay and count_steps_by(config) != "env_steps":
+            raise ConfigError(
+                f"{cls.__name__} draws 'train_batch_size' rows for each policy, so "
+                "'count_steps_by' has no use."
+            )
         size = config.get("sgd_minibatch_size")
         if isinstance(size, int) and size > config["train_batch_size"]:
             if "sgd_minibatch_size" in given:
@@ -103,7 +110,7 @@ class TrainerDefinition:
     @classmethod
     def _worker_arguments(cls, config: dict[str, Any], given: Config) -> dict[str, Any]:
         specs = policy_specs(config, given, cls._defaults(), cls._policy_class(given))
-        return worker_arguments(config, specs, cls.learns_from_fragments)
+        return worker_arguments(config, specs, cls.learns_from_fragments, cls.learns_from_replay)
 
     @classmethod
     def with_defaults(cls, given: Config) -> dict[str, Any]:

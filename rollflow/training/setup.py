@@ -25,12 +25,12 @@ _BYTES_OF_SMALL_COLUMNS = 80
 
 
 def worker_arguments(
-    config: dict[str, Any], specs: Specs, by_fragment: bool = False
+    config: dict[str, Any], specs: Specs, by_fragment: bool = False, replays: bool = False
 ) -> dict[str, Any]:
     """`RolloutWorker`'s arguments. Replaces the sizes that are `auto` in `config` as well."""
     creator, multiagent = env_creator_for(config["env"]), read_multiagent(config)
     mapping = PolicyMapping(multiagent["policy_mapping_fn"], specs)
-    envs, context = _open_one_env(creator, config)
+    envs, context = _open_one_env(creator, config, 1 if replays else _automatic_num_envs(config))
     if isinstance(envs, AgentEnvs):
         seen = survey_and_close(envs, context.seed)
         specs, agents = with_agents_spaces(specs, seen, mapping), max(seen.acting_at_once, 1)
@@ -39,7 +39,7 @@ def worker_arguments(
         specs, agents = specs_for_one_agent(specs, envs, mapping), 1
     _settle_num_envs(config, envs, context.num_envs)
     row_bytes = max(_bytes_per_row(*spec[1:3]) for spec in specs.values())
-    _settle_sizes(config, envs.spends_rows_on_resets, row_bytes, agents, by_fragment)
+    _settle_sizes(config, envs.spends_rows_on_resets, row_bytes, agents, by_fragment or replays)
     return {
         "env_creator": creator,
         "policy_spec": {n: s._replace(config=_looked_up(s.config or {})) for n, s in specs.items()},
@@ -61,9 +61,11 @@ def _looked_up(config: Config) -> dict[str, Any]:
     return config
 
 
-def _open_one_env(creator: EnvCreator, config: Config) -> tuple[Envs | AgentEnvs, EnvContext]:
+def _open_one_env(
+    creator: EnvCreator, config: Config, automatic: int
+) -> tuple[Envs | AgentEnvs, EnvContext]:
     wanted = config["num_envs_per_worker"]
-    count = _automatic_num_envs(config) if wanted == "auto" else wanted
+    count = automatic if wanted == "auto" else wanted
     context = EnvContext(config["env_config"], 0, 0, count, derive_seed(config["seed"], "look"))
     return open_envs(creator, context, only_first=True), context
 

@@ -56,8 +56,12 @@ class EpisodeTracker:
         custom_metrics: Sequence[Mapping[str, float]] | None,
     ) -> np.ndarray:
         """Takes in a fragment, as [envs, steps] arrays, and returns each row's episode id."""
-        envs, ended_before = len(dones), np.cumsum(dones, axis=1) - dones
+        envs, ended_before = len(dones), dones.cumsum(1) - dones
         ids = self.current_ids()[:, None] + envs * ended_before
+        if not dones.any():
+            self._rewards = self._rewards + np.add.reduce(rewards, 1, where=valid)
+            self._lengths = self._lengths + np.add.reduce(valid, 1)
+            return ids
         # A slot for each episode that an environment touches, and one for its next.
         ended = dones.sum(axis=1)
         first_slots = np.cumsum(ended + 1) - (ended + 1)

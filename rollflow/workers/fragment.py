@@ -23,8 +23,8 @@ class Fragment:
         self._last_obs: dict[tuple[int, int], Leaves] = {}
 
     def store_obs(self, step: int, obs: Leaves) -> None:
-        for column, leaf in zip(self.obs, obs, strict=True):
-            column[:, step] = leaf
+        for index, column in enumerate(self.obs):
+            column[:, step] = obs[index]
 
     def store_choice(self, step: int, actions: Nest, extras: Mapping[str, Nest]) -> Leaves:
         """Stores what the policy returned, and gives the actions back in the space's types."""
@@ -37,6 +37,9 @@ class Fragment:
                 map_leaves(lambda c, leaf: np.copyto(c[:, step], leaf), column, extras[name])
             else:
                 column[:, step] = extras[name]
+        if len(action_leaves) == 1:
+            self.actions[0][:, step] = action_leaves[0]
+            return [self.actions[0][:, step]]
         for column, leaf in zip(self.actions, action_leaves, strict=True):
             column[:, step] = leaf
         return [column[:, step] for column in self.actions]

@@ -41,6 +41,8 @@ class Sampler:
         self._seed = self._next_seed = seed
         self._worker_index = worker_index
         self._floats = [i for i, s in enumerate(envs.observations.leaves) if s.dtype.kind == "f"]
+        self._env_ids = np.indices((envs.num_envs, length), np.int32)[0]
+        self._worker_ids = np.full_like(self._env_ids, worker_index)
         self._obs: Leaves | None = None
         self._discounted_returns = np.zeros(envs.num_envs)
         self._previous: dict[str, Nest] = {}
@@ -65,7 +67,7 @@ class Sampler:
             obs = steps.obs
             # Checked on every step, so that a simulator is never sent a NaN action in return.
             for index in self._floats:
-                if not np.isfinite(obs[index]).all():
+                if np.count_nonzero(np.isfinite(obs[index])) < obs[index].size:
                     self._check_finite("The policy", envs.actions.names, chosen)
                     self._check_finite("The environment", envs.observations.names, obs)
             if infos is not None:
@@ -165,8 +167,8 @@ class Sampler:
             SampleBatch.EPS_ID: self.episodes.advance(
                 fragment.rewards, dones, fragment.valid, custom
             ),
-            SampleBatch.ENV_ID: np.indices(shape, np.int32)[0],
-            SampleBatch.WORKER_INDEX: np.full(shape, self._worker_index, np.int32),
+            SampleBatch.ENV_ID: self._env_ids.copy(),
+            SampleBatch.WORKER_INDEX: self._worker_ids.copy(),
             SampleBatch.WEIGHTS_VERSION: np.full(shape, policy.weights_version),
             **fragment.extras,
         }

@@ -175,12 +175,7 @@ class TestRemoteWorkers:
     @pytest.mark.parametrize(
         "trainer_class",
         [
-            pytest.param(
-                A3CTrainer,
-                marks=pytest.mark.xfail(
-                    strict=True, reason="ApplyGradients counts environment steps as agent steps"
-                ),
-            ),
+            A3CTrainer,
             APPOTrainer,
             ASPTrainer,
             DDPPOTrainer,

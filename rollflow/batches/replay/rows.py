@@ -112,7 +112,11 @@ class Rows:
             raise ValueError(f"The replay buffer holds observations of shape {kept}, not {given}.")
         for name, column in self.columns.items():
             new = plain[name]
-            if type(new) is type(column) is np.ndarray and new.ndim == column.ndim == 1 and new.dtype is column.dtype:
+            if (
+                type(new) is type(column) is np.ndarray
+                and new.ndim == column.ndim == 1
+                and new.dtype is column.dtype
+            ):
                 continue
             for own, new in zip(leaves(column), leaves(plain[name]), strict=True):
                 fits = own.dtype == new.dtype or np.can_cast(new.dtype, own.dtype, "same_kind")
@@ -219,7 +223,7 @@ def _segment_ends(batch: SampleBatch, obs: list[np.ndarray]) -> np.ndarray:
 def _episode_of(columns: Mapping[str, Nest], row: int) -> tuple[Any, ...] | None:
     if SampleBatch.EPS_ID not in columns:
         return None
-    agents = columns.get("agent_index")
+    agents = columns.get(SampleBatch.AGENT_INDEX)
     return columns[SampleBatch.EPS_ID].item(row), 0 if agents is None else agents.item(row)
 
 

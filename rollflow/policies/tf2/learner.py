@@ -225,7 +225,9 @@ class TFLearner:
                 self._weights.layout.join(gradients, "gradients"),
                 [*self._hyper.numbers().values()],
             )
-            gradient, scalars = (devices.upload(np.asarray(x, np.float32), self._devices[0]) for x in given)
+            gradient, scalars = (
+                devices.upload(np.asarray(x, np.float32), self._devices[0]) for x in given
+            )
             apply = self._compiler.apply if self._compiles else self.parts.apply
             self._commit(apply(state, gradient, scalars)[0], Updates())
 

@@ -37,7 +37,8 @@ class DeviceBuffer:
         for stream in self._streams:
             stream.before_reusing_the_source()
         for name in self._staged.keys() - names - self._late:
-            for holder in (self._staged, self._views, *self.columns):
+            del self._views[name]
+            for holder in (self._staged, *self.columns):
                 del holder[name]
         for name in self._staged:
             if name in names:

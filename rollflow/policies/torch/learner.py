@@ -31,7 +31,14 @@ from rollflow.policies.torch.buffers import DeviceBuffer
 from rollflow.policies.torch.compiler import Compiler, Job
 from rollflow.policies.torch.optimizers import BuiltInOptimizer, UsersOptimizer
 from rollflow.policies.torch.peers import Peers
-from rollflow.policies.torch.towers import FlatWeights, Replica, Tower, join, to_host, untrained_tensors
+from rollflow.policies.torch.towers import (
+    FlatWeights,
+    Replica,
+    Tower,
+    join,
+    to_host,
+    untrained_tensors,
+)
 from rollflow.policies.torch.watching import Structure
 from rollflow.policies.update_rules import update_rule
 from rollflow.policies.weight_groups import Groups, WeightGroup

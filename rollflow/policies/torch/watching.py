@@ -29,7 +29,7 @@ class Structure:
         ]
 
     def has_changed(self) -> bool:
-        """Whether anything has been added, replaced, frozen, thawed, hooked or given other memory."""
+        """Whether anything was added, replaced, frozen, thawed, hooked or given other memory."""
         return [*map(id, self._find_members())] != self._ids or self._find_places() != self._places
 
 

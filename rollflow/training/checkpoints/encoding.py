@@ -61,8 +61,9 @@ class Encoder:
         return _tagged("pickle", self.encode(cloudpickle.dumps(value)))
 
     def _stored(self, value: Any) -> str:
-        array = np.array(value, order="C")
-        digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+        array = np.asarray(value, order="C")  # No copy: it may be a whole replay buffer.
+        digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
         self.arrays[name := digest.hexdigest()[:24]] = array
         return name
 
