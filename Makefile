@@ -37,6 +37,7 @@ docs: $(VENV)/.core  ## Write docs/config.md from the code.
 
 bench: $(VENV)/.dev .peers/sb3/.ready .peers/sbx/.ready .peers/rllib1/.ready  ## Run nothing beside it.
 	$(BIN)/python benchmarks/speed.py --peers .peers
+	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python benchmarks/link_delay.py
 	$(BIN)/python benchmarks/memory.py

@@ -4,14 +4,21 @@ import json
 from pathlib import Path
 
 from rollflow import algorithms
+from rollflow.algorithms.apex import ApexConfig
 from rollflow.algorithms.asp import ASPConfig
+from rollflow.algorithms.continuous import ContinuousConfig
 from rollflow.algorithms.easgd import EASGDConfig
 from rollflow.algorithms.impala import LearnerThreadConfig
 from rollflow.algorithms.ppo import ShufflingConfig
+from rollflow.algorithms.replaying import ReplayConfig, UpdatesConfig
 from rollflow.algorithms.sections import AsyncConfig, LocalTrainingConfig
 from rollflow.execution.metric_ops import ReportingConfig
 from rollflow.policies.actor_critic import ActorCriticConfig, EpochsConfig, PPOPolicyConfig
 from rollflow.policies.config import ModelConfig, PolicyConfig
+from rollflow.policies.lookahead import LookaheadPolicyConfig
+from rollflow.policies.off_policy import OffPolicyConfig
+from rollflow.policies.q_learning import DQNPolicyConfig
+from rollflow.policies.soft_actor_critic import SACPolicyConfig
 from rollflow.policies.vtrace_policies import IMPALAPolicyConfig, VTraceConfig
 from rollflow.training.config import INERT_KEYS, RunConfig
 from rollflow.training.evaluation import EvaluationConfig
@@ -30,13 +37,21 @@ SECTIONS = {
     "The loss of PPO, DD-PPO and APPO": PPOPolicyConfig,
     "PPO's and DD-PPO's epochs": EpochsConfig,
     "PPO's order of rows": ShufflingConfig,
-    "IMPALA, APPO, EASGD and ASP": AsyncConfig,
+    "Asynchronous sampling": AsyncConfig,
     "IMPALA's and APPO's learner": LearnerThreadConfig,
     "V-trace": VTraceConfig,
     "IMPALA's loss": IMPALAPolicyConfig,
     "EASGD's and ASP's workers": LocalTrainingConfig,
     "EASGD": EASGDConfig,
     "ASP": ASPConfig,
+    "Replay": ReplayConfig,
+    "Updates in DQN, Ape-X and SAC": UpdatesConfig,
+    "Policies that learn from replay": OffPolicyConfig,
+    "DQN's, Ape-X's and Lookahead's policy": DQNPolicyConfig,
+    "Ape-X": ApexConfig,
+    "SAC": SACPolicyConfig,
+    "The continuous trainer": ContinuousConfig,
+    "Lookahead": LookaheadPolicyConfig,
 }
 INTRODUCTION = """\
 # Config keys
@@ -62,7 +77,9 @@ def page():
         lines.append("")
     lines += ["## Other defaults", ""]
     for name in algorithms.__all__:
-        if changed := getattr(getattr(algorithms, name), "default_config", None):
+        member = getattr(algorithms, name)
+        is_trainer = name.endswith("Trainer")
+        if changed := member.default_config if is_trainer else member.get_default_config():
             lines.append(f"- `{name}`: {listed(f'{k}={v}' for k, v in changed.items())}")
     lines += ["", "## Accepted from RLlib", ""]
     lines.append(f"These change nothing, but a plan can read them: {listed(INERT_KEYS)}.")

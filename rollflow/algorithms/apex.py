@@ -4,9 +4,8 @@ from collections.abc import Collection
 from typing import Any, ClassVar
 
 from rollflow.algorithms.replaying import (
-    GroupingConfig,
     ReplayConfig,
-    TargetConfig,
+    UpdatesConfig,
     start_replay_actors,
 )
 from rollflow.algorithms.sections import AsyncConfig, steps_in_flight, without_its_actor
@@ -75,7 +74,7 @@ def dataflow(
 
 class ApexTrainer(Trainer):
     default_policy = DQNPolicy
-    config_sections = (AsyncConfig, ReplayConfig, GroupingConfig, TargetConfig, ApexConfig)
+    config_sections = (AsyncConfig, ReplayConfig, UpdatesConfig, ApexConfig)
     learns_from_replay = True
     default_config: ClassVar[Config] = {
         "num_workers": 2,

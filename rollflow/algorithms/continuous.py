@@ -122,7 +122,7 @@ class ContinuousTrainer(Trainer):
         "rollout_fragment_length": 16,
         "train_batch_size": 32,
         "learning_starts": 0,
-        "training_intensity": 32,
+        "training_intensity": 16,
         "beta_annealing_batches": 10_000,
     }
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from rollflow.algorithms.replaying import GroupingConfig, ReplayConfig, TargetConfig, make_buffer
+from rollflow.algorithms.replaying import ReplayConfig, UpdatesConfig, make_buffer
 from rollflow.core.settings import Config, Sections
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
@@ -50,7 +50,7 @@ def dataflow(
 
 class DQNTrainer(Trainer):
     default_policy: ClassVar[type[Policy]] = DQNPolicy
-    config_sections: ClassVar[Sections] = (ReplayConfig, GroupingConfig, TargetConfig)
+    config_sections: ClassVar[Sections] = (ReplayConfig, UpdatesConfig)
     learns_from_replay = True
     default_config: ClassVar[Config] = {
         "rollout_fragment_length": 4,

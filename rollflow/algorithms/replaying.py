@@ -41,13 +41,10 @@ class ReplayConfig(Section):
     """Added to each error, so that every row can be drawn."""
 
 
-class GroupingConfig(Section):
+class UpdatesConfig(Section):
     updates_per_replay: Count = 1
     """Batches that are drawn together and learned from in turn. With longer fragments to match,
     that is faster. Priorities and targets move only after all of them."""
-
-
-class TargetConfig(Section):
     target_network_update_freq: CountOrZero = 500
     """Steps between updates of the target network: sampled ones, or in Ape-X trained ones. With 0,
     it follows every batch."""

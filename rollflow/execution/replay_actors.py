@@ -17,25 +17,27 @@ from rollflow.dataflow.waiting import ActorCall, ActorWait, NotReady
 REPLAY_SHARD = "replay_shard"
 
 
-class ReplayActor(MultiAgentReplayBuffer):
+class ReplayActor:
     """`ReplayActor.remote(...)` starts a `MultiAgentReplayBuffer` in a process of its own."""
-
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
-        self._changed = asyncio.Event()
 
     @classmethod
     def options(cls, **options: Any) -> Any:
-        """This class as a Ray actor class. It reserves no CPU, unless `options` say so."""
+        """The Ray actor class. It reserves no CPU, unless `options` say so."""
         import ray
 
         start_ray()
-        return ray.remote(**{"num_cpus": 0, **options})(cls)
+        return ray.remote(**{"num_cpus": 0, **options})(ReplayShard)
 
     @classmethod
     def remote(cls, *arguments: Any, **settings: Any) -> Any:
         MultiAgentReplayBuffer(*arguments, **settings)  # A wrong setting raises here, as itself.
         return cls.options().remote(*arguments, **settings)
+
+
+class ReplayShard(MultiAgentReplayBuffer):
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._changed = asyncio.Event()
 
     def add_batch(self, batch: Batch) -> None:
         super().add_batch(batch)

@@ -3,14 +3,19 @@ import pytest
 from rollflow.algorithms import (
     A2CTrainer,
     A3CTrainer,
+    ApexTrainer,
     APPOTrainer,
     ASPTrainer,
     DDPPOTrainer,
+    DQNTrainer,
     EASGDTrainer,
     IMPALATrainer,
+    LookaheadTrainer,
     PPOTrainer,
+    SACTrainer,
 )
 from rollflow.cli.experiments import read_experiments, trainer_class
+from rollflow.envs import SparseGridEnv
 from tests.helpers import FRAMEWORKS, ROOT, assert_same
 
 SEEDS = [0, 1, 2]
@@ -68,6 +73,48 @@ def test_the_drivers_policy_reaches_400_when_workers_train_locally(trainer_class
         share = result["info"]["num_bytes_sent"] / result["info"]["num_bytes_if_dense"]
         print(f" with {share:.3f} of the bytes of dense exchange")
         assert share <= 0.2
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("trainer", [DQNTrainer, ApexTrainer])
+def test_with_replay_q_learning_reaches_400(trainer, seed):
+    assert steps_to_reach(400, 400_000, trainer({"seed": seed}, "CartPole-v1")) <= 400_000
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("seed", SEEDS)
+def test_with_replay_sac_swings_up_within_20_000_steps(seed):
+    config = {"seed": seed, "metrics_num_episodes_for_smoothing": 20, "num_threads": 1}
+    assert steps_to_reach(-200, 20_000, SACTrainer(config, "Pendulum-v1")) <= 20_000
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("seed", SEEDS)
+def test_with_replay_lookahead_solves_the_sparse_grid_beside_dqn_and_ppo(seed):
+    alike = {
+        "gamma": 0.95,
+        "epsilon_timesteps": 4000,
+        "learning_starts": 300,
+        "train_batch_size": 32,
+    }
+    scores = {}
+    for kind, config in (
+        (LookaheadTrainer, {}),
+        (DQNTrainer, {**alike, "training_intensity": 16, "target_network_update_freq": 200}),
+        (PPOTrainer, {"gamma": 0.95, "train_batch_size": 500, "num_envs_per_worker": 1}),
+    ):
+        config = {**config, "seed": seed, "metrics_num_episodes_for_smoothing": 20}
+        with kind(config, SparseGridEnv) as trainer:
+            while (result := trainer.train())["timesteps_total"] < 5000:
+                pass
+        scores[kind] = result["episode_reward_mean"]
+        print(
+            f" {kind.__name__}: {scores[kind]:.2f} of the last 20 episodes,",
+            end="",
+        )
+        print(f" {result['episode_len_mean']:.1f} steps each, at {result['timesteps_total']:,}")
+    assert scores[LookaheadTrainer] >= 0.9
 
 
 class WatchedDDPPO(DDPPOTrainer):
