@@ -55,6 +55,6 @@ if __name__ == "__main__":
         },
     }
     with Both(config) as trainer:
-        for _ in range(12):
+        for _ in range(7):
             print(returns := trainer.train()["policy_reward_mean"])
     print(f"Mean return: {min(returns.values()):.0f} for the worse of the two")
