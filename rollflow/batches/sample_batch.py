@@ -45,6 +45,8 @@ class SampleBatch(dict[str, Any]):
     ADVANTAGES = "advantages"
     VALUE_TARGETS = "value_targets"
     SEQ_LENS = "seq_lens"  # One entry per sequence, not per row.
+    STATE_IN = "state_in"  # A tuple of arrays where a sequence begins, and None elsewhere.
+    STATE_OUT = "state_out"  # The same after a segment that does not terminate.
     INFOS = "infos"
     PREV_ACTIONS = "prev_actions"
     PREV_REWARDS = "prev_rewards"
@@ -108,6 +110,7 @@ class SampleBatch(dict[str, Any]):
             dict.__contains__(self, name)
             or (name == self.NEXT_OBS and self._final_obs is not None)
             or (name == self.DONES and super().__contains__(self.TERMINATEDS))
+            or (name == self.SEQ_LENS and super().__contains__(self.STATE_IN))
         )
 
     def __missing__(self, name: str) -> Any:
@@ -115,6 +118,9 @@ class SampleBatch(dict[str, Any]):
             raise KeyError(f"The batch has no column {name!r}. {suggest(name, self.keys())}")
         if name == self.DONES:
             return np.logical_or(self[self.TERMINATEDS], self.get(self.TRUNCATEDS, False))
+        if name == self.SEQ_LENS:
+            starts = [row for row, s in enumerate(self[self.STATE_IN]) if s is not None or not row]
+            return np.diff([*starts, self.count])
         self._store_next_obs()
         return self[name]
 
@@ -189,7 +195,7 @@ class SampleBatch(dict[str, Any]):
         start, end, _ = slice(start, end).indices(self.count)
         end = max(start, end)
         part = self._select(np.arange(start, end), slice(start, end))
-        if self.SEQ_LENS in self:
+        if super().__contains__(self.SEQ_LENS):
             lengths = np.diff(np.clip(np.cumsum(self[self.SEQ_LENS]), start, end), prepend=start)
             part[self.SEQ_LENS] = lengths[lengths > 0]
         return part
@@ -217,7 +223,8 @@ class SampleBatch(dict[str, Any]):
             lengths = self[self.SEQ_LENS]
             order = rng.permutation(len(lengths))
             shuffled = self.take(np.argsort(np.repeat(np.argsort(order), lengths), kind="stable"))
-            shuffled[self.SEQ_LENS] = lengths[order]
+            if super().__contains__(self.SEQ_LENS):
+                shuffled[self.SEQ_LENS] = lengths[order]
         else:
             shuffled = self.take(rng.permutation(self.count))
         super().update(shuffled)

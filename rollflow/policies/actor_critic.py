@@ -1,5 +1,6 @@
 """The policies of A2C and PPO."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,6 +13,8 @@ from rollflow.core.settings import Config, Count, Fraction, NonNegative, Positiv
 from rollflow.policies.config import PolicyConfig
 from rollflow.policies.gradient_policy import GradientPolicy
 from rollflow.policies.losses import a2c_loss, ppo_loss
+from rollflow.policies.sequences import stacked_states
+from rollflow.policies.weight_groups import WeightGroup
 
 _SMALLEST_KL_COEFF = 1e-6
 
@@ -23,6 +26,11 @@ class ActorCriticConfig(Section):
     """The weight of the value loss."""
     entropy_coeff: NonNegative = 0.0
     """The weight of the entropy bonus."""
+    vf_lr: NonNegative | None = None
+    """If set, the value's weights have an optimizer of their own with this rate, and are clipped to
+    `grad_clip` apart from the policy's."""
+    vf_weights: list[str] = Field(default_factory=lambda: ["value."])
+    """With `vf_lr`: how the names of the value's weights begin."""
 
 
 class PPOPolicyConfig(Section):
@@ -43,14 +51,26 @@ class EpochsConfig(Section):
     """Rows per gradient step. Unless it is set, at most `train_batch_size`."""
 
 
-def values_after(policy: Any, batch: SampleBatch, values: np.ndarray) -> np.ndarray:
-    """The value of each row's next observation: 0 if its episode terminated."""
+def values_after(
+    policy: Any, batch: SampleBatch, values: np.ndarray, critic: Callable[..., Any] | None = None
+) -> np.ndarray:
+    """The value of each row's next observation: 0 if its episode terminated.
+
+    `critic` takes the place of `policy.compute_values`.
+    """
     ends = np.flatnonzero(batch.segment_ends())
     next_values = np.roll(values, -1)
     next_values[ends] = 0
-    cut_short = ends[~batch[SampleBatch.TERMINATEDS][ends]]
-    if len(cut_short):
-        next_values[cut_short] = policy.compute_values(batch.next_obs_at(cut_short))
+    if len(cut_short := ends[~batch[SampleBatch.TERMINATEDS][ends]]):
+        given = [batch.next_obs_at(cut_short)]
+        if SampleBatch.STATE_OUT in batch:
+            if any(state is None for state in batch[SampleBatch.STATE_OUT][cut_short]):
+                raise ValueError(
+                    "This batch has been cut within an episode, where no state is stored to "
+                    "bootstrap from. With a memory, compute returns on whole fragments."
+                )
+            given.append(stacked_states(batch[SampleBatch.STATE_OUT][cut_short]))
+        next_values[cut_short] = (critic or policy.compute_values)(*given)
     return next_values
 
 
@@ -73,7 +93,7 @@ add_advantages.works_on_fragments = True  # type: ignore[attr-defined]
 
 class A2CPolicy(GradientPolicy):
     config_sections: ClassVar[Sections] = (PolicyConfig, ActorCriticConfig)
-    hyper_keys: tuple[str, ...] = ("vf_loss_coeff", "entropy_coeff")
+    hyper_keys: tuple[str, ...] = ("vf_loss_coeff", "entropy_coeff", "vf_lr")
     loss = a2c_loss
 
     def __init__(
@@ -85,6 +105,23 @@ class A2CPolicy(GradientPolicy):
                 f"{type(self).__name__} has a critic, so {type(self.model).__name__} needs a "
                 "value_function() method."
             )
+
+    def weight_groups(self) -> Sequence[WeightGroup]:
+        if "vf_lr" not in self.hyper:
+            if self.config.get("vf_lr") is not None:
+                raise ConfigError(f"{type(self).__name__} lacks 'vf_lr' among its hyper_keys.")
+            return []
+        if (
+            type(self.model) is self.backend.DefaultModel
+            and self.config["model"]["vf_share_layers"]
+        ):
+            raise ConfigError(
+                "With 'vf_lr', policy and value must have no weights in common. "
+                "Set 'model.vf_share_layers' to false."
+            )
+        return [
+            WeightGroup("vf", tuple(self.config["vf_weights"]), "vf_lr", self.config["grad_clip"])
+        ]
 
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
         return add_advantages(self, batch)

@@ -27,8 +27,8 @@ _OF_A_MODEL = ("state_dict", "trainable_weights")
 FEWEST_WEIGHTS_FOR_THREADS = 100_000
 
 Arrays = dict[str, np.ndarray]
-Runner = Callable[[Nest], tuple[np.ndarray, np.ndarray | None]]
-"""`run_once`, from arrays to arrays."""
+Runner = Callable[[Nest], tuple[Any, ...]]
+"""`run_once` or its like, from arrays to arrays."""
 Objective = Callable[[Mapping[str, Any]], tuple[Tensor, dict[str, Any]]]
 
 
@@ -136,7 +136,7 @@ class Backend(Protocol):
     def acting(self, model: Any) -> AbstractContextManager[Any]:
         """For running a model outside its learner."""
 
-    def make_runner(self, model: Any, may_trace: bool) -> Runner: ...
+    def make_runner(self, model: Any, may_trace: bool, run: Callable[..., Any]) -> Runner: ...
 
     def seed_generator(self, seed: int | None) -> None: ...
 

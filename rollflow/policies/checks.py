@@ -15,13 +15,13 @@ _TRIAL_ROWS = 3
 _BATCH_COUNT = "num_batches_tracked"
 
 
-def check_model_outputs(policy: Any, run_model: Callable[[Any], tuple[Any, Any]]) -> None:
+def check_model_outputs(policy: Any, run_model: Callable[[Any], Any]) -> None:
     """A value of shape [rows, 1] would broadcast against [rows] and train on nonsense."""
     layout = policy.observation_layout
     blank = layout.empty(_TRIAL_ROWS)
     for array, leaf in zip(blank, layout.leaves, strict=True):
         array[...] = getattr(leaf, "start", 0)
-    inputs, values = run_model(layout.unflatten(blank))
+    inputs, values, *_ = run_model(layout.unflatten(blank))
     name = type(policy.model).__name__
     if np.shape(inputs) != (_TRIAL_ROWS, policy.num_outputs):
         raise ConfigError(

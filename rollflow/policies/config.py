@@ -1,9 +1,9 @@
 """The config keys that policies read."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from rollflow.core.settings import (
     Auto,
@@ -48,16 +48,41 @@ class ModelConfig(Section):
     custom_action_dist: Any = None
     """A distribution class, a name given to `register_distribution`, or `module:Class`."""
     use_lstm: bool = False
-    """Must be false: there are no recurrent models."""
+    """Puts an LSTM after the dense layers."""
+    use_gru: bool = False
+    """The same with a GRU."""
     use_attention: bool = False
-    """Must be false: there are no recurrent models."""
+    """The same with a gated Transformer-XL."""
+    lstm_cell_size: Count = 64
+    """The width of the LSTM or the GRU."""
+    max_seq_len: Count = 16
+    """The most steps that a gradient flows back through. Memory itself lasts the whole episode."""
+    lstm_use_prev_action: bool = False
+    """Gives any memory the last action too."""
+    lstm_use_prev_reward: bool = False
+    """Gives any memory the last reward too."""
+    attention_dim: Count = 32
+    """The transformer's width."""
+    attention_num_heads: Count = 2
+    """How many heads share that width."""
+    attention_num_transformer_units: Count = 1
+    """Its layers."""
+    attention_memory: Count = 16
+    """How many earlier steps each layer attends to."""
+    attention_init_gru_gate_bias: Number = 2.0
+    """The larger, the closer each layer starts to passing its input through."""
 
-    @field_validator("use_lstm", "use_attention")
-    @classmethod
-    def _refuse_memory(cls, wanted: bool) -> bool:
-        if wanted:
-            raise ValueError("should be false, since there are no recurrent models")
-        return wanted
+    @model_validator(mode="after")
+    def _one_memory(self) -> Self:
+        memories = [key for key in ("use_lstm", "use_gru", "use_attention") if getattr(self, key)]
+        if len(memories) > 1:
+            raise ValueError(f"'model.{memories[0]}' and 'model.{memories[1]}' cannot both be set.")
+        if memories and self.custom_model is not None:
+            raise ValueError(
+                f"'model.{memories[0]}' is for the default model. Give a 'custom_model' a memory "
+                "of its own, and get_initial_state()."
+            )
+        return self
 
 
 class PolicyConfig(Section):

@@ -20,10 +20,10 @@ from rollflow.policies.distributions import (
 )
 from rollflow.policies.hyper import is_pure, pure
 from rollflow.policies.model_policy import ModelPolicy
-from rollflow.policies.numpy_acting import in_pieces
 from rollflow.policies.ops import Tensor
 from rollflow.policies.placement import Placement
 from rollflow.policies.policy import Weights
+from rollflow.policies.sequences import GRID, SequenceModel, Sequences
 from rollflow.policies.statistics import flat_statistics
 from rollflow.policies.subclassing import updated_policy_class
 from rollflow.policies.weight_groups import WeightGroup, check_groups
@@ -55,7 +55,10 @@ class GradientPolicy(ModelPolicy):
             groups,
         )
         may_trace = not impure and self.config["compile"] is not False
-        self._runner = self.backend.make_runner(self.model, may_trace)
+        self._runner = self._make_runner(self.model, may_trace)
+        self._beside: dict[int, dict[str, Nest]] = {}
+        """What is loaded with each buffer's batch, but has no row for each of its own."""
+        self._sequences: dict[int, Sequences] = {}
 
     @locked
     def _move_to(self, placement: Placement) -> None:
@@ -81,8 +84,9 @@ class GradientPolicy(ModelPolicy):
         """Weights that have a learning rate or a gradient clip of their own."""
         return ()
 
-    def _objective(self, train_batch: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-        result = self.loss(self.model, self.dist_class, train_batch)
+    def _objective(self, train_batch: Any) -> tuple[Tensor, dict[str, Any]]:
+        model = SequenceModel(self.model, train_batch) if self.recurrence else self.model
+        result = self.loss(model, self.dist_class, train_batch)
         loss, statistics = result if isinstance(result, tuple) else (result, {})
         checks.check_loss(self, loss)
         return loss, flat_statistics({"total_loss": loss, **statistics, **self.stats(train_batch)})
@@ -92,12 +96,18 @@ class GradientPolicy(ModelPolicy):
         batch = self._loaded[buffer_index]
         batch.update(self.derived_columns(batch))
         observations = (SampleBatch.OBS, SampleBatch.NEXT_OBS)
+        beside = self._beside[buffer_index] = {}
+        if self.recurrence is not None:
+            self._sequences[buffer_index] = Sequences(batch, self.recurrence.num_states)
+            beside |= self._sequences[buffer_index].columns()
 
         def read(name: str) -> Nest:
+            if name in beside:
+                return beside[name]
             return self.normalizers.normalize(batch[name]) if name in observations else batch[name]
 
         on_demand = [name for name in (SampleBatch.NEXT_OBS, SampleBatch.DONES) if name in batch]
-        names = frozenset([*batch.keys(), *on_demand]) - set(self.late_columns)
+        names = frozenset([*batch.keys(), *on_demand, *beside]) - set(self.late_columns)
         self.learner.load(names, read, buffer_index)
         return count
 
@@ -111,19 +121,28 @@ class GradientPolicy(ModelPolicy):
         """The `late_columns`, from the model's outputs for `batch` with the weights of now."""
         raise NotImplementedError(f"{type(self).__name__} must define compute_late_columns.")
 
+    def _prepare(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> None:
+        """Loads whatever depends on the weights of now, or on these minibatches."""
+        if self.recurrence is not None:
+            sizes = self.placement.towers, self.config["model"]["max_seq_len"]
+            grid = self._sequences[buffer_index].grid_for(minibatches, *sizes)
+            self._load_more({GRID: grid}, buffer_index)
+        if self.late_columns:
+            self._add_late_columns(buffer_index)
+
+    def _load_more(self, columns: Mapping[str, Nest], buffer_index: int) -> None:
+        self._beside[buffer_index] |= columns
+        self.learner.add_columns(list(columns), buffer_index)
+
     def _add_late_columns(self, buffer_index: int) -> None:
-        if not self.late_columns:
-            return
         batch = self._loaded[buffer_index]
-        if self.placement.gpus:  # The observations are on the device already.
+        if self.placement.gpus and not self.recurrence:  # The observations are there already.
             with self.backend.acting(self.model):
                 loaded = self.learner.loaded(SampleBatch.OBS, buffer_index)
                 outputs = run_once(self.model, take_rows(loaded, slice(batch.count)))
             inputs, values = map(self.backend.to_arrays, outputs)
-        elif self._in_numpy:
-            inputs, values = in_pieces(self._run_model, batch[SampleBatch.OBS])
         else:
-            inputs, values = self._run_model(batch[SampleBatch.OBS])
+            inputs, values = self.compute_outputs(batch)
         batch.update(self.compute_late_columns(batch, inputs, values))
         self.learner.add_columns(self.late_columns, buffer_index)
 
@@ -140,7 +159,7 @@ class GradientPolicy(ModelPolicy):
         return self._train(minibatches, buffer_index)
 
     def _train(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
-        self._add_late_columns(buffer_index)
+        self._prepare(minibatches, buffer_index)
         try:
             updates = self.learner.train(minibatches, buffer_index)
         except NonFiniteGradient as failure:
@@ -161,7 +180,7 @@ class GradientPolicy(ModelPolicy):
     def compute_gradients(self, batch: SampleBatch) -> tuple[Weights, dict[str, Any]]:
         """The unclipped gradient of each trained weight, by name, and an `info`."""
         rows = np.arange(self.load_batch_into_buffer(batch, _OWN_BUFFER))
-        self._add_late_columns(_OWN_BUFFER)
+        self._prepare([rows], _OWN_BUFFER)
         gradients, updates = self.learner.host_gradients(rows, _OWN_BUFFER)
         if not all(np.isfinite(gradient).all() for gradient in gradients.values()):
             raise self._non_finite(updates.non_finite(), _OWN_BUFFER)

@@ -41,6 +41,10 @@ class Layer(NamedTuple):
             return ops.linear(x, weights[self.weight], weights[self.bias])
         return ops.conv2d(x, weights[self.weight], weights[self.bias], self.stride)
 
+    def on_last_axis(self, weights: Weights, x: Tensor) -> Tensor:
+        rows = self(weights, ops.reshape(x, (-1, self.shape[1])))
+        return ops.reshape(rows, (*x.shape[:-1], self.shape[0]))
+
 
 def layer(name: str, shape: tuple[int, ...], gain: float = 2**0.5, stride: int = 1) -> Layer:
     return Layer(f"{name}.weight", f"{name}.bias", shape, gain, stride)
@@ -50,6 +54,7 @@ class Trunk:
     """Convolutions over each image, then dense layers over those and all the other leaves."""
 
     def __init__(self, name: str, leaves: list[Any], is_image: list[bool], config: Config) -> None:
+        self.name = name
         self._activation = _ACTIVATIONS[config["fcnet_activation"]]
         self._convs: dict[int, list[Layer]] = {}
         self.width = 0
@@ -153,7 +158,10 @@ class SideNetwork:
         return initial_weights([*self._trunk.layers, self._head], rng)
 
     def __call__(self, weights: Weights, obs: Nest, *extra: Tensor) -> Tensor:
-        return self._head(weights, self._trunk(weights, [*self._encoded(obs), *extra]))
+        return self.on_encoded(weights, [*self._encoded(obs), *extra])
+
+    def on_encoded(self, weights: Weights, inputs: Iterable[Tensor]) -> Tensor:
+        return self._head(weights, self._trunk(weights, list(inputs)))
 
 
 def vector_network(name: str, inputs: int, outputs: int, hiddens: Iterable[int]) -> SideNetwork:

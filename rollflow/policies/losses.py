@@ -108,11 +108,12 @@ def _actor_critic(
     targets: Tensor,
 ) -> LossAndStatistics:
     policy_loss, vf_loss = ops.mean(policy_losses), ops.mean(value_losses)
-    entropy = ops.mean(distribution.entropy())
+    entropy = ops.mean(entropies := distribution.entropy())
     loss = policy_loss + hyper["vf_loss_coeff"] * vf_loss - hyper["entropy_coeff"] * entropy
     return loss, {
         "policy_loss": policy_loss,
         "vf_loss": vf_loss,
         "entropy": entropy,
+        "perplexity": ops.mean(ops.exp(entropies)),
         "vf_explained_var": explained_variance(values, targets),
     }

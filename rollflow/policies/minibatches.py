@@ -13,16 +13,26 @@ from rollflow.policies.ops import Tensor
 
 
 def minibatch_rows(
-    count: int, size: int, epochs: int, rng: np.random.Generator | None, parts: int | None = None
+    count: int,
+    size: int,
+    epochs: int,
+    rng: np.random.Generator | None,
+    parts: int | None = None,
+    seq_lens: np.ndarray | None = None,
 ) -> Iterator[np.ndarray]:
     """Every row once per epoch, in a new order if there is an `rng`.
 
     A `size` of 0 means the whole batch. With `parts`, an epoch has that many minibatches instead.
+    With `seq_lens`, the rows of each sequence stay together.
     """
     size = check_count("sgd_minibatch_size", size, least=0) or count
     for _ in range(check_count("num_sgd_iter", epochs)):
         is_split = size < count if parts is None else parts > 1
-        order = rng.permutation(count) if rng is not None and is_split else np.arange(count)
+        order = np.arange(count)
+        if rng is not None and is_split:
+            order = rng.permutation(count if seq_lens is None else len(seq_lens))
+            if seq_lens is not None:
+                order = np.argsort(order.repeat(seq_lens), kind="stable")
         if parts is None:
             yield from (order[start : start + size] for start in range(0, count, size))
         else:
@@ -53,15 +63,19 @@ class Minibatch(Mapping[str, Any]):
     def __init__(self, names: frozenset[str], column: Callable[[str], Nest], rows: Tensor) -> None:
         self._names = names
         self._column = column
-        self._rows = rows
+        self.indices = rows
         self._gathered: dict[str, Nest] = {}
         self.count = rows.shape[0]
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._gathered:
             column = self._column(name)
-            self._gathered[name] = map_leaves(lambda t: ops.take_rows(t, self._rows), column)
+            self._gathered[name] = map_leaves(lambda t: ops.take_rows(t, self.indices), column)
         return self._gathered[name]
+
+    def whole(self, name: str) -> Nest:
+        """The column of the whole batch, which `indices` point into. It may have rows to spare."""
+        return self._column(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._gathered[name] = value

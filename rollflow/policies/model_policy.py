@@ -17,6 +17,7 @@ from rollflow.envs.spaces import has_action_mask
 from rollflow.policies import checks, features
 from rollflow.policies.backend import (
     FEWEST_WEIGHTS_FOR_THREADS,
+    Runner,
     custom_model,
     load_backend,
     run_once,
@@ -27,10 +28,13 @@ from rollflow.policies.distributions import (
     input_size,
 )
 from rollflow.policies.network import Network, resolve_model_config
-from rollflow.policies.numpy_acting import numpy_actor
+from rollflow.policies.numpy_acting import in_pieces, numpy_actor
 from rollflow.policies.ops import Tensor
 from rollflow.policies.policy import FragmentActor, Policy, Weights
+from rollflow.policies.recurrence import Recurrence, run_step
+from rollflow.policies.recurrent_network import MEMORY_KEYS, RecurrentNetwork
 from rollflow.policies.schedules import schedule_section
+from rollflow.policies.sequences import Sequences
 
 # The weights, Adam's two moments, a gradient, and the copies kept in case an update fails.
 _BYTES_PER_WEIGHT = 4 * 8
@@ -69,8 +73,11 @@ class ModelPolicy(Policy):
             self.make_model, self.observation_layout, self.placement
         )
         self._in_numpy = False
-        self._runner = self.backend.make_runner(self.model, may_trace=False)
-        checks.check_model_outputs(self, self._run_model)  # Lazy layers make their weights here.
+        self.recurrence: Recurrence | None = Recurrence.of(
+            self.model, self.action_layout, self.config["model"], self.backend
+        )
+        self._runner = self._make_runner(self.model, may_trace=False)
+        self._check_model()
         self.reseed(self.config.get("worker_index", 0))
         self.add_parts(np.random.default_rng(derive_seed(seed, "parts")))
         self._finish_init()
@@ -95,7 +102,16 @@ class ModelPolicy(Policy):
 
     def _make_network(self, **options: Any) -> Network:
         layouts = self.observation_layout, self.action_layout
+        if any(self.config["model"][key] for key in MEMORY_KEYS):
+            return RecurrentNetwork(*layouts, self.num_outputs, self.config["model"])
         return Network(*layouts, self.num_outputs, self.config["model"], **options)
+
+    def _make_runner(self, model: Any, may_trace: bool) -> Runner:
+        return self.backend.make_runner(model, may_trace, run_step if self.recurrence else run_once)
+
+    def _check_model(self) -> None:
+        """Lazy layers make their weights here."""
+        checks.check_model_outputs(self, self._run_model)
 
     def _finish_init(self) -> None:
         """Called when the model has all its weights."""
@@ -144,31 +160,55 @@ class ModelPolicy(Policy):
     def copy_of_model(self) -> Any:
         """Another model with the same weights, such as for a target network."""
         copy = self.backend.make_model(self.make_model, self.observation_layout, self.placement)
-        checks.check_model_outputs(self, self.backend.make_runner(copy, may_trace=False))
+        run, memory = self._make_runner(copy, may_trace=False), self.recurrence
+        checks.check_model_outputs(
+            self, lambda obs: run(memory.given(obs, None) if memory else obs)
+        )
         self.backend.set_weights(copy, self.backend.get_weights(self.model))
         return copy
+
+    def get_initial_state(self) -> list[np.ndarray]:
+        return [part.copy() for part in self.recurrence.initial] if self.recurrence else []
+
+    def state_with_rewards(self, state: Sequence[Any], rewards: Any) -> list[np.ndarray]:
+        return self.recurrence.with_rewards(state, rewards) if self.recurrence else list(state)
 
     @locked
     def compute_actions(
         self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
         if self._acts_in_backend:
-            with self.backend.acting(self.model):
-                obs = self.backend.to_tensors(self._normalized(obs), self.model)
-                batch, (inputs, values) = {SampleBatch.OBS: obs}, run_once(self.model, obs)
-                distribution = self.dist_class(inputs, self.model)
-                actions = distribution.sample() if explore else distribution.deterministic_sample()
-                extras = _extras(distribution, actions, inputs, values)
-                extras |= self.extra_action_out(batch, [], self.model, distribution)
-            return self.backend.to_arrays(actions), [], self.backend.to_arrays(extras)
-        inputs, values = self._run_model(obs)
-        distribution = self.dist_class(inputs, self.model)
-        actions = distribution.sample(self.rng) if explore else distribution.deterministic_sample()
-        return actions, [], _extras(distribution, actions, inputs, values)
+            actions, after, extras = self._act_in_backend(obs, state, explore)
+        else:
+            inputs, values, *after = self._run_model(obs, state)
+            distribution = self.dist_class(inputs, self.model)
+            actions = (
+                distribution.sample(self.rng) if explore else distribution.deterministic_sample()
+            )
+            extras = _extras(distribution, actions, inputs, values)
+        if (memory := self.recurrence) is None:
+            return actions, [], extras
+        if memory.input_columns:
+            given = memory.given(obs, state)[0]
+            extras |= {name: given[name] for name in memory.input_columns}
+        return actions, memory.after(after, actions), extras
+
+    def _act_in_backend(self, obs: Nest, state: Any, explore: bool) -> tuple[Nest, Any, Any]:
+        obs, memory = self._normalized(obs), self.recurrence
+        with self.backend.acting(self.model):
+            given = self.backend.to_tensors(memory.given(obs, state) if memory else obs, self.model)
+            inputs, values, *after = (run_step if memory else run_once)(self.model, given)
+            batch, before = given if memory else ({SampleBatch.OBS: given}, [])
+            distribution = self.dist_class(inputs, self.model)
+            actions = distribution.sample() if explore else distribution.deterministic_sample()
+            extras = _extras(distribution, actions, inputs, values)
+            extras |= self.extra_action_out(batch, before, self.model, distribution)
+        to_arrays = self.backend.to_arrays
+        return to_arrays(actions), to_arrays(after), to_arrays(extras)
 
     def fragment_actor(self, explore: bool) -> FragmentActor:
         is_stock = getattr(self.compute_actions, "__func__", None) is ModelPolicy.compute_actions
-        if self._in_numpy and is_stock and not self._acts_in_backend:
+        if self._in_numpy and is_stock and not (self._acts_in_backend or self.recurrence):
             return numpy_actor(self, explore)
         return super().fragment_actor(explore)
 
@@ -179,13 +219,23 @@ class ModelPolicy(Policy):
         return {}
 
     @locked
-    def compute_values(self, obs: Nest) -> np.ndarray:
-        if self._in_numpy:
+    def compute_values(self, obs: Nest, state: Sequence[Any] | None = None) -> np.ndarray:
+        if self._in_numpy and not self.recurrence:
             return self.model.network.values_alone(self.model.arrays(), self._normalized(obs))
-        values = self._run_model(obs)[1]
+        values = self._run_model(obs, state)[1]
         if values is None:
             raise ConfigError(f"{type(self.model).__name__} needs a value_function() method.")
         return values
+
+    @locked
+    def compute_outputs(self, batch: SampleBatch) -> tuple[np.ndarray, np.ndarray | None]:
+        """The distribution inputs and the values of a batch's rows, with the weights of now."""
+        obs = batch[SampleBatch.OBS]
+        if (memory := self.recurrence) is None:
+            return in_pieces(self._run_model, obs) if self._in_numpy else self._run_model(obs)
+        columns = {name: batch[name] for name in memory.input_columns}
+        columns[SampleBatch.OBS] = self._normalized(obs)
+        return Sequences(batch, memory.num_states).run_all(self._run_sequences, columns)
 
     def logp_of(self, dist_inputs: np.ndarray, actions: Nest) -> np.ndarray:
         if self.config["model"]["custom_action_dist"] is None:
@@ -194,12 +244,24 @@ class ModelPolicy(Policy):
             inputs, actions = self.backend.to_tensors((dist_inputs, actions), self.model)
             return self.backend.to_arrays(self.dist_class(inputs, self.model).logp(actions))
 
-    def _run_model(self, obs: Nest) -> tuple[np.ndarray, np.ndarray | None]:
+    def _run_model(self, obs: Nest, state: Sequence[Any] | None = None) -> Any:
+        """The distribution inputs, the values, and each part of the model's new state."""
         obs = self._normalized(obs)
+        given = self.recurrence.given(obs, state) if self.recurrence else None
         if not self._in_numpy:
-            return self._runner(obs)
-        inputs, values = self.model.network(self.model.arrays(), obs)
-        return features.masked_logits(inputs, obs) if self._masked else inputs, values
+            return self._runner(given or obs)
+        return self._run_in_numpy(*(given or ({SampleBatch.OBS: obs}, [])))
+
+    def _run_in_numpy(self, columns: Mapping[str, Nest], state: Sequence[Any]) -> tuple[Any, ...]:
+        inputs, values, after = self.model.network.run(self.model.arrays(), columns, state)
+        if self._masked:
+            inputs = features.masked_logits(inputs, columns[SampleBatch.OBS])
+        return inputs, values, *after
+
+    def _run_sequences(self, columns: Mapping[str, Nest], state: Any, lengths: np.ndarray) -> Any:
+        if self._in_numpy:
+            return self._run_in_numpy(columns, state)
+        return self._make_runner(self.model, may_trace=False)((columns, state, lengths))
 
     def _normalized(self, obs: Nest) -> Nest:
         return self.normalizers.normalize(np.asarray(obs) if type(obs) is list else obs)

@@ -5,7 +5,7 @@ layouts cannot drift apart.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,6 +64,7 @@ class Network:
         critic: bool = True,
         free_log_std: bool = True,
     ) -> None:
+        self.state_shapes: list[tuple[int, ...]] = []
         self._log_std_init = config["log_std_init"]
         self._activation = config["fcnet_activation"]
         self._encoded = Encoding(observations, config)
@@ -81,9 +82,12 @@ class Network:
             of_log_std = slice(self._num_stds, self._num_stds + stds) if stds else None
             self._slices.append((of_head, of_log_std))
             outputs, self._num_stds = of_head.stop, self._num_stds + stds
-        width = self._trunks[0].width
+        width = self._width_before_heads()
         self._policy_head = layer("policy.head", (num_outputs - self._num_stds, width), gain=0.01)
         self._value_head = layer("value.head", (1, width), gain=1.0)
+
+    def _width_before_heads(self) -> int:
+        return self._trunks[0].width
 
     def _layers(self) -> list[Layer]:
         heads = [self._policy_head, self._value_head][: 1 + self.has_critic]
@@ -102,6 +106,12 @@ class Network:
         inputs = self._encoded(obs)
         hidden = [trunk(weights, inputs) for trunk in self._trunks]
         return self._outputs(weights, hidden[0]), self._values(weights, hidden[-1])
+
+    def run(
+        self, weights: Weights, batch: Mapping[str, Any], state: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """As a model calls it. Without a memory there is no state."""
+        return *self(weights, batch["obs"]), []
 
     def bound_outputs(self, weights: Mapping[str, np.ndarray]) -> Callable[[Nest], np.ndarray]:
         """The outputs alone, in NumPy, for calling at every step. Not for images."""

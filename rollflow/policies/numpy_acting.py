@@ -26,7 +26,7 @@ def in_pieces(function: Callable[[Nest], Nest], obs: Nest) -> Nest:
     if len(starts) <= 1:
         return function(obs)
     pieces = [function(take_rows(obs, slice(at, at + _ROWS_AT_A_TIME))) for at in starts]
-    return map_leaves(lambda *parts: np.concatenate(parts), *pieces)
+    return map_leaves(lambda *parts: None if parts[0] is None else np.concatenate(parts), *pieces)
 
 
 def numpy_actor(policy: Any, explore: bool) -> FragmentActor:

@@ -18,6 +18,7 @@ where = np.where
 mean = np.mean
 amin = np.min
 amax = np.max
+stack = np.stack
 norm = np.linalg.norm
 transpose = np.transpose
 
@@ -85,8 +86,29 @@ def one_hot(indices: ndarray, n: int) -> ndarray:
     return (indices[..., None] == np.arange(n)).astype(np.float32)
 
 
-def concat(parts: Sequence[ndarray]) -> ndarray:
-    return np.concatenate(parts, -1)
+def concat(parts: Sequence[ndarray], axis: int) -> ndarray:
+    return np.concatenate(parts, axis)
+
+
+def cumsum(x: ndarray) -> ndarray:
+    return x.cumsum(-1)
+
+
+def split(x: ndarray, n: int) -> list[ndarray]:
+    size = x.shape[-1] // n
+    return [x[..., start : start + size] for start in range(0, n * size, size)]
+
+
+def unstack(x: ndarray, axis: int) -> list[ndarray]:
+    return [x[(slice(None),) * axis + (index,)] for index in range(x.shape[axis])]
+
+
+def pad_last(x: ndarray, count: int) -> ndarray:
+    return np.concatenate([x, np.zeros((*x.shape[:-1], count), x.dtype)], -1)
+
+
+def arange(like: ndarray, n: int) -> ndarray:
+    return np.arange(n)
 
 
 def take_rows(x: ndarray, indices: ndarray) -> ndarray:

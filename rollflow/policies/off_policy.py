@@ -10,6 +10,7 @@ from rollflow.batches import SampleBatch
 from rollflow.batches.columns import check_one_per_row
 from rollflow.batches.replay.buffer import PRIORITIES, WEIGHTS
 from rollflow.batches.returns import N_STEPS, n_step_transitions
+from rollflow.core.errors import ConfigError
 from rollflow.core.locks import locked
 from rollflow.core.settings import Count, Positive, Section, Sections
 from rollflow.policies import ops
@@ -47,6 +48,14 @@ class OffPolicy(GradientPolicy):
     """Its target network is weights of the model, named `target.<name>`, that no gradient moves."""
 
     config_sections: ClassVar[Sections] = (PolicyConfig, OffPolicyConfig)
+
+    def _check_model(self) -> None:
+        if self.recurrence is not None:
+            raise ConfigError(
+                f"{type(self).__name__} learns from single steps of replay, so its model cannot "
+                "have a memory. Stack observations, or use PPO or IMPALA."
+            )
+        super()._check_model()
 
     def add_targets(self, names: Iterable[str]) -> None:
         weights = self.backend.get_weights(self.model)

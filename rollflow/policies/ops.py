@@ -69,6 +69,12 @@ log_softmax = _op("log_softmax")
 pick = _op("pick")  # (x [rows, n], indices [rows]) -> [rows]
 one_hot = _op("one_hot")  # (indices, n)
 
+cumsum = _op("cumsum")
+split = _op("split")  # (x, n) -> n equal parts
+unstack = _op("unstack")  # (x, axis) -> its slices
+pad_last = _op("pad_last")  # (x, zeros at the end)
+arange = _op("arange")  # (like, n): whole numbers, where `like` is
+
 take_rows = _op("take_rows")  # (x, indices)
 reshape = _op("reshape")  # (x, shape)
 transpose = _op("transpose")  # (x, axes)
@@ -84,15 +90,21 @@ normal_like = _op("normal_like")
 uniform_like = _op("uniform_like")
 
 
-def concat(parts: Sequence[Tensor]) -> Tensor:
+def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
     tensor_type: type = type(parts[0])
-    return parts[0] if len(parts) == 1 else _implementation(tensor_type, "concat")(parts)
+    return _implementation(tensor_type, "stack")(list(parts), axis)
+
+
+def concat(parts: Sequence[Tensor], axis: int = -1) -> Tensor:
+    tensor_type: type = type(parts[0])
+    return parts[0] if len(parts) == 1 else _implementation(tensor_type, "concat")(parts, axis)
 
 
 __all__ = [
-    "abs", "amax", "amin", "argmax", "clip", "concat", "constant", "conv2d", "elu", "exp",
-    "gumbel_like", "lerp", "linear", "log", "log_softmax", "max_last", "maximum", "mean", "minimum",
-    "norm", "normal_like", "one_hot", "pad2d", "pick", "relu", "repeat_rows", "reshape", "sigmoid",
-    "silu", "softplus", "sqrt", "stop_gradient", "sum_last", "take_rows", "tanh", "to_float",
-    "to_int", "transpose", "uniform_like", "where",
+    "abs", "amax", "amin", "arange", "argmax", "clip", "concat", "constant", "conv2d", "cumsum",
+    "elu", "exp", "gumbel_like", "lerp", "linear", "log", "log_softmax", "max_last", "maximum",
+    "mean", "minimum", "norm", "normal_like", "one_hot", "pad2d", "pad_last", "pick", "relu",
+    "repeat_rows", "reshape", "sigmoid", "silu", "softplus", "split", "sqrt", "stack",
+    "stop_gradient", "sum_last", "take_rows", "tanh", "to_float", "to_int", "transpose",
+    "uniform_like", "unstack", "where",
 ]  # fmt: skip

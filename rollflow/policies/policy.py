@@ -93,12 +93,29 @@ class Policy:
         """`(actions, state, extras)` for a batch of observations. Each extra becomes a column."""
         raise NotImplementedError(f"{type(self).__name__} must define compute_actions.")
 
+    def get_initial_state(self) -> list[np.ndarray]:
+        """What it remembers at the start of an episode. Empty, unless it has a memory."""
+        return []
+
+    def state_with_rewards(self, state: Sequence[Any], rewards: Any) -> list[np.ndarray]:
+        """The state that `compute_actions` gave, once the environment has paid for the actions."""
+        return list(state)
+
     def compute_single_action(
-        self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
+        self,
+        obs: Nest,
+        state: Sequence[Any] | None = None,
+        explore: bool = True,
+        *,
+        prev_reward: float | None = None,
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
         """The same for one observation. The action is clipped, ready for the environment."""
         batched = self.observation_layout.unflatten(self.observation_layout.stack([obs]))
+        if (remembers := bool(self.get_initial_state())) and state is not None:
+            state = [np.asarray(part)[None] for part in state]
+            state = state if prev_reward is None else self.state_with_rewards(state, [prev_reward])
         actions, state, extras = self.compute_actions(batched, state, explore)
+        state = [part[0] for part in state] if remembers else state
         layout = self.action_layout
         action = layout.row(layout.clipped([np.asarray(a) for a in layout.flatten(actions)]), 0)
         return action, state, {k: map_leaves(lambda x: x[0], v) for k, v in extras.items()}
@@ -180,10 +197,10 @@ class Policy:
         With `parts`, an epoch has that many minibatches instead, as even as can be.
         """
         self.placement.check_minibatch(minibatch_size)
-        count = self._loaded_batch(buffer_index).count
-        rng = self._shuffling if shuffle else None
-        minibatches = list(minibatch_rows(count, minibatch_size, num_sgd_iter, rng, parts))
-        return self._learn(minibatches, buffer_index)
+        batch, rng = self._loaded_batch(buffer_index), self._shuffling if shuffle else None
+        seq_lens = batch[SampleBatch.SEQ_LENS] if SampleBatch.STATE_IN in batch else None
+        rows = minibatch_rows(batch.count, minibatch_size, num_sgd_iter, rng, parts, seq_lens)
+        return self._learn(list(rows), buffer_index)
 
     def _loaded_batch(self, buffer_index: int) -> SampleBatch:
         if buffer_index not in self._loaded:

@@ -106,7 +106,8 @@ class DQNPolicy(OffPolicy):
     @locked
     def compute_q_values(self, obs: Nest) -> np.ndarray:
         """[rows, actions], from raw observations."""
-        return q_values(*self._run_model(obs), self.config["dueling"])
+        outputs, values = self._run_model(obs)
+        return q_values(outputs, values, self.config["dueling"])
 
     @property
     def epsilon(self) -> float:

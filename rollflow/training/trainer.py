@@ -220,10 +220,28 @@ class Trainer(TrainerDefinition, tune.Trainable):
         return self.workers.local_worker().get_policy(policy_id)
 
     def compute_single_action(
-        self, obs: Any, explore: bool = True, policy_id: str = DEFAULT_POLICY_ID
+        self,
+        obs: Any,
+        explore: bool = True,
+        policy_id: str = DEFAULT_POLICY_ID,
+        *,
+        state: Any = None,
+        prev_reward: float | None = None,
     ) -> Any:
-        """An action for the environment, from one raw observation."""
-        return self.get_policy(policy_id).compute_single_action(obs, explore=explore)[0]
+        """An action for the environment, from one raw observation.
+
+        A policy with memory needs its `state`, and then this gives `(action, state, extras)`.
+        """
+        policy = self.get_policy(policy_id)
+        if state is not None:
+            rewarded = {} if prev_reward is None else {"prev_reward": prev_reward}
+            return policy.compute_single_action(obs, state, explore, **rewarded)
+        if policy.get_initial_state():
+            raise ValueError(
+                "This policy has a memory, so pass its state: get_policy().get_initial_state() at "
+                "the start of an episode, and then the one that this returns."
+            )
+        return policy.compute_single_action(obs, explore=explore)[0]
 
     def get_weights(self, policies: list[str] | None = None) -> dict[str, Any]:
         """Each policy's weights, by policy id."""

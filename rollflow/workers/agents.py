@@ -33,6 +33,9 @@ class Agent:
     truncated: bool = False
     previous: dict[str, Any] = field(default_factory=dict)
     """The action and reward of the last row that was handed out, if they are asked for."""
+    memory: tuple[Any, ...] = ()
+    """Its policy's state after its last move."""
+    last_reward: float = 0.0
 
     def act(self, row: int) -> None:
         self.rows.append(row)
@@ -48,6 +51,7 @@ class Agent:
     def observe(self, obs: Leaves, info: Any) -> None:
         if self.is_open:
             self.infos.append(info)
+            self.last_reward = self.rewards[-1]
         self.obs, self.is_open = obs, False
 
     @property

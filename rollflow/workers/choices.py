@@ -15,7 +15,9 @@ from rollflow.envs.vector import Leaves
 from rollflow.policies import Policy
 from rollflow.policies.features import check_something_is_legal
 from rollflow.policies.policy import FragmentActor
+from rollflow.policies.sequences import stacked_states
 from rollflow.workers.agents import Agent, MultiAgentEpisode
+from rollflow.workers.recall import state_at
 
 Seat = tuple[MultiAgentEpisode, Agent]
 
@@ -31,6 +33,7 @@ class Choices:
         self._actor: FragmentActor | None = None
         self._calls: list[tuple[Leaves, Leaves, Mapping[str, Nest]]] = []
         self._size = 0
+        self._initial = tuple(np.asarray(part) for part in policy.get_initial_state())
 
     def reset(self, table: dict[str, Nest]) -> None:
         self.table, self._actor, self._calls = table, None, []
@@ -44,7 +47,12 @@ class Choices:
             self._actor = policy.fragment_actor(policy.config["explore"])
         obs = self._latest_obs(seats)
         # Copies, since a policy may change what it is given, or reuse what it returns.
-        actions, extras = self._actor.step(observations.unflatten([leaf.copy() for leaf in obs]))
+        given = observations.unflatten([leaf.copy() for leaf in obs])
+        states: dict[str, np.ndarray] = {}
+        if self._initial:
+            actions, extras, states = self._step_with_memory(given, [agent for _, agent in seats])
+        else:
+            actions, extras = self._actor.step(given)
         pairs = zip(layout.flatten(actions), layout.leaves, strict=True)
         chosen = [np.array(part, leaf.dtype) for part, leaf in pairs]
         extras = {name: _own_column(name, value, count) for name, value in extras.items()}
@@ -57,7 +65,7 @@ class Choices:
         self._check_finite("The policy", layout, chosen, seats)
         if SampleBatch.ACTION_DIST_INPUTS in extras and has_action_mask(observations.space):
             check_something_is_legal(extras[SampleBatch.ACTION_DIST_INPUTS], layout)
-        self._calls.append((obs, chosen, extras))
+        self._calls.append((obs, chosen, extras | states))
         for row, (_, agent) in enumerate(seats, self._size):
             agent.act(row)
         self._size += count
@@ -65,6 +73,35 @@ class Choices:
             return chosen[0].tolist()
         clipped = layout.clipped(chosen)
         return [layout.row(clipped, index) for index in range(count)]
+
+    def _states_of(self, agents: Sequence[Agent]) -> list[np.ndarray]:
+        shapes = [part.shape for part in self._initial]
+        own = (a.memory if [*map(np.shape, a.memory)] == shapes else self._initial for a in agents)
+        rewards = [agent.last_reward for agent in agents]
+        return self.policy.state_with_rewards(stacked_states(list(own)), rewards)
+
+    def _step_with_memory(self, obs: Nest, agents: Sequence[Agent]) -> tuple[Nest, Any, Any]:
+        """Every row keeps its state for now, since any may turn out to be the first of a batch."""
+        before, rows = self._states_of(agents), range(len(agents))
+        column = np.fromiter((state_at(before, row) for row in rows), object)
+        actions, after, extras = self.policy.compute_actions(
+            obs, before, self.policy.config["explore"]
+        )
+        for row, agent in enumerate(agents):
+            agent.memory = state_at(after, row)
+        return actions, extras, {SampleBatch.STATE_IN: column}
+
+    def _stored_states(self, agents: Sequence[Agent], before: np.ndarray) -> dict[str, np.ndarray]:
+        steps = np.concatenate([np.arange(agent.closed_rows) for agent in agents])
+        before[steps % self.policy.config["model"]["max_seq_len"] > 0] = None
+        after, now, last = np.full(len(before), None), self._states_of(agents), -1
+        for index, agent in enumerate(agents):
+            last += agent.closed_rows
+            if agent.is_open:
+                after[last] = self.table[SampleBatch.STATE_IN][agent.rows[-1]]
+            elif not agent.terminated:
+                after[last] = state_at(now, index)
+        return {SampleBatch.STATE_IN: before, SampleBatch.STATE_OUT: after}
 
     def _latest_obs(self, seats: Sequence[Seat]) -> Leaves:
         obs = _joined([agent.obs for _, agent in seats])
@@ -96,7 +133,7 @@ class Choices:
                 **{name: concat_columns([call[name] for call in extras]) for name in extras[0]},
             }
         )
-        new.update(self._actor.finish(new))
+        new.update({} if self._initial else self._actor.finish(new))
         policy.normalizers.record_observations(new[SampleBatch.OBS])
         self.reset(dict(SampleBatch(self.table).concat(new)))
 
@@ -138,11 +175,13 @@ class Choices:
             SampleBatch.AGENT_INDEX: np.repeat([a.index for a in agents], lengths).astype(np.int32),
             SampleBatch.WORKER_INDEX: np.full(len(rewards), self._worker_index, np.int32),
         }
+        if self._initial:
+            columns |= self._stored_states(agents, columns[SampleBatch.STATE_IN])
         wanted = self.policy.config["extra_columns"]
         if SampleBatch.INFOS in wanted:
             columns[SampleBatch.INFOS] = np.fromiter((i for a in agents for i in a.infos), object)
         for name in (SampleBatch.ACTIONS, SampleBatch.REWARDS):
-            if f"prev_{name}" in wanted:
+            if f"prev_{name}" in wanted and f"prev_{name}" not in columns:
                 columns[f"prev_{name}"] = _delayed(name, columns[name], agents, last_rows)
         final_obs = self.policy.observation_layout.unflatten(self._latest_obs(seats))
         return SampleBatch(columns, final_obs=final_obs)

@@ -16,9 +16,11 @@ from rollflow.envs.spaces import has_action_mask
 from rollflow.envs.vector import Envs, Leaves
 from rollflow.policies import Policy
 from rollflow.policies.features import check_something_is_legal
+from rollflow.policies.policy import FragmentActor
 from rollflow.workers.episodes import EpisodeTracker
 from rollflow.workers.fragment import Fragment
 from rollflow.workers.observer import EpisodeObserver
+from rollflow.workers.recall import Recall
 
 
 class Sampler:
@@ -46,6 +48,7 @@ class Sampler:
         self._obs: Leaves | None = None
         self._discounted_returns = np.zeros(envs.num_envs)
         self._previous: dict[str, Nest] = {}
+        self._memory: list[np.ndarray] | None = None
 
     def sample(self, policy: Policy) -> SampleBatch:
         """`length` steps of every environment. After an error, all start new episodes."""
@@ -54,12 +57,18 @@ class Sampler:
         envs, fragment = self.envs, Fragment(self.envs, self.length)
         infos = np.empty(fragment.shape, object) if self._wants(SampleBatch.INFOS) else None
         observer, actor = self.observer, policy.fragment_actor(self._config["explore"])
+        recall = None
+        if policy.get_initial_state():
+            recall = Recall(policy, self._memory, fragment.shape)
+            actor = FragmentActor(recall.actor(self._config["explore"]), lambda _: {})
         for step in range(self.length):
             fragment.store_obs(step, obs)
             actions, extras = actor.step(envs.observations.unflatten(obs))
             chosen = fragment.store_choice(step, actions, extras)
             steps = envs.step(envs.actions.clipped(chosen), observer is None)
             fragment.store_outcome(step, steps)
+            if recall is not None:
+                recall.observe(steps, fragment.rewards[:, step])
             if observer is not None:
                 observer.after_step(chosen, steps, fragment.rewards[:, step])
                 envs.reset_ended(steps)
@@ -74,6 +83,9 @@ class Sampler:
                 infos[:, step] = envs.infos_by_env(steps)
         if infos is not None:
             fragment.extras[SampleBatch.INFOS] = infos
+        if recall is not None:
+            fragment.extras |= recall.columns()
+            self._memory = recall.state
         batch = self._as_batch(fragment, obs, policy)
         if batch.count:
             batch.update(actor.finish(batch))
@@ -86,7 +98,7 @@ class Sampler:
     def _reset(self) -> Leaves:
         seed, self._next_seed = self._next_seed, None
         self.episodes.abandon()
-        self._previous = {}
+        self._previous, self._memory = {}, None
         obs = self.envs.reset(seed)
         self._check_finite("The environment", self.envs.observations.names, obs)
         if self.observer is not None:
@@ -106,6 +118,7 @@ class Sampler:
             "observed": self.observer and self.observer.get_state(),
             "discounted_returns": self._discounted_returns,
             "previous": dict(self._previous),
+            "memory": self._memory,
         }
 
     def set_state(self, state: Mapping[str, Any]) -> str | None:
@@ -131,6 +144,7 @@ class Sampler:
         if self.observer is not None:
             self.observer.set_state(state["observed"])
         self._obs, self._previous, self._next_seed = state["obs"], dict(state["previous"]), None
+        self._memory = state.get("memory")
         return None
 
     def _check_finite(
@@ -173,7 +187,7 @@ class Sampler:
             **fragment.extras,
         }
         for column in (SampleBatch.ACTIONS, SampleBatch.REWARDS):
-            if self._wants(f"prev_{column}"):
+            if self._wants(f"prev_{column}") and f"prev_{column}" not in grids:
                 grids[f"prev_{column}"] = self._delayed(
                     column, grids[column], dones | ~fragment.valid
                 )

@@ -40,7 +40,7 @@ def three(_):
         ({"num_gpus": 1.5}, "'num_gpus' cannot be 1.5"),
         ({"num_gpus": 4, "_fake_gpus": True, "sgd_minibatch_size": 3}, "is 3.*4 towers"),
         ({"ignore_worker_failures": True}, "Use 'recreate_failed_workers'"),
-        ({"model": {"use_lstm": True}}, "'model.use_lstm'"),
+        ({"model": {"use_lstm": True, "use_gru": True}}, "'model.use_lstm'"),
     ],
 )
 def test_a_bad_config_is_refused_before_any_worker_starts(config, message, monkeypatch):

@@ -1,5 +1,6 @@
 """A batch on each tower's device."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -21,7 +22,7 @@ class DeviceBuffer:
         self.names: frozenset[str] = frozenset()
         self.columns: list[dict[str, Nest]] = [{} for _ in towers]
         self._devices = towers
-        self._capacity = 0
+        self._capacities: Counter[str] = Counter()
 
     def load(self, names: frozenset[str], read: Callable[[str], Nest]) -> None:
         self.names, self._read = names, read
@@ -48,13 +49,13 @@ class DeviceBuffer:
 
     def _copy_in(self, name: str) -> None:
         with tf.device(devices.CPU):
-            staged = map_leaves(self._padded, self._read(name))
+            staged = map_leaves(lambda leaf: self._padded(name, leaf), self._read(name))
         for device, columns in zip(self._devices, self.columns, strict=True):
             columns[name] = map_leaves(lambda leaf, to=device: devices.upload(leaf, to), staged)
 
-    def _padded(self, leaf: np.ndarray) -> tf.Tensor:
+    def _padded(self, name: str, leaf: np.ndarray) -> tf.Tensor:
         array = np.asarray(leaf)
-        self._capacity = max(self._capacity, capacity_for(len(array)))
-        padded = np.zeros((self._capacity, *array.shape[1:]), tensor_dtype(array.dtype))
+        rows = self._capacities[name] = max(self._capacities[name], capacity_for(len(array)))
+        padded = np.zeros((rows, *array.shape[1:]), tensor_dtype(array.dtype))
         padded[: len(array)] = array
         return tf.convert_to_tensor(padded)

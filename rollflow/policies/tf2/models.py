@@ -204,10 +204,15 @@ class DefaultModel(PolicyModel):
     def acts_in_numpy(self) -> bool:
         return not self.network.has_images
 
-    def forward(self, batch: Mapping[str, Any]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    def get_initial_state(self) -> list[np.ndarray]:
+        return [np.zeros(shape, np.float32) for shape in self.network.state_shapes]
+
+    def forward(
+        self, batch: Mapping[str, Any], state: Any = (), seq_lens: Any = None
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         weights = {name: tf.convert_to_tensor(v) for name, v in self.by_name.items()}
-        outputs, self.__dict__["_values"] = self.network(weights, batch["obs"])
-        return outputs, []
+        outputs, self.__dict__["_values"], state = self.network.run(weights, batch, state)
+        return outputs, state
 
     def value_function(self) -> tf.Tensor:
         return self._values

@@ -25,6 +25,7 @@ stop_gradient = tf.stop_gradient
 mean = tf.reduce_mean
 amin = tf.reduce_min
 amax = tf.reduce_max
+stack = tf.stack
 norm = tf.norm
 log_softmax = tf.nn.log_softmax
 take_rows = tf.gather
@@ -70,8 +71,28 @@ def one_hot(indices: Tensor, n: int) -> Tensor:
     return tf.one_hot(indices, n)
 
 
-def concat(parts: Sequence[Tensor]) -> Tensor:
-    return tf.concat(list(parts), -1)
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return tf.concat(list(parts), axis)
+
+
+def cumsum(x: Tensor) -> Tensor:
+    return tf.cumsum(x, -1)
+
+
+def split(x: Tensor, n: int) -> list[Tensor]:
+    return tf.split(x, n, -1)
+
+
+def unstack(x: Tensor, axis: int) -> list[Tensor]:
+    return tf.unstack(x, axis=axis)
+
+
+def pad_last(x: Tensor, count: int) -> Tensor:
+    return tf.pad(x, [(0, 0)] * (len(x.shape) - 1) + [(0, count)])
+
+
+def arange(like: Tensor, n: int) -> Tensor:
+    return tf.range(n, dtype=tf.int64)
 
 
 def repeat_rows(x: Tensor, rows: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Running a Keras model to choose actions."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from rollflow.core.nests import Nest, leaves, map_leaves
 from rollflow.core.notices import say_once
-from rollflow.policies.backend import run_once
 from rollflow.policies.compile_schedule import why_compiling_failed
 from rollflow.policies.minibatches import capacity_for, tensor_dtype
 from rollflow.policies.tf2 import randomness
@@ -32,14 +31,15 @@ def to_arrays(tensors: Nest) -> Nest:
 class Runner:
     """A model that may be traced runs as a graph, since an eager Keras call takes milliseconds."""
 
-    def __init__(self, model: PolicyModel, may_trace: bool) -> None:
+    def __init__(self, model: PolicyModel, may_trace: bool, run: Callable[..., Any]) -> None:
+        self._run = run
         self._model = model
         self._traces = may_trace
         self._graphs: dict[Hashable, Any] = {}
         self._python_state: PythonState | None = None
         self._tables = Tables(model)
 
-    def __call__(self, obs: Nest) -> tuple[np.ndarray, np.ndarray | None]:
+    def __call__(self, obs: Nest) -> tuple[Any, ...]:
         if self._traces and self._python_state and (changed := self._python_state.changed()):
             self._stop_tracing(f"its {changed} changes; keep it in a variable")
         if self._graphs and self._tables.have_changed():
@@ -47,8 +47,7 @@ class Runner:
         with acting(self._model):
             if self._traces and (outputs := self._run_graph(obs)) is not None:
                 return outputs
-            inputs, values = run_once(self._model, to_tensors(obs, self._model))
-        return to_arrays(inputs), to_arrays(values)
+            return tuple(map(to_arrays, self._run(self._model, to_tensors(obs, self._model))))
 
     def _run_graph(self, obs: Nest) -> Any:
         rows = len(leaves(obs)[0])
@@ -69,7 +68,7 @@ class Runner:
 
     def _seeded(self, obs: Nest, seed: tf.Tensor) -> Any:
         with randomness.drawing_from(seed):
-            return run_once(self._model, obs)
+            return self._run(self._model, obs)
 
     def _stop_tracing(self, reason: str) -> None:
         self._traces = False

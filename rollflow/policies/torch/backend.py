@@ -1,7 +1,7 @@
 """PyTorch's side of the `Backend` protocol."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rollflow.core.nests import Nest, map_leaves
 from rollflow.core.settings import Config
-from rollflow.policies.backend import Arrays, Runner, run_once
+from rollflow.policies.backend import Arrays, Runner
 from rollflow.policies.hyper import Hyper
 from rollflow.policies.minibatches import tensor_dtype
 from rollflow.policies.placement import Placement
@@ -55,14 +55,13 @@ def acting(model: nn.Module) -> Any:
     return torch.no_grad()
 
 
-def make_runner(model: nn.Module, may_trace: bool) -> Runner:
-    return functools.partial(_run, model)
+def make_runner(model: nn.Module, may_trace: bool, run: Callable[..., Any]) -> Runner:
+    return functools.partial(_run, run, model)
 
 
 @torch.no_grad()
-def _run(model: nn.Module, obs: Nest) -> tuple[np.ndarray, np.ndarray | None]:
-    inputs, values = run_once(model, to_tensors(obs, model))
-    return to_arrays(inputs), to_arrays(values)
+def _run(run: Callable[..., Any], model: nn.Module, given: Nest) -> tuple[Any, ...]:
+    return tuple(map(to_arrays, run(model, to_tensors(given, model))))
 
 
 def seed_generator(seed: int | None) -> None:

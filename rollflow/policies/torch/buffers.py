@@ -46,12 +46,12 @@ class DeviceBuffer:
         self._sign()
 
     def add(self, names: Sequence[str]) -> None:
-        self._late = set(names)
-        self.names |= self._late
+        self._late |= set(names)
+        self.names |= set(names)
         self._is_signed = False
         for stream in self._streams:
             stream.before_reusing_the_source()
-        for name in self._late & self._staged.keys():
+        for name in self._staged.keys() & set(names):
             self._copy_in(name)
         self._sign()
 

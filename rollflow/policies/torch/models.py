@@ -71,9 +71,14 @@ class DefaultModel(nn.Module):
             self._addresses = addresses
         return self._arrays
 
-    def forward(self, batch: Mapping[str, Any]) -> tuple[Tensor, list[Tensor]]:
-        outputs, self._values = self.network(added_weights(self), batch["obs"])
-        return outputs, []
+    def get_initial_state(self) -> list[np.ndarray]:
+        return [np.zeros(shape, np.float32) for shape in self.network.state_shapes]
+
+    def forward(
+        self, batch: Mapping[str, Any], state: Any = (), seq_lens: Any = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        outputs, self._values, state = self.network.run(added_weights(self), batch, state)
+        return outputs, state
 
     def value_function(self) -> Tensor:
         return self._values

@@ -21,6 +21,8 @@ lerp = torch.lerp
 mean = torch.mean
 amin = torch.min
 amax = torch.max
+stack = torch.stack
+unstack = torch.unbind
 norm = torch.linalg.vector_norm
 reshape = torch.reshape
 transpose = torch.permute
@@ -82,8 +84,24 @@ def one_hot(indices: Tensor, n: int) -> Tensor:
     return (indices[..., None] == torch.arange(n, device=indices.device)).float()
 
 
-def concat(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(parts), -1)
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return torch.cat(list(parts), axis)
+
+
+def cumsum(x: Tensor) -> Tensor:
+    return x.cumsum(-1)
+
+
+def split(x: Tensor, n: int) -> Sequence[Tensor]:
+    return x.chunk(n, -1)
+
+
+def pad_last(x: Tensor, count: int) -> Tensor:
+    return functional.pad(x, (0, count))
+
+
+def arange(like: Tensor, n: int) -> Tensor:
+    return torch.arange(n, device=like.device)
 
 
 def take_rows(x: Tensor, indices: Tensor) -> Tensor:
