@@ -7,18 +7,24 @@ from rollflow import algorithms
 from rollflow.algorithms.apex import ApexConfig
 from rollflow.algorithms.asp import ASPConfig
 from rollflow.algorithms.continuous import ContinuousConfig
+from rollflow.algorithms.cppo import ConstraintConfig
 from rollflow.algorithms.easgd import EASGDConfig
 from rollflow.algorithms.impala import LearnerThreadConfig
-from rollflow.algorithms.ppo import ShufflingConfig
+from rollflow.algorithms.on_policy import CuriosityKey, ShufflingConfig
 from rollflow.algorithms.replaying import ReplayConfig, UpdatesConfig
 from rollflow.algorithms.sections import AsyncConfig, LocalTrainingConfig
 from rollflow.execution.metric_ops import ReportingConfig
 from rollflow.policies.actor_critic import ActorCriticConfig, EpochsConfig, PPOPolicyConfig
 from rollflow.policies.config import ModelConfig, PolicyConfig
+from rollflow.policies.constrained import CPPOPolicyConfig
+from rollflow.policies.curiosity.ensembles import ICMConfig, MembersConfig, MICMConfig
+from rollflow.policies.curiosity.module import CuriosityConfig
+from rollflow.policies.curiosity.ndigo import NDIGOConfig
 from rollflow.policies.lookahead import LookaheadPolicyConfig
 from rollflow.policies.off_policy import OffPolicyConfig
 from rollflow.policies.q_learning import DQNPolicyConfig
 from rollflow.policies.soft_actor_critic import SACPolicyConfig
+from rollflow.policies.vmpo import VMPOPolicyConfig
 from rollflow.policies.vtrace_policies import IMPALAPolicyConfig, VTraceConfig
 from rollflow.training.config import INERT_KEYS, RunConfig
 from rollflow.training.evaluation import EvaluationConfig
@@ -35,8 +41,8 @@ SECTIONS = {
     "Evaluation": EvaluationConfig,
     "Actor and critic": ActorCriticConfig,
     "The loss of PPO, DD-PPO and APPO": PPOPolicyConfig,
-    "PPO's and DD-PPO's epochs": EpochsConfig,
-    "PPO's order of rows": ShufflingConfig,
+    "The epochs of PPO, DD-PPO, CPPO and V-MPO": EpochsConfig,
+    "Their order of rows": ShufflingConfig,
     "Asynchronous sampling": AsyncConfig,
     "IMPALA's and APPO's learner": LearnerThreadConfig,
     "V-trace": VTraceConfig,
@@ -52,6 +58,15 @@ SECTIONS = {
     "SAC": SACPolicyConfig,
     "The continuous trainer": ContinuousConfig,
     "Lookahead": LookaheadPolicyConfig,
+    "CPPO's controller": ConstraintConfig,
+    "CPPO's loss": CPPOPolicyConfig,
+    "V-MPO": VMPOPolicyConfig,
+    "Curiosity": CuriosityKey,
+    "Inside `curiosity`": CuriosityConfig,
+    "Inside `curiosity`, for ICM and MICM": ICMConfig,
+    "Inside `curiosity`, for MICM and disagreement": MembersConfig,
+    "Inside `curiosity`, for MICM": MICMConfig,
+    "Inside `curiosity`, for NDIGO": NDIGOConfig,
 }
 INTRODUCTION = """\
 # Config keys

@@ -6,6 +6,7 @@ from rollflow.algorithms.apex import ApexTrainer
 from rollflow.algorithms.appo import APPOTrainer
 from rollflow.algorithms.asp import ASPTrainer
 from rollflow.algorithms.continuous import ContinuousTrainer
+from rollflow.algorithms.cppo import CPPOTrainer
 from rollflow.algorithms.ddppo import DDPPOTrainer
 from rollflow.algorithms.dqn import DQNTrainer
 from rollflow.algorithms.easgd import EASGDTrainer
@@ -13,14 +14,17 @@ from rollflow.algorithms.impala import IMPALATrainer
 from rollflow.algorithms.lookahead import LookaheadTrainer
 from rollflow.algorithms.ppo import PPOTrainer
 from rollflow.algorithms.sac import SACTrainer
+from rollflow.algorithms.vmpo import VMPOTrainer
 from rollflow.policies import (
     A2CPolicy,
     APPOPolicy,
+    CPPOPolicy,
     DQNPolicy,
     IMPALAPolicy,
     LookaheadPolicy,
     PPOPolicy,
     SACPolicy,
+    VMPOPolicy,
 )
 
 __all__ = [
@@ -31,6 +35,8 @@ __all__ = [
     "APPOTrainer",
     "ASPTrainer",
     "ApexTrainer",
+    "CPPOPolicy",
+    "CPPOTrainer",
     "ContinuousTrainer",
     "DDPPOTrainer",
     "DQNPolicy",
@@ -44,4 +50,6 @@ __all__ = [
     "PPOTrainer",
     "SACPolicy",
     "SACTrainer",
+    "VMPOPolicy",
+    "VMPOTrainer",
 ]

@@ -7,6 +7,7 @@ from rollflow.algorithms.replaying import (
     ReplayConfig,
     UpdatesConfig,
     start_replay_actors,
+    target_updates,
 )
 from rollflow.algorithms.sections import AsyncConfig, steps_in_flight, without_its_actor
 from rollflow.core.settings import Config, Count, CountOrZero, Section
@@ -22,7 +23,6 @@ from rollflow.execution import (
     StoreToReplayBuffer,
     TrainingIntensity,
     UpdatePriorities,
-    UpdateTargetNetwork,
     UpdateWorkerWeights,
 )
 from rollflow.policies import DQNPolicy
@@ -65,9 +65,7 @@ def dataflow(
     learned = learner.results(with_batches=True)
     if config["prioritized_replay"]:
         learned = learned.for_each(UpdatePriorities(actors=actors))
-    learned = learned.for_each(
-        UpdateTargetNetwork(workers, config["target_network_update_freq"], True, policies)
-    )
+    learned = learned.for_each(target_updates(workers, config, policies, by_steps_trained=True))
     learner.start()
     return Concurrently([storing, replaying, learned], mode="async", output_indexes=[2])
 
@@ -92,7 +90,9 @@ class ApexTrainer(Trainer):
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
-        return StandardMetricsReporting(dataflow(workers, config), workers, config)
+        remote = workers.remote_workers() if config["per_worker_exploration"] else []
+        least_exploring = remote[2 * len(remote) // 3 :] or None
+        return StandardMetricsReporting(dataflow(workers, config), workers, config, least_exploring)
 
 
 __all__ = ["ApexTrainer", "dataflow"]

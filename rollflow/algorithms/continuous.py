@@ -1,16 +1,20 @@
 """A learner that runs without pause against a replay actor, and publishes on intervals."""
 
+import math
 import os
 import queue
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from rollflow.algorithms.replaying import ReplayConfig, start_replay_actors
 from rollflow.algorithms.sections import AsyncConfig, steps_in_flight
 from rollflow.core.errors import ConfigError
+from rollflow.core.notices import logger
 from rollflow.core.settings import Config, Count, CountOrZero, Fraction, Section, Sections
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
+    CollectMetrics,
     Concurrently,
     DecayRates,
     Dequeue,
@@ -27,6 +31,7 @@ from rollflow.execution import (
 )
 from rollflow.execution.train_ops import OnPolicies
 from rollflow.policies import DQNPolicy, Policy
+from rollflow.training.checkpoints.files import MANIFEST
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
 
@@ -128,7 +133,7 @@ class ContinuousTrainer(Trainer):
 
     def _build_plan(self, workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
         self.stop_requests: queue.Queue[None] = queue.Queue()
-        self._is_stopping = self._has_unsaved = False
+        self._is_stopping = self._has_unsaved = self._owns_the_folder = False
         self._folder = config["checkpoint_dir"] and os.path.abspath(config["checkpoint_dir"])
         return super()._build_plan(workers, config)
 
@@ -144,11 +149,35 @@ class ContinuousTrainer(Trainer):
         self._is_stopping = True
         self.stop_requests.put(None)
 
+    def _is_spent(self) -> bool:
+        return self._updates_done() >= (self.config["training_steps"] or math.inf)
+
+    def _updates_done(self) -> int:
+        return self.plan.shared_metrics.get().info.get(TRAINING_STEP, 0)
+
+    def step(self) -> dict[str, Any]:
+        if self._is_spent():
+            return CollectMetrics(self.workers)()
+        return super().step()
+
+    def load_checkpoint(self, checkpoint: Any) -> None:
+        super().load_checkpoint(checkpoint)
+        self._owns_the_folder = True
+
     def train(self) -> dict[str, Any]:
-        self._has_unsaved = False  # If this raises, the last checkpoint is the one to keep.
-        result, budget = super().train(), self.config["training_steps"]
-        if self._is_stopping or (budget and result["info"][TRAINING_STEP] >= budget):
-            result["done"] = True
+        if self._folder and not self._owns_the_folder and Path(self._folder, MANIFEST).exists():
+            raise ConfigError(
+                f"'checkpoint_dir' holds another run's checkpoint. Go on from it with "
+                f"restore({self._folder!r}), or choose another folder."
+            )
+        self._owns_the_folder, self._has_unsaved = True, False
+        try:
+            result = super().train()
+        except BaseException:
+            if self._folder:  # Its state may be half changed.
+                logger.warning("train() did not finish, so the last checkpoint stays as it is.")
+            raise
+        result["done"] = result["done"] or self._is_stopping or self._is_spent()
         self._has_unsaved = True
         if result["done"] or self.iteration % self.config["checkpoint_interval"] == 0:
             self._publish_checkpoint()

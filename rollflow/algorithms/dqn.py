@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from rollflow.algorithms.replaying import ReplayConfig, UpdatesConfig, make_buffer
+from rollflow.algorithms.replaying import ReplayConfig, UpdatesConfig, make_buffer, target_updates
 from rollflow.core.settings import Config, Sections
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
@@ -17,7 +17,6 @@ from rollflow.execution import (
     TrainingIntensity,
     TrainOneStep,
     UpdatePriorities,
-    UpdateTargetNetwork,
 )
 from rollflow.policies import DQNPolicy, Policy
 from rollflow.training.trainer import Trainer
@@ -41,9 +40,7 @@ def dataflow(
     )
     if config["prioritized_replay"]:
         learning = learning.for_each(UpdatePriorities(local_buffer=buffer))
-    learning = learning.for_each(
-        UpdateTargetNetwork(workers, config["target_network_update_freq"], policies=policies)
-    )
+    learning = learning.for_each(target_updates(workers, config, policies, by_steps_trained=False))
     turns: list[int | str] = [1, "*" if intensity.ratio else 1]
     return Concurrently([storing, learning], output_indexes=[1], round_robin_weights=turns)
 

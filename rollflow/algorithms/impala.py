@@ -3,24 +3,22 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
+from rollflow.algorithms.on_policy import CuriosityKey, train_batches
 from rollflow.algorithms.sections import AsyncConfig, without_its_actor
 from rollflow.core.settings import Config, Count, CountOrZero, Section, Sections
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
     BroadcastUpdateLearnerWeights,
-    ConcatBatches,
     Concurrently,
     Enqueue,
     LearnerThread,
     MultiGPULearnerThread,
     ParallelRollouts,
-    SelectExperiences,
     StandardMetricsReporting,
 )
 from rollflow.policies import IMPALAPolicy, Policy
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
-from rollflow.workers.policy_specs import count_steps_by
 
 
 class LearnerThreadConfig(Section):
@@ -45,14 +43,14 @@ def dataflow(
     config = IMPALATrainer.with_defaults(config)
     learner = _learner_thread(workers, config, policies)
     in_flight = config["max_requests_in_flight_per_worker"]
-    sampling = (
+    fragments = (
         ParallelRollouts(workers, mode="async", num_async=in_flight)
         .zip_with_source_actor()
         .for_each(BroadcastUpdateLearnerWeights(learner, workers, config["broadcast_interval"]))
         .for_each(without_its_actor)
-        .for_each(SelectExperiences(policies, workers.local_worker()))
-        .combine(ConcatBatches(config["train_batch_size"], count_steps_by(config)))
-        .for_each(Enqueue(learner.inqueue))
+    )
+    sampling = train_batches(fragments, workers, config, policies).for_each(
+        Enqueue(learner.inqueue)
     )
     learner.start()
     return Concurrently([sampling, learner.results()], mode="async", output_indexes=[1])
@@ -70,7 +68,7 @@ def _learner_thread(
 
 class IMPALATrainer(Trainer):
     default_policy: ClassVar[type[Policy]] = IMPALAPolicy
-    config_sections: ClassVar[Sections] = (AsyncConfig, LearnerThreadConfig)
+    config_sections: ClassVar[Sections] = (AsyncConfig, LearnerThreadConfig, CuriosityKey)
     default_config: ClassVar[Config] = {
         "num_workers": 2,
         "rollout_fragment_length": 16,

@@ -1,7 +1,7 @@
 """The lookahead agent (Kohler and Platt 2022) on the continuous trainer."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 from rollflow.algorithms import continuous
 from rollflow.core.settings import Config
@@ -19,6 +19,7 @@ def dataflow(
 
 class LookaheadTrainer(continuous.ContinuousTrainer):
     default_policy = LookaheadPolicy
+    default_config: ClassVar[Config] = {"epsilon_timesteps": 4000}
 
 
 __all__ = ["LookaheadTrainer", "dataflow"]

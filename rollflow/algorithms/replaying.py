@@ -1,10 +1,12 @@
 """The config keys of the algorithms that replay, and the buffers that those describe."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rollflow.batches import MultiAgentReplayBuffer
 from rollflow.batches.replay.rows import check_replay_fits, least_observation_bytes
+from rollflow.core.errors import ConfigError
+from rollflow.core.notices import say_once
 from rollflow.core.ray_runtime import ray_is_running
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import (
@@ -16,9 +18,12 @@ from rollflow.core.settings import (
     Positive,
     Section,
 )
-from rollflow.execution import ReplayActor
+from rollflow.execution import ReplayActor, UpdateTargetNetwork
 from rollflow.execution.train_ops import OnPolicies
+from rollflow.policies import Policy
 from rollflow.workers import WorkerSet
+
+_SMALL_TAU = 0.05
 
 
 class ReplayConfig(Section):
@@ -44,16 +49,38 @@ class ReplayConfig(Section):
 class UpdatesConfig(Section):
     updates_per_replay: Count = 1
     """Batches that are drawn together and learned from in turn. With longer fragments to match,
-    that is faster. Priorities and targets move only after all of them."""
+    that is faster. Priorities and targets catch up after the last of them."""
     target_network_update_freq: CountOrZero = 500
     """Steps between updates of the target network: sampled ones, or in Ape-X trained ones. With 0,
     it follows every batch."""
+
+
+def _check_policies(policies: Mapping[str, Any], targets_follow_each_batch: bool) -> None:
+    if not policies:
+        raise ConfigError(
+            "No policy is trained, so nothing would be replayed. Set 'policies_to_train'."
+        )
+    for name, policy in policies.items():
+        if type(policy).update_target is Policy.update_target:
+            raise ConfigError(
+                f"The policy {name!r} is a {type(policy).__name__}, which has no target network "
+                "and so cannot learn from replay. Leave it out of 'policies_to_train', or give it "
+                "a dataflow of its own, as examples/two_algorithms.py does."
+            )
+        tau = policy.config.get("tau")
+        if tau is not None and (tau == 1 if targets_follow_each_batch else tau < _SMALL_TAU):
+            when = "after every batch" if targets_follow_each_batch else "only now and then"
+            say_once(
+                f"This plan updates target networks {when}, which does not suit the 'tau' of "
+                f"{name!r}, {tau:g}. Set its 'tau', or 'target_network_update_freq'."
+            )
 
 
 def _buffer_settings(
     workers: WorkerSet, config: Config, policies: Collection[str] | None
 ) -> dict[str, Any]:
     chosen = OnPolicies(workers, policies).chosen()
+    _check_policies(chosen, config.get("target_network_update_freq") == 0)
     row_bytes = (least_observation_bytes(p.observation_layout.leaves) for p in chosen.values())
     check_replay_fits(config["buffer_size"], sum(row_bytes))
     keys = ReplayConfig.fields_by_key().keys() - {"training_intensity", "prioritized_replay"}
@@ -64,6 +91,14 @@ def _buffer_settings(
         "n_step": {name: policy.config.get("n_step", 1) for name, policy in chosen.items()},
         "gamma": {name: policy.config["gamma"] for name, policy in chosen.items()},
     }
+
+
+def target_updates(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None, by_steps_trained: bool
+) -> UpdateTargetNetwork:
+    steps = config["target_network_update_freq"]
+    repeats = 1 if steps else config["updates_per_replay"]
+    return UpdateTargetNetwork(workers, steps, by_steps_trained, policies, repeats=repeats)
 
 
 def make_buffer(

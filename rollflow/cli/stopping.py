@@ -13,6 +13,7 @@ _STANDARD_KEYS = (
     "episode_reward_min",
     "episode_reward_max",
     "episode_len_mean",
+    "episode_cost_mean",
     "episodes_this_iter",
     "episodes_total",
     "timesteps_this_iter",
@@ -30,7 +31,15 @@ _STANDARD_KEYS = (
     "info/num_agent_steps_trained",
 )
 # Which keys lie under these depends on the plan and the loss, so the first result decides.
-_OPEN_GROUPS = ("info/learner/", "timers/", "evaluation/", "policy_reward_mean/")
+_OPEN_GROUPS = (
+    "info/learner/",
+    "info/cost/",
+    "info/curiosity/",
+    "info/training_step",
+    "timers/",
+    "evaluation/",
+    "policy_reward_mean/",
+)
 # These may first turn up at any time.
 _LATE_GROUPS = ("custom_metrics/", "evaluation/custom_metrics/")
 

@@ -33,6 +33,8 @@ from rollflow.execution.common import (
     get_shared_metrics,
 )
 from rollflow.execution.concurrency_ops import Concurrently, Dequeue, Enqueue
+from rollflow.execution.cost_ops import BalanceCostAndReward, PIDController, UpdateCostMultiplier
+from rollflow.execution.curiosity_ops import Curiosity
 from rollflow.execution.learner_thread import LearnerThread, MultiGPULearnerThread
 from rollflow.execution.metric_ops import (
     CollectMetrics,
@@ -99,12 +101,14 @@ __all__ = [
     "ApplyGradients",
     "AsyncGradients",
     "AverageGradients",
+    "BalanceCostAndReward",
     "BroadcastUpdateLearnerWeights",
     "CollectMetrics",
     "ComputeAdvantages",
     "ComputeGradients",
     "ConcatBatches",
     "Concurrently",
+    "Curiosity",
     "DecayRates",
     "Dequeue",
     "EASGDUpdateLearnerWeights",
@@ -117,6 +121,7 @@ __all__ = [
     "MultiGPUTrainOneStep",
     "OncePerTimeInterval",
     "OncePerTimestepsElapsed",
+    "PIDController",
     "ParallelRollouts",
     "Replay",
     "ReplayActor",
@@ -129,6 +134,7 @@ __all__ = [
     "TrainOneStep",
     "TrainTFMultiGPU",
     "TrainingIntensity",
+    "UpdateCostMultiplier",
     "UpdateKL",
     "UpdatePriorities",
     "UpdateTargetNetwork",

@@ -92,10 +92,14 @@ def count_trained(env_steps: int, agent_steps: int) -> None:
     counters[AGENT_STEPS_TRAINED_COUNTER] += agent_steps_of(agent_steps)
 
 
-def record_learner_info(info: dict[str, Any]) -> None:
+def record_info(key: str, by_policy: dict[str, Any]) -> None:
     """Keeps other policies' entries, which other operators of the plan may have put there."""
     for metrics in current_metrics().lineage():
-        metrics.info[LEARNER_INFO] = {**metrics.info.get(LEARNER_INFO, {}), **info}
+        metrics.info[key] = {**metrics.info.get(key, {}), **by_policy}
+
+
+def record_learner_info(info: dict[str, Any]) -> None:
+    record_info(LEARNER_INFO, info)
 
 
 __all__ = [

@@ -134,7 +134,11 @@ class ShardedReplay(Stage):
 
 
 def notices_for_shards(saved: int, now: int) -> list[str]:
-    what = "The others' rows are left out" if saved > now else "The others start empty"
+    what = (
+        "The others' rows are left out"
+        if saved > now
+        else "The others start empty, and a shard keeps only the newest rows that fit its share"
+    )
     return [f"The checkpoint has {saved} replay shards, and this run {now}. {what}."] * (
         saved != now
     )

@@ -1,15 +1,16 @@
 """Operators that store experience and replay it."""
 
 import random
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rollflow.batches import Batch, MultiAgentReplayBuffer, per_policy
+from rollflow.batches import Batch, MultiAgentReplayBuffer, SampleBatch, per_policy
 from rollflow.batches.replay.buffer import BATCH_INDEXES
 from rollflow.core.errors import ConfigError, check_count, describe
+from rollflow.core.notices import say_once
 from rollflow.core.ray_runtime import is_actor
 from rollflow.dataflow import LocalIterator, NotReady
 from rollflow.dataflow.stage import Stage
@@ -26,6 +27,8 @@ from rollflow.execution.replay_actors import (
 from rollflow.policies.statistics import TD_ERROR
 
 _CALLS_PER_ACTOR = 8
+_STEPS_PER_TURN = 512
+_PATIENCE = 5000
 
 
 def _checked(name: str, local_buffer: Any, actors: Sequence[Any] | None) -> list[Any]:
@@ -48,18 +51,35 @@ class StoreToReplayBuffer:
         self.actors = _checked("StoreToReplayBuffer", local_buffer, actors)
         self.local_buffer = local_buffer
         self._deliveries = Deliveries(_CALLS_PER_ACTOR * len(self.actors))
-        self._turn = 0
+        self._sent: Counter[int | None] = Counter()
+        self._steps_without_rows = 0
 
     def __call__(self, batch: Batch) -> Any:
-        check_sample_batch_type(batch)
+        rows = next((rows for rows in per_policy(batch).values() if rows.count), None)
+        self._steps_without_rows = self._steps_without_rows + batch.count if rows is None else 0
+        if self._steps_without_rows > _PATIENCE:
+            say_once(
+                f"{_PATIENCE:,} steps have brought no row to store, so nothing can be replayed. "
+                "See that 'policy_mapping_fn' gives agents to the policies that are trained."
+            )
         if self.local_buffer is not None:
             self.local_buffer.add_batch(batch)
             return batch
         if waiting := self._deliveries.wait_for_room():
             return waiting
-        self._turn = (self._turn + 1) % len(self.actors)
-        self._deliveries.calls.append(ActorCall(self.actors[self._turn].add_batch.remote(batch)))
+        if rows is not None:
+            actor = self.actors[self._turn(rows, batch.count) % len(self.actors)]
+            self._deliveries.calls.append(ActorCall(actor.add_batch.remote(batch)))
         return batch
+
+    def _turn(self, rows: SampleBatch, steps: int) -> int:
+        """A worker stays with a shard for a while, since n steps cannot run on into another."""
+        worker = (
+            rows[SampleBatch.WORKER_INDEX].item(0) if SampleBatch.WORKER_INDEX in rows else None
+        )
+        before = self._sent[worker]
+        self._sent[worker] += _STEPS_PER_TURN if worker is None else min(steps, _STEPS_PER_TURN)
+        return (worker or 0) + before // _STEPS_PER_TURN
 
     def _saves_the_buffer(self) -> bool:
         return not getattr(self.local_buffer, "is_saved", True)

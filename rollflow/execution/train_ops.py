@@ -244,8 +244,11 @@ class UpdateTargetNetwork(OnPolicies):
         target_update_freq: int,
         by_steps_trained: bool = False,
         policies: Collection[str] | None = None,
+        *,
+        repeats: int = 1,
     ) -> None:
         super().__init__(workers, policies)
+        self.repeats = check_count("repeats", repeats)
         self.target_update_freq = check_count("target_update_freq", target_update_freq, least=0)
         self._counter = STEPS_TRAINED_COUNTER if by_steps_trained else STEPS_SAMPLED_COUNTER
         self._updated_at = 0
@@ -253,7 +256,7 @@ class UpdateTargetNetwork(OnPolicies):
     def __call__(self, item: Any = None) -> Any:
         counters, now = get_shared_metrics().counters, steps_so_far(self._counter)
         if now - self._updated_at >= self.target_update_freq:
-            for policy in self.chosen().values():
+            for policy in [*self.chosen().values()] * self.repeats:
                 policy.update_target()
             counters[LAST_TARGET_UPDATE_TS] = self._updated_at = now
             counters[NUM_TARGET_UPDATES] += 1
@@ -285,7 +288,7 @@ class DecayRates(OnPolicies):
         for policy, name in self._rates() if factor != 1 else ():
             if policy.config.get(f"{name}_schedule"):
                 raise ConfigError(
-                    f"{name!r} has a schedule and would decay too. Set the decay's factor to 1."
+                    f"{name!r} has a schedule and would decay too. Set 'lr_decay' to 1."
                 )
 
     def _rates(self) -> list[tuple[Any, str]]:

@@ -4,6 +4,7 @@ from rollflow.policies import ops
 from rollflow.policies.actor_critic import A2CPolicy, PPOPolicy, add_advantages
 from rollflow.policies.backend import register_model
 from rollflow.policies.building import build_policy_class
+from rollflow.policies.constrained import CPPOPolicy, cppo_loss
 from rollflow.policies.distributions import (
     Bernoulli,
     Categorical,
@@ -23,6 +24,8 @@ from rollflow.policies.q_learning import DQNPolicy, dqn_loss
 from rollflow.policies.random_policy import RandomPolicy
 from rollflow.policies.soft_actor_critic import SACPolicy, sac_loss
 from rollflow.policies.statistics import Spanning
+from rollflow.policies.twins import DualPPOPolicy
+from rollflow.policies.vmpo import VMPOPolicy, vmpo_loss
 from rollflow.policies.vtrace_policies import APPOPolicy, IMPALAPolicy
 from rollflow.policies.weight_groups import WeightGroup
 
@@ -30,10 +33,12 @@ __all__ = [
     "A2CPolicy",
     "APPOPolicy",
     "Bernoulli",
+    "CPPOPolicy",
     "Categorical",
     "DQNPolicy",
     "DiagGaussian",
     "Distribution",
+    "DualPPOPolicy",
     "GradientPolicy",
     "IMPALAPolicy",
     "LookaheadPolicy",
@@ -45,10 +50,12 @@ __all__ = [
     "SideNetwork",
     "Spanning",
     "SquashedGaussian",
+    "VMPOPolicy",
     "WeightGroup",
     "a2c_loss",
     "add_advantages",
     "build_policy_class",
+    "cppo_loss",
     "dqn_loss",
     "ops",
     "ppo_loss",
@@ -56,4 +63,5 @@ __all__ = [
     "register_distribution",
     "register_model",
     "sac_loss",
+    "vmpo_loss",
 ]

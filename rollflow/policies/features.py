@@ -96,7 +96,12 @@ def check_action_mask(observations: SpaceLayout, actions: SpaceLayout, choices: 
 
 def masked_logits(logits: Tensor, obs: Nest) -> Tensor:
     parts = [ops.reshape(part, (part.shape[0], -1)) for part in leaves(obs[ACTION_MASK])]
-    return ops.where(ops.concat([ops.to_float(p) for p in parts]) > 0, logits, _ILLEGAL_LOGIT)
+    allowed = ops.concat([ops.to_float(part) for part in parts])
+    if (
+        beyond := logits.shape[1] - allowed.shape[1]
+    ) > 0:  # A twin's outputs follow the policy's own.
+        allowed = 1 - ops.pad_last(1 - allowed, beyond)
+    return ops.where(allowed > 0, logits, _ILLEGAL_LOGIT)
 
 
 def is_legal(masked: Tensor) -> Tensor:
@@ -110,6 +115,6 @@ def without(logits: Tensor, ruled_out: Tensor) -> Tensor:
 def check_something_is_legal(logits: np.ndarray, actions: SpaceLayout) -> None:
     """Each categorical choice must have a legal option, or an illegal one was taken."""
     sizes = np.hstack([np.ravel(s.nvec if hasattr(s, "nvec") else s.n) for s in actions.leaves])
-    best = np.maximum.reduceat(logits, np.cumsum([0, *sizes[:-1]]), axis=1)
+    best = np.maximum.reduceat(logits[:, : sizes.sum()], np.cumsum([0, *sizes[:-1]]), axis=1)
     if (best <= _ILLEGAL_LOGIT).any():
         raise ValueError("The environment gave an 'action_mask' that allows no action.")

@@ -70,7 +70,7 @@ class LookaheadPolicy(DQNPolicy):
     @classmethod
     def get_default_config(cls) -> dict[str, Any]:
         own = {"gamma": 0.95, "grad_clip": None, "double_q": False, "dueling": False}
-        return super().get_default_config() | own | {"epsilon_timesteps": 4000}
+        return super().get_default_config() | own
 
     def add_parts(self, rng: np.random.Generator) -> None:
         layout, hiddens = self.observation_layout, self.config["model"]["fcnet_hiddens"]

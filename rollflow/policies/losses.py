@@ -69,17 +69,31 @@ def _explained_variance(towers: Sequence[Sequence[Tensor]], shares: Sequence[flo
 def ppo_loss(
     policy: Any, model: Any, dist_class: Callable[..., Distribution], batch: Mapping[str, Any]
 ) -> LossAndStatistics:
-    hyper = policy.hyper
     distribution = dist_class(model(batch)[0], model)
-    ratios = ops.exp(distribution.logp(batch[SampleBatch.ACTIONS]) - batch[SampleBatch.ACTION_LOGP])
+    old = dist_class(batch[SampleBatch.ACTION_DIST_INPUTS], model)
+    return ppo_terms(policy.hyper, distribution, old, model.value_function(), batch)
+
+
+def probability_ratios(distribution: Distribution, batch: Mapping[str, Any]) -> Tensor:
+    return ops.exp(distribution.logp(batch[SampleBatch.ACTIONS]) - batch[SampleBatch.ACTION_LOGP])
+
+
+def ppo_terms(
+    hyper: Mapping[str, Tensor],
+    distribution: Distribution,
+    old: Distribution,
+    values: Tensor,
+    batch: Mapping[str, Any],
+) -> LossAndStatistics:
+    """PPO's loss for any actor and critic. `batch` is read for the columns that it names."""
+    ratios, targets = probability_ratios(distribution, batch), batch[SampleBatch.VALUE_TARGETS]
     surrogate = clipped_surrogate(ratios, batch[SampleBatch.ADVANTAGES], hyper["clip_param"])
-    values, targets = model.value_function(), batch[SampleBatch.VALUE_TARGETS]
     if "vf_clip_param" in hyper:
         old_values = batch[SampleBatch.VF_PREDS]
         errors = clipped_squared_error(values, old_values, targets, hyper["vf_clip_param"])
     else:
         errors = squared_error(values, targets)
-    kl = ops.mean(dist_class(batch[SampleBatch.ACTION_DIST_INPUTS], model).kl(distribution))
+    kl = ops.mean(old.kl(distribution))
     loss, statistics = _actor_critic(hyper, surrogate, errors, distribution, values, targets)
     clipped = ops.to_float(ops.abs(ratios - 1) > hyper["clip_param"])
     statistics |= {"kl": kl, "clip_fraction": ops.mean(clipped)}

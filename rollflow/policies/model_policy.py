@@ -139,6 +139,15 @@ class ModelPolicy(Policy):
         """The weights that `add_weights` added, by name."""
         return self.backend.added_weights(self.model)
 
+    @locked
+    def run_parts(self, function: Callable[..., Nest], *arrays: Nest) -> Nest:
+        """`function(tensors(), *arrays)` outside a loss. It takes arrays, and gives arrays."""
+        if self._in_numpy:
+            return function(self.model.arrays(), *arrays)
+        with self.backend.acting(self.model):
+            given = (self.backend.to_tensors(nest, self.model) for nest in arrays)
+            return self.backend.to_arrays(function(self.tensors(), *given))
+
     def after_init(self) -> None:
         """Called when the model and the optimizer are ready."""
 
@@ -238,11 +247,24 @@ class ModelPolicy(Policy):
         return Sequences(batch, memory.num_states).run_all(self._run_sequences, columns)
 
     def logp_of(self, dist_inputs: np.ndarray, actions: Nest) -> np.ndarray:
+        return self._with_distributions(
+            lambda of, x, taken: of(x).logp(taken), dist_inputs, actions
+        )
+
+    def kl_between(self, old_inputs: np.ndarray, new_inputs: np.ndarray) -> np.ndarray:
+        return self._with_distributions(lambda of, p, q: of(p).kl(of(q)), old_inputs, new_inputs)
+
+    def _with_distributions(self, function: Callable[..., Tensor], *arrays: Nest) -> np.ndarray:
+        """A user's distribution may take only its backend's tensors."""
+
+        def distribution(inputs: Tensor) -> Any:
+            return self.dist_class(inputs, self.model)
+
         if self.config["model"]["custom_action_dist"] is None:
-            return self.dist_class(dist_inputs, self.model).logp(actions)
+            return function(distribution, *arrays)
         with self.backend.acting(self.model):
-            inputs, actions = self.backend.to_tensors((dist_inputs, actions), self.model)
-            return self.backend.to_arrays(self.dist_class(inputs, self.model).logp(actions))
+            tensors = self.backend.to_tensors(arrays, self.model)
+            return self.backend.to_arrays(function(distribution, *tensors))
 
     def _run_model(self, obs: Nest, state: Sequence[Any] | None = None) -> Any:
         """The distribution inputs, the values, and each part of the model's new state."""

@@ -8,7 +8,8 @@ from pydantic import Field
 
 from rollflow.batches import SampleBatch
 from rollflow.batches.columns import check_one_per_row
-from rollflow.batches.replay.buffer import PRIORITIES, WEIGHTS
+from rollflow.batches.replay.buffer import WEIGHTS
+from rollflow.batches.replay.rows import PRIORITIES
 from rollflow.batches.returns import N_STEPS, n_step_transitions
 from rollflow.core.errors import ConfigError
 from rollflow.core.locks import locked
@@ -54,6 +55,11 @@ class OffPolicy(GradientPolicy):
             raise ConfigError(
                 f"{type(self).__name__} learns from single steps of replay, so its model cannot "
                 "have a memory. Stack observations, or use PPO or IMPALA."
+            )
+        if self.config["normalize_rewards"]:
+            raise ConfigError(
+                "'normalize_rewards' scales rewards as they are sampled, so a replay buffer would "
+                "hold them in many scales. Scale them in the environment, or use 'clip_rewards'."
             )
         super()._check_model()
 

@@ -41,6 +41,8 @@ class Policy:
     config_sections: ClassVar[Sections] = (PolicyConfig,)
     uses_normalizers: ClassVar[bool] = False
     supports_towers: ClassVar[bool] = False
+    needs_infos: ClassVar[bool] = False
+    """Whether its postprocessing gets an `infos` column, whatever `extra_columns` says."""
 
     def __init__(
         self, observation_space: Space, action_space: Space, config: Config | None = None

@@ -82,6 +82,14 @@ class DQNPolicy(OffPolicy):
             )
         if self.config["model"]["custom_action_dist"] is not None:
             raise ConfigError(f"{type(self).__name__} has no use for 'model.custom_action_dist'.")
+        falling = {
+            k: f.default for k, f in DQNPolicyConfig.fields_by_key().items() if "epsilon" in k
+        }
+        if self._has_rates_per_worker() and any(self.config[k] != falling[k] for k in falling):
+            raise ConfigError(
+                "With 'per_worker_exploration' each worker's rate is fixed. Set that to false, or "
+                f"leave out {', '.join(map(repr, falling))}."
+            )
         self._first_action = int(space.start)
         return super()._make_distribution()
 
@@ -109,6 +117,10 @@ class DQNPolicy(OffPolicy):
         outputs, values = self._run_model(obs)
         return q_values(outputs, values, self.config["dueling"])
 
+    def _has_rates_per_worker(self) -> bool:
+        is_remote = self.config.get("num_workers") or self.config.get("worker_index")
+        return bool(self.config["per_worker_exploration"] and is_remote)
+
     @property
     def epsilon(self) -> float:
         config = self.config
@@ -119,7 +131,7 @@ class DQNPolicy(OffPolicy):
         return (1 - done) * config["initial_epsilon"] + done * config["final_epsilon"]
 
     def _current_hyper(self) -> dict[str, float]:
-        rates = {} if self.config["per_worker_exploration"] else {"cur_epsilon": self.epsilon}
+        rates = {} if self._has_rates_per_worker() else {"cur_epsilon": self.epsilon}
         return super()._current_hyper() | rates
 
     def _scorer(self) -> Callable[[Nest], np.ndarray]:

@@ -96,6 +96,8 @@ class SACPolicy(OffPolicy):
             raise ConfigError(
                 "SAC's Gaussian is squashed, so leave out 'model.custom_action_dist'."
             )
+        if self.config["model"]["log_std_init"]:
+            raise ConfigError("SAC's model computes its deviations, so 'log_std_init' has no use.")
         return functools.partial(SquashedGaussian, space=space), super()._make_distribution()[1]
 
     def _make_network(self, **options: Any) -> Network:

@@ -35,6 +35,8 @@ INERT_KEYS = {
 _ADVICE = {
     "ignore_worker_failures": "Use 'recreate_failed_workers'.",
     "vtrace": "IMPALA and APPO always use V-trace, so leave it out.",
+    "curiosity": "PPO, A2C, IMPALA, APPO, CPPO and VMPO take it. A plan can use Curiosity.",
+    "cost_limit": "Use CPPO.",
     "exploration_config": "Use 'initial_epsilon', 'final_epsilon' and 'epsilon_timesteps'.",
     "replay_buffer_config": "Use 'buffer_size', 'learning_starts' and 'prioritized_replay'.",
 }
@@ -111,9 +113,9 @@ def resolve_config(
     if not isinstance(given, Mapping):
         raise ConfigError(f"A config is a dictionary, not {describe(given)}.")
     if not allow_unknown:
-        for key in (given.keys() - defaults.keys()) & _ADVICE.keys():
+        typed = [key for section in sections for key in section.fields_by_key()]
+        for key in (given.keys() - defaults.keys() - set(typed)) & _ADVICE.keys():
             raise ConfigError(f"Unknown config key {key!r}. {_ADVICE[key]}")
-        typed = (key for section in sections for key in section.fields_by_key())
         refuse_unknown_keys(given, [*typed, *defaults, *INERT_KEYS, *also_known])
     config = merged(merged(INERT_KEYS, defaults), declared(given))
     for section in dict.fromkeys(sections):

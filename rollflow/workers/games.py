@@ -45,7 +45,9 @@ class Casting:
         """Copies at once, since the environment may reuse its arrays. None repeats the last."""
         policy = self.worker.policy_map[agent.policy_id]
         row = agent.obs if obs is None and agent.has_left else self._row(agent, policy, obs, info)
-        keeps_info = info and SampleBatch.INFOS in policy.config["extra_columns"]
+        keeps_info = info and (
+            policy.needs_infos or SampleBatch.INFOS in policy.config["extra_columns"]
+        )
         agent.observe(row, copied(info) if keeps_info else {})
 
     def _row(self, agent: Agent, policy: Any, obs: Any, info: Any) -> Leaves:

@@ -36,7 +36,7 @@ class Sampler:
     ) -> None:
         self.envs = envs
         self.observer = observer
-        envs.copies_infos = observer is not None or SampleBatch.INFOS in config["extra_columns"]
+        envs.copies_infos = observer is not None
         self.length = length
         self.episodes = EpisodeTracker(envs.num_envs, worker_index, life)
         self._config = config
@@ -55,7 +55,9 @@ class Sampler:
         obs = self._reset() if self._obs is None else self._obs
         self._obs = None
         envs, fragment = self.envs, Fragment(self.envs, self.length)
-        infos = np.empty(fragment.shape, object) if self._wants(SampleBatch.INFOS) else None
+        keeps_infos = policy.needs_infos or self._wants(SampleBatch.INFOS)
+        envs.copies_infos |= keeps_infos
+        infos = np.empty(fragment.shape, object) if keeps_infos else None
         observer, actor = self.observer, policy.fragment_actor(self._config["explore"])
         recall = None
         if policy.get_initial_state():

@@ -4,7 +4,15 @@ import threading
 import pytest
 
 from rollflow import ConfigError, load_policy
-from rollflow.algorithms import ApexTrainer, DQNTrainer, LookaheadTrainer, SACTrainer
+from rollflow.algorithms import (
+    ApexTrainer,
+    DQNPolicy,
+    DQNTrainer,
+    LookaheadTrainer,
+    PPOPolicy,
+    PPOTrainer,
+    SACTrainer,
+)
 from rollflow.envs import MatchingEnv, SparseGridEnv
 from tests.helpers import FRAMEWORKS, assert_same, flat
 from tests.many_agents import Relay
@@ -58,6 +66,49 @@ def test_dqn_keeps_to_its_training_intensity():
         for _ in range(5):
             info = trainer.train()["info"]
             assert abs(info["num_steps_trained"] - 2.5 * (info["num_steps_sampled"] - 48)) <= 16
+
+
+def test_replay_goes_on_with_a_policy_frozen_and_with_first_priorities(tmp_path):
+    agents = {"policies": ["a", "b"], "policy_mapping_fn": lambda agent_id: agent_id}
+    with DQNTrainer({**QUICK, "multiagent": agents}, Relay) as trainer:
+        trainer.train()
+        trainer.save(tmp_path)
+    changes = {
+        "multiagent": {**agents, "policies_to_train": ["a"]},
+        "worker_side_prioritization": True,
+    }
+    with DQNTrainer(QUICK | changes, Relay) as trainer:
+        trainer.restore(tmp_path)
+        before, _, after = trainer.get_weights(), trainer.train(), trainer.get_weights()
+    assert_same(after["b"], before["b"])
+    assert (flat(after["a"]) != flat(before["a"])).any()
+
+
+def test_soft_targets_keep_their_pace_when_updates_are_grouped():
+    config = {**QUICK, **NARROW, "updates_per_replay": 3, "lr": 0, "tau": 0.1}
+    with SACTrainer({**config, "timesteps_per_iteration": 0}, "Pendulum-v1") as trainer:
+        policy = trainer.get_policy()
+        policy.set_weights(
+            {n: 0 * w + (n[:7] != "target.") for n, w in policy.get_weights().items()}
+        )
+        trainer.train()
+        assert flat(policy.get_weights(), "target.") == pytest.approx(1 - 0.9**3)
+
+
+@pytest.mark.parametrize(
+    ("trainer_class", "config", "message"),
+    [
+        (DQNTrainer, {"normalize_rewards": True}, "many scales"),
+        (DQNTrainer, {"model": {"use_lstm": True}}, "cannot have a memory"),
+        (DQNTrainer, {"multiagent": {"policies_to_train": []}}, "No policy is trained"),
+        (DQNTrainer, {"multiagent": {"policies": {"p": PPOPolicy}}}, "cannot learn from replay"),
+        (PPOTrainer, {"multiagent": {"policies": {"p": DQNPolicy}}}, "learns from replay"),
+        (ApexTrainer, {"final_epsilon": 0.1}, "rate is fixed"),
+    ],
+)
+def test_what_would_be_ignored_or_go_wrong_is_refused(trainer_class, config, message):
+    with pytest.raises(ConfigError, match=message):
+        trainer_class(config, Relay)
 
 
 def test_a_buffer_that_cannot_fit_is_refused_with_its_size():
@@ -120,6 +171,12 @@ def test_the_continuous_trainer_publishes_on_intervals_and_at_the_end(ray_cluste
         saved = load_policy(tmp_path)
         assert_same(saved.get_weights(), trainer.get_policy().get_weights())
         assert saved.weights_version == 25
+    with LookaheadTrainer({**config, "checkpoint_dir": str(tmp_path)}, SparseGridEnv) as trainer:
+        with pytest.raises(ConfigError, match="another run's checkpoint"):
+            trainer.train()
+        trainer.restore(tmp_path)
+        again = trainer.train()
+        assert (again["info"]["training_step"], again["done"]) == (25, True)
 
 
 def test_a_stop_request_ends_the_wait_for_the_first_episodes(ray_cluster, tmp_path):

@@ -10,13 +10,12 @@ import numpy as np
 
 from rollflow.batches.multi_agent import Batch, MultiAgentBatch, per_policy
 from rollflow.batches.replay.priorities import Prioritized, PrioritizedByEpisode, Uniform
-from rollflow.batches.replay.rows import Rows, check_replay_fits
+from rollflow.batches.replay.rows import PRIORITIES, Rows, check_replay_fits
 from rollflow.batches.sample_batch import SampleBatch
 from rollflow.core.errors import ConfigError, NonFiniteError, check_count, suggest
 
 WEIGHTS = "weights"
 BATCH_INDEXES = "batch_indexes"
-PRIORITIES = "priorities"
 
 
 class MultiAgentReplayBuffer:
@@ -82,6 +81,8 @@ class MultiAgentReplayBuffer:
         """Copies the rows in. A `priorities` column gives their first priorities."""
         for name, given in per_policy(batch).items():
             count = given.decompress_if_needed().count
+            if count and not self._has_settings_for(name):
+                raise ConfigError(f"The buffer's n_step and gamma have no entry for {name!r}.")
             if count and name not in self._held:
                 self._held[name] = self._empty()
             for start in range(0, count, self.capacity):
@@ -98,7 +99,11 @@ class MultiAgentReplayBuffer:
             for name, (rows, _) in self._held.items()
             if rows.added >= max(self.learning_starts, 1)
             and self._episodes[name] >= self.learning_starts_episodes
+            and self._has_settings_for(name)  # A checkpoint may bring one that is now frozen.
         ]
+
+    def _has_settings_for(self, name: str) -> bool:
+        return all(name in x for x in (self._n_step, self._gamma) if isinstance(x, Mapping))
 
     def is_ready(self) -> bool:
         return bool(self._ready())

@@ -18,8 +18,10 @@ from rollflow.batches.sample_batch import SampleBatch
 from rollflow.core.memory import check_fits_in_memory
 from rollflow.core.nests import Nest, leaves, map_leaves, with_leaves
 
+PRIORITIES = "priorities"
+
 _OBSERVATIONS = (SampleBatch.OBS, SampleBatch.NEXT_OBS)
-_NOT_KEPT = (SampleBatch.SEGMENT_END, SampleBatch.SEQ_LENS)
+_NOT_KEPT = (SampleBatch.SEGMENT_END, SampleBatch.SEQ_LENS, PRIORITIES)
 _BYTES_OF_BOOKKEEPING = 64
 _ROWS_LOOKED_AT = 64
 
@@ -106,7 +108,8 @@ class Rows:
         if plain.keys() != self.columns.keys():
             raise ValueError(
                 "A replay buffer keeps the columns of its first batch, but only one of that and "
-                f"this has {sorted(plain.keys() ^ self.columns.keys())}."
+                f"this has {sorted(plain.keys() ^ self.columns.keys())}. If it was restored from "
+                "a checkpoint, sample with that run's policy class and 'extra_columns'."
             )
         if (given := [x.shape[1:] for x in obs]) != (kept := [x.shape for x in self._frames]):
             raise ValueError(f"The replay buffer holds observations of shape {kept}, not {given}.")

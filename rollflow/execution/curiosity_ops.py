@@ -1,0 +1,106 @@
+"""The operator that adds a curiosity bonus."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from rollflow.batches import Batch, SampleBatch, compute_advantages, per_policy
+from rollflow.batches.columns import standardized
+from rollflow.batches.multi_agent import with_policy_batches
+from rollflow.core.errors import ConfigError
+from rollflow.core.notices import say_once
+from rollflow.core.seeding import derive_seed
+from rollflow.execution.common import LEARNER_STATS_KEY, record_info
+from rollflow.execution.protocols import Workers
+from rollflow.execution.train_ops import OnPolicies, rows_for
+from rollflow.policies import DualPPOPolicy
+from rollflow.policies.curiosity import read_curiosity
+from rollflow.policies.randomness import generators_kept
+
+INTRINSIC_REWARDS = "intrinsic_rewards"
+_FROM_THE_POLICY = ("framework", "num_gpus", "_fake_gpus", "compile", "num_threads", "gamma")
+
+
+class Curiosity(OnPolicies):
+    """batch → batch. Adds a bonus to a copy's rewards, then trains the model that gave it.
+
+    `type` is `icm`, `micm`, `disagreement`, `ndigo` or `rnd`. Advantages that the batch has are
+    computed anew. With `dual`, the rewards stay as they are, and the bonus goes to the twin.
+    """
+
+    def __init__(
+        self,
+        workers: Workers,
+        type: Any = None,
+        policies: Collection[str] | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(workers, policies)
+        module, self.settings = read_curiosity({"type": type, **settings})
+        self.state_key = f"Curiosity({module.__name__})"
+        self.modules = {}
+        for name, policy in self.chosen().items():
+            if self.settings["dual"] != isinstance(policy, DualPPOPolicy):
+                raise ConfigError(
+                    f"The dual mode and DualPPOPolicy go together, but 'dual' is "
+                    f"{self.settings['dual']} and {name!r} is a {policy.__class__.__name__}. "
+                    "Only PPO has a twin to explore with."
+                )
+            config = {key: policy.config[key] for key in _FROM_THE_POLICY} | self.settings
+            config["model"] = {"conv_filters": policy.config["model"]["conv_filters"]}
+            config["seed"] = derive_seed(policy.config["seed"], "curiosity")
+            with generators_kept([policy]):
+                self.modules[name] = module(policy.observation_space, policy.action_space, config)
+
+    def __call__(self, batch: Batch) -> Batch:
+        changed = {
+            name: self._with_bonus(name, rows)
+            for name, rows in rows_for(self.modules, batch).items()
+        }
+        return with_policy_batches(batch, per_policy(batch) | changed)
+
+    def _with_bonus(self, name: str, given: SampleBatch) -> SampleBatch:
+        module, config, rows = (
+            self.modules[name],
+            self.chosen()[name].config,
+            given.copy(shallow=True),
+        )
+        observed = module.observe(given.copy(shallow=True).decompress_if_needed())
+        bonus = rows[INTRINSIC_REWARDS] = module.bonuses(observed)
+        discounts = config["gamma"], config.get("lambda", 1.0)
+        if self.settings["dual"]:
+            advantages, targets = compute_advantages(
+                rows, *discounts, INTRINSIC_REWARDS, "twin_vf_preds"
+            )
+            rows.update(twin_advantages=standardized(advantages), twin_value_targets=targets)
+        else:
+            rows[SampleBatch.REWARDS] = given[SampleBatch.REWARDS] + bonus
+            if SampleBatch.ADVANTAGES in rows:
+                rows[SampleBatch.ADVANTAGES], rows[SampleBatch.VALUE_TARGETS] = compute_advantages(
+                    rows, *discounts
+                )
+        module.load_batch_into_buffer(observed)
+        info = module.learn_epochs(
+            self.settings["num_sgd_iter"], self.settings["sgd_minibatch_size"]
+        )
+        means = {
+            "intrinsic_reward_mean": bonus,
+            "extrinsic_reward_mean": given[SampleBatch.REWARDS],
+        }
+        figures = {key: float(np.mean(column)) for key, column in means.items()}
+        record_info("curiosity", {name: info[LEARNER_STATS_KEY] | figures})
+        return rows
+
+    def get_state(self) -> dict[str, Any]:
+        return {name: module.get_state() for name, module in self.modules.items()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        for name, module in self.modules.items():
+            if name in state:
+                module.set_state(state[name])
+            else:
+                say_once(f"The checkpoint has no curiosity model for {name!r}, so it starts fresh.")
+
+
+__all__ = ["Curiosity"]
