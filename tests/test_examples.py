@@ -14,6 +14,7 @@ LEAST_RETURNS = {
     "custom_loss": 60,
     "custom_env": 0.9,
     "tune_sweep": 60,
+    "combined_methods": 18,
     "two_algorithms": 60,
     "self_play": 0.4,  # Random play scores 0.
     "centralized_critic": 0.8,  # Random play scores 0.11.
