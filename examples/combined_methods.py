@@ -23,9 +23,7 @@ with tempfile.TemporaryDirectory() as folder:
     with CPPOTrainer(config) as trainer:
         for _ in range(20):
             result = trainer.train()
-            print(
-                f"return {result['episode_reward_mean']:.1f}, cost {result['episode_cost_mean']:.1f}"
-            )
+            print("return {episode_reward_mean:.1f}, cost {episode_cost_mean:.1f}".format(**result))
         trainer.save(folder)
         trainer.train()
         expected = trainer.get_policy().get_weights()

@@ -31,7 +31,15 @@ def set_plan_state(last: Stage, metrics: MetricsContext, state: Mapping[str, Any
         f"The plan has no stage {key}, so its state is left out." for key in saved.keys() - stages
     ]
     _set_metrics(metrics, state["metrics"])
+    if saved.keys() - stages:  # What such a stage recorded would be reported for ever.
+        _clear_info(metrics)
     return list(dict.fromkeys(notices))
+
+
+def _clear_info(metrics: MetricsContext) -> None:
+    metrics.info.clear()
+    for scope in metrics.scopes.values():
+        _clear_info(scope)
 
 
 def _keyed(last: Stage) -> dict[str, Stage]:

@@ -75,7 +75,8 @@ class SpeedLimitEnv(gymnasium.Env):
 class CombinationLockEnv(gymnasium.Env):
     """Pays 1 for `length` (30) right actions in a row. A wrong one goes back to the start.
 
-    It shows how many have been right. Episodes are cut off after twice `length` steps.
+    It shows how many have been right, and shuts again after opening. Episodes last twice `length`
+    steps. If opening ended them, an agent with a bonus on every step would learn to avoid it.
     """
 
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
@@ -92,7 +93,7 @@ class CombinationLockEnv(gymnasium.Env):
         return 0, {}
 
     def step(self, action: Any) -> Step:
-        self._at = self._at + 1 if action == self._combination[self._at] else 0
+        is_right = self._at < self._length and action == self._combination[self._at]
+        self._at = self._at + 1 if is_right else 0
         self._step += 1
-        is_open = self._at == self._length
-        return self._at, float(is_open), is_open, self._step >= 2 * self._length and not is_open, {}
+        return self._at, float(self._at == self._length), False, self._step >= 2 * self._length, {}

@@ -11,6 +11,7 @@ import numpy as np
 
 from rollflow.batches import Batch, SampleBatch
 from rollflow.core.errors import ConfigError, check_choice, check_count
+from rollflow.core.notices import say_once
 from rollflow.execution.common import get_shared_metrics, record_info
 from rollflow.execution.protocols import Workers
 from rollflow.execution.train_ops import OnPolicies, rows_for
@@ -21,6 +22,7 @@ from rollflow.policies.constrained import (
     COSTS,
     LARGEST_MULTIPLIER,
     REWARD_PROBE,
+    cppo_loss,
 )
 
 EPISODE_COST_MEAN = "episode_cost_mean"
@@ -157,7 +159,7 @@ class UpdateCostMultiplier(_OnConstrained):
 
 
 class BalanceCostAndReward(_OnConstrained):
-    """Passes its batch on. Moves β, so that a multiplier means the same in any unit of reward.
+    """Passes its batch on. Moves β, so that a multiplier depends less on the unit of reward.
 
     β follows the ratio of the two objectives' unclipped gradient norms, or with `by="kl"` of how
     far an epoch on each alone would move the policy. Those epochs are undone.
@@ -183,10 +185,30 @@ class BalanceCostAndReward(_OnConstrained):
                 with _probing(policy, probe):
                     sizes.append(measure(policy, rows))
             raw = sizes[0] / max(sizes[1], 1e-8)
+            self._check(name, policy, *sizes)
             beta = 0.9 * policy.hyper.value(COST_BALANCE) + 0.1 * min(max(raw, 0.1), 10)
             policy.hyper[COST_BALANCE] = beta
             record_info("balance", {name: {"raw": raw, "reward": sizes[0], "cost": sizes[1]}})
         return batch
+
+    def _check(self, name: str, policy: Any, of_reward: float, of_cost: float) -> None:
+        if of_reward == of_cost > 0 and type(policy).loss is not cppo_loss:
+            raise ConfigError(
+                f"The loss of {name!r} does not heed hyper[{REWARD_PROBE!r}] and "
+                f"hyper[{COST_PROBE!r}], so it cannot be balanced. Set 'cost_balance' to None."
+            )
+        if policy.hyper.value(COST_BALANCE) > 8 and of_reward > 10 * of_cost:
+            say_once(
+                f"The rewards of {name!r} outweigh its costs by more than β makes up for, so "
+                "it may stay over its limit. Set 'normalize_rewards', or lower 'cost_scale'."
+            )
+
+    def get_state(self) -> dict[str, float]:
+        return {name: policy.hyper.value(COST_BALANCE) for name, policy in self.chosen().items()}
+
+    def set_state(self, state: Mapping[str, float]) -> None:
+        for name, policy in self.chosen().items():
+            policy.hyper[COST_BALANCE] = state.get(name, 1.0)
 
     @staticmethod
     def _gradient_norm(policy: Any, rows: SampleBatch) -> float:

@@ -48,6 +48,9 @@ class Curiosity(OnPolicies):
                     "Only PPO has a twin to explore with."
                 )
             config = {key: policy.config[key] for key in _FROM_THE_POLICY} | self.settings
+            config |= {
+                key: policy.config.get(key) for key in ("rollout_fragment_length", "batch_mode")
+            }
             config["model"] = {"conv_filters": policy.config["model"]["conv_filters"]}
             config["seed"] = derive_seed(policy.config["seed"], "curiosity")
             with generators_kept([policy]):
@@ -61,13 +64,11 @@ class Curiosity(OnPolicies):
         return with_policy_batches(batch, per_policy(batch) | changed)
 
     def _with_bonus(self, name: str, given: SampleBatch) -> SampleBatch:
-        module, config, rows = (
-            self.modules[name],
-            self.chosen()[name].config,
-            given.copy(shallow=True),
-        )
+        module, rows = self.modules[name], given.copy(shallow=True)
         observed = module.observe(given.copy(shallow=True).decompress_if_needed())
-        bonus = rows[INTRINSIC_REWARDS] = module.bonuses(observed)
+        bonus, earlier = module.bonuses(observed), given.get(INTRINSIC_REWARDS, 0)
+        rows[INTRINSIC_REWARDS] = earlier + bonus
+        config, extrinsic = self.chosen()[name].config, given[SampleBatch.REWARDS]
         discounts = config["gamma"], config.get("lambda", 1.0)
         if self.settings["dual"]:
             advantages, targets = compute_advantages(
@@ -75,21 +76,17 @@ class Curiosity(OnPolicies):
             )
             rows.update(twin_advantages=standardized(advantages), twin_value_targets=targets)
         else:
-            rows[SampleBatch.REWARDS] = given[SampleBatch.REWARDS] + bonus
+            rows[SampleBatch.REWARDS], extrinsic = extrinsic + bonus, extrinsic - earlier
             if SampleBatch.ADVANTAGES in rows:
-                rows[SampleBatch.ADVANTAGES], rows[SampleBatch.VALUE_TARGETS] = compute_advantages(
-                    rows, *discounts
-                )
+                _recompute_advantages(rows, *discounts)
         module.load_batch_into_buffer(observed)
         info = module.learn_epochs(
             self.settings["num_sgd_iter"], self.settings["sgd_minibatch_size"]
         )
-        means = {
-            "intrinsic_reward_mean": bonus,
-            "extrinsic_reward_mean": given[SampleBatch.REWARDS],
-        }
+        means = {"intrinsic_reward_mean": bonus, "extrinsic_reward_mean": extrinsic}
         figures = {key: float(np.mean(column)) for key, column in means.items()}
-        record_info("curiosity", {name: info[LEARNER_STATS_KEY] | figures})
+        suffix = f"_{type(module).__name__.lower()}" if INTRINSIC_REWARDS in given else ""
+        record_info(f"curiosity{suffix}", {name: info[LEARNER_STATS_KEY] | figures})
         return rows
 
     def get_state(self) -> dict[str, Any]:
@@ -101,6 +98,17 @@ class Curiosity(OnPolicies):
                 module.set_state(state[name])
             else:
                 say_once(f"The checkpoint has no curiosity model for {name!r}, so it starts fresh.")
+
+
+def _recompute_advantages(rows: SampleBatch, gamma: float, lambda_: float) -> None:
+    old, values = rows[SampleBatch.ADVANTAGES], rows[SampleBatch.VF_PREDS]
+    if not np.allclose(old + values, rows.get(SampleBatch.VALUE_TARGETS, old + values), 1e-3, 1e-3):
+        say_once(
+            "Curiosity computes advantages anew, which undoes what was done to them. "
+            "Put it before StandardizeFields."
+        )
+    computed = compute_advantages(rows, gamma, lambda_)
+    rows[SampleBatch.ADVANTAGES], rows[SampleBatch.VALUE_TARGETS] = computed
 
 
 __all__ = ["Curiosity"]

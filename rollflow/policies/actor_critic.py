@@ -110,7 +110,11 @@ class A2CPolicy(GradientPolicy):
         if "vf_lr" not in self.hyper:
             if self.config.get("vf_lr") is not None:
                 raise ConfigError(f"{type(self).__name__} lacks 'vf_lr' among its hyper_keys.")
+            if self.config.get("vf_weights", ["value."]) != ["value."]:
+                raise ConfigError("'vf_weights' has no use without 'vf_lr'.")
             return []
+        if all(n.startswith(tuple(self.config["vf_weights"])) for n in self.get_weights()):
+            raise ConfigError("'vf_weights' names every weight, which leaves none for the policy.")
         if (
             type(self.model) is self.backend.DefaultModel
             and self.config["model"]["vf_share_layers"]

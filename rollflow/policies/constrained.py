@@ -73,10 +73,10 @@ class CPPOPolicy(PPOPolicy):
 
     config_sections = (*PPOPolicy.config_sections, CPPOPolicyConfig)
     hyper_keys = (*PPOPolicy.hyper_keys, "cost_vf_loss_coeff")
-    needs_infos = True
     loss = cppo_loss
 
     def add_parts(self, rng: np.random.Generator) -> None:
+        self.summed_infos = (self.config["cost_key"],)
         for name in (COST_MULTIPLIER, COST_BALANCE, REWARD_PROBE, COST_PROBE):
             self.hyper[name] = float(name == COST_BALANCE)
         self.cost_critic = SideNetwork(_CRITIC, self.observation_layout, 1, self.config["model"])
@@ -84,6 +84,12 @@ class CPPOPolicy(PPOPolicy):
 
     def weight_groups(self) -> Sequence[WeightGroup]:
         return [g._replace(prefixes=(*g.prefixes, f"{_CRITIC}.")) for g in super().weight_groups()]
+
+    def get_state(self) -> dict[str, Any]:
+        """β is saved by the operator that moves it, so that a plan without one starts from 1."""
+        state = super().get_state()
+        del state["hyper"][COST_BALANCE]
+        return state
 
     def _current_hyper(self) -> dict[str, float]:
         return {k: v for k, v in super()._current_hyper().items() if not k.endswith("_probe")}

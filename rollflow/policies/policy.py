@@ -41,8 +41,9 @@ class Policy:
     config_sections: ClassVar[Sections] = (PolicyConfig,)
     uses_normalizers: ClassVar[bool] = False
     supports_towers: ClassVar[bool] = False
-    needs_infos: ClassVar[bool] = False
-    """Whether its postprocessing gets an `infos` column, whatever `extra_columns` says."""
+    summed_infos: tuple[str, ...] = ()
+    """Keys of `info` that it learns from. It gets an `infos` column, whatever `extra_columns` says,
+    and what those keys hold between an agent's turns is added up, as rewards are."""
 
     def __init__(
         self, observation_space: Space, action_space: Space, config: Config | None = None
@@ -113,7 +114,12 @@ class Policy:
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
         """The same for one observation. The action is clipped, ready for the environment."""
         batched = self.observation_layout.unflatten(self.observation_layout.stack([obs]))
-        if (remembers := bool(self.get_initial_state())) and state is not None:
+        if remembers := bool(self.get_initial_state()):
+            if state is None:
+                raise ValueError(
+                    "This policy has a memory, so pass its state: get_initial_state() at the "
+                    "start of an episode, and then the one that this returns."
+                )
             state = [np.asarray(part)[None] for part in state]
             state = state if prev_reward is None else self.state_with_rewards(state, [prev_reward])
         actions, state, extras = self.compute_actions(batched, state, explore)

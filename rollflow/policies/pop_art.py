@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from rollflow.policies import ops
 from rollflow.policies.layers import Weights
 from rollflow.policies.ops import Tensor
 
@@ -12,7 +13,7 @@ MEAN, STD, MASS = "pop_art.mean", "pop_art.std", "pop_art.mass"
 # The last layer is one of PopArt's own, so that it can be rescaled whatever the model is.
 TRAINED = {GAIN: np.ones(1), OFFSET: np.zeros(1)}
 UNTRAINED = {MEAN: np.zeros(1), STD: np.ones(1), MASS: np.zeros(1)}
-_SMALLEST_STD = 1e-4
+_SMALLEST_STD_OVER_MEAN = 1e-4
 
 
 def normalized(weights: Weights, outputs: Tensor) -> Tensor:
@@ -20,7 +21,9 @@ def normalized(weights: Weights, outputs: Tensor) -> Tensor:
 
 
 def in_returns(weights: Weights, outputs: Tensor) -> Tensor:
-    return weights[STD] * normalized(weights, outputs) + weights[MEAN]
+    """0 until there have been returns, or an untrained model's guesses would set the scale."""
+    scaled = weights[STD] * normalized(weights, outputs) + weights[MEAN]
+    return ops.to_float(weights[MASS] > 0) * scaled
 
 
 def moved(
@@ -28,15 +31,17 @@ def moved(
 ) -> dict[str, np.ndarray]:
     """Moments that have moved towards `returns`, and a last layer with which no value changes.
 
-    The first returns set the moments outright. The values before those meant nothing, and are not
-    kept: so a task looks the same to the network in any unit of reward.
+    The first returns set the moments outright. So a task looks the same to the network in any unit
+    of reward.
     """
     mean, std, mass = (weights[name].astype(np.float64) for name in (MEAN, STD, MASS))
     new_mass = mass + rate * (1 - mass)
     share, distance = rate / new_mass, returns.mean(dtype=np.float64) - mean
     variance = (1 - share) * (std**2 + share * distance**2) + share * returns.var(dtype=np.float64)
     # Returns that do not vary say nothing about scale.
-    new_std = np.maximum(np.sqrt(variance), _SMALLEST_STD) if variance > 0 else std
+    new_std = (
+        np.maximum(np.sqrt(variance), _SMALLEST_STD_OVER_MEAN * abs(mean)) if variance > 0 else std
+    )
     new = {MEAN: mean + share * distance, STD: new_std, MASS: new_mass}
     if mass > 0:
         new[GAIN] = weights[GAIN] * std / new_std

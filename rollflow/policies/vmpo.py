@@ -9,6 +9,7 @@ from pydantic import Field
 from rollflow.batches import SampleBatch
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
+from rollflow.core.notices import say_once
 from rollflow.core.settings import Fraction, NonNegative, Positive, Section
 from rollflow.policies import ops, pop_art
 from rollflow.policies.actor_critic import EpochsConfig, add_advantages
@@ -98,7 +99,7 @@ def vmpo_loss(
 
 
 class VMPOPolicy(GradientPolicy):
-    """Its model's values are normalised. `vf_preds` and `compute_values` are in units of return."""
+    """Its model's values are normalised. `compute_values` and a batch's are in units of return."""
 
     config_sections = (PolicyConfig, VMPOPolicyConfig, EpochsConfig)
     hyper_keys = ("multiplier_lr", "eps_eta", "eps_alpha", "eps_alpha_mean", "eps_alpha_std")
@@ -130,6 +131,10 @@ class VMPOPolicy(GradientPolicy):
             pop_art.in_returns, batch[SampleBatch.VF_PREDS]
         )
         return add_advantages(self, batch)
+
+    def apply_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
+        say_once("V-MPO's PopArt moves only when the policy learns from a batch, not a gradient.")
+        super().apply_gradients(gradients)
 
     def _prepare(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> None:
         [rows], batch = minibatches, self._loaded[buffer_index]

@@ -98,10 +98,11 @@ def check_groups(
                 f"The {group.name} weights are stepped apart from the rest, which only the "
                 "built-in optimizers can do. Leave make_optimizer out, and use 'opt_type'."
             )
-        if not any(name.startswith(group.prefixes) for name in weights):
-            raise ConfigError(
-                f"The {group.name} weights are those whose names start with one of "
-                f"{list(group.prefixes)}, but the model has none."
-            )
+        for prefix in group.prefixes:
+            if not any(name.startswith(prefix) for name in weights):
+                raise ConfigError(
+                    f"The {group.name} weights are those whose names start with {prefix!r}, "
+                    "but the model has none."
+                )
         if group.lr not in hyper:
             raise ConfigError(f"The {group.name} weights' rate, {group.lr!r}, is not in hyper.")

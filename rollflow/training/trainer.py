@@ -236,11 +236,6 @@ class Trainer(TrainerDefinition, tune.Trainable):
         if state is not None:
             rewarded = {} if prev_reward is None else {"prev_reward": prev_reward}
             return policy.compute_single_action(obs, state, explore, **rewarded)
-        if policy.get_initial_state():
-            raise ValueError(
-                "This policy has a memory, so pass its state: get_policy().get_initial_state() at "
-                "the start of an episode, and then the one that this returns."
-            )
         return policy.compute_single_action(obs, explore=explore)[0]
 
     def get_weights(self, policies: list[str] | None = None) -> dict[str, Any]:

@@ -36,6 +36,11 @@ class Agent:
     memory: tuple[Any, ...] = ()
     """Its policy's state after its last move."""
     last_reward: float = 0.0
+    sums: dict[str, Any] = field(default_factory=dict)
+    """Of its policy's `summed_infos`, since its last row closed."""
+
+    def add_up(self, numbers: dict[str, Any]) -> None:
+        self.sums |= {key: self.sums.get(key, 0) + value for key, value in numbers.items()}
 
     def act(self, row: int) -> None:
         self.rows.append(row)
@@ -50,7 +55,8 @@ class Agent:
 
     def observe(self, obs: Leaves, info: Any) -> None:
         if self.is_open:
-            self.infos.append(info)
+            self.infos.append({**info, **self.sums} if self.sums else info)
+            self.sums = {}
             self.last_reward = self.rewards[-1]
         self.obs, self.is_open = obs, False
 

@@ -178,7 +178,7 @@ class Choices:
         if self._initial:
             columns |= self._stored_states(agents, columns[SampleBatch.STATE_IN])
         wanted = self.policy.config["extra_columns"]
-        if self.policy.needs_infos or SampleBatch.INFOS in wanted:
+        if self.policy.summed_infos or SampleBatch.INFOS in wanted:
             columns[SampleBatch.INFOS] = np.fromiter((i for a in agents for i in a.infos), object)
         for name in (SampleBatch.ACTIONS, SampleBatch.REWARDS):
             if f"prev_{name}" in wanted and f"prev_{name}" not in columns:

@@ -46,7 +46,7 @@ class Casting:
         policy = self.worker.policy_map[agent.policy_id]
         row = agent.obs if obs is None and agent.has_left else self._row(agent, policy, obs, info)
         keeps_info = info and (
-            policy.needs_infos or SampleBatch.INFOS in policy.config["extra_columns"]
+            policy.summed_infos or SampleBatch.INFOS in policy.config["extra_columns"]
         )
         agent.observe(row, copied(info) if keeps_info else {})
 
@@ -111,6 +111,10 @@ class Game:
     def take(self, turn: Turn) -> None:
         for agent_id, reward in turn.rewards.items():
             self._credit(agent_id, as_reward(reward), agent_id in turn.obs)
+        for agent_id, info in turn.infos.items() if self.episode.length else ():
+            if (agent := self._present.get(agent_id)) is not None and info:
+                keys = self._casting.worker.policy_map[agent.policy_id].summed_infos
+                agent.add_up({key: info[key] for key in keys if key in info})
         for agent_id, ending in turn.ended.items():
             self._leave(agent_id, ending, turn.infos.get(agent_id))
         if turn.over:

@@ -55,7 +55,7 @@ class Sampler:
         obs = self._reset() if self._obs is None else self._obs
         self._obs = None
         envs, fragment = self.envs, Fragment(self.envs, self.length)
-        keeps_infos = policy.needs_infos or self._wants(SampleBatch.INFOS)
+        keeps_infos = bool(policy.summed_infos) or self._wants(SampleBatch.INFOS)
         envs.copies_infos |= keeps_infos
         infos = np.empty(fragment.shape, object) if keeps_infos else None
         observer, actor = self.observer, policy.fragment_actor(self._config["explore"])

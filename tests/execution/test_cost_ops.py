@@ -6,7 +6,7 @@ from rollflow import ConfigError
 from rollflow.algorithms import CPPOTrainer
 from rollflow.envs import CountingEnv, SpeedLimitEnv
 from rollflow.execution import BalanceCostAndReward, PIDController, UpdateCostMultiplier
-from rollflow.policies import CPPOPolicy, PPOPolicy
+from rollflow.policies import CPPOPolicy, PPOPolicy, ppo_loss
 from rollflow.testing import metrics_context
 from rollflow.workers import WorkerSet
 from tests.helpers import FRAMEWORKS, assert_same, flat, make_worker, relative_error
@@ -90,7 +90,6 @@ def test_opposite_advantages_balance_at_1_and_the_probes_leave_no_trace(by, conf
         BalanceCostAndReward(workers, by, 64)(batch)
     assert metrics.info["balance"][P]["raw"] == pytest.approx(1, rel=1e-4)
     assert metrics.info["balance"][P]["reward"] > 0
-    policy.hyper["cost_balance"] = 1
     assert_same(policy.get_state(), before)
 
 
@@ -104,7 +103,9 @@ def test_balancing_divides_unclipped_norms(factor, beta):
 
 @pytest.mark.parametrize("length", [1, 2, 3, 7])
 def test_an_episodes_cost_spans_batches_counts_on_the_last_row_and_is_not_scaled_in_place(length):
-    worker = make_worker(CountingEnv, CPPOPolicy, length, cost_key="step", model=SMALL)
+    worker = make_worker(
+        CountingEnv, CPPOPolicy, length, cost_key="step", model={**SMALL, "use_gru": length == 3}
+    )
     update = UpdateCostMultiplier(WorkerSet(worker), cost_limit=2, kp=1, ki=0)
     with metrics_context() as metrics:
         for _ in range(-(-3 // length)):
@@ -123,10 +124,38 @@ def test_the_cost_critic_bootstraps_at_a_time_limit():
     np.testing.assert_allclose(batch["cost_value_targets"], expected, rtol=1e-5)
 
 
-def test_many_agents_have_their_own_costs():
-    config = {"cost_key": "time", "train_batch_size": 40, "model": SMALL, "num_sgd_iter": 1}
-    with CPPOTrainer(config, Relay) as trainer:
-        assert trainer.train()["episode_cost_mean"] == ((2 + 4 + 5) + (3 + 5)) / 2
+class CostlyRelay(Relay):
+    def step(self, actions):
+        return *super().step(actions)[:4], {"a": {"cost": 1}, "b": {"cost": 3}}
+
+
+def test_costs_between_an_agents_turns_count_once():
+    config = {"train_batch_size": 40, "model": SMALL, "num_sgd_iter": 1}
+    with CPPOTrainer({**config, "rollout_fragment_length": 3}, CostlyRelay) as trainer:
+        assert trainer.train()["episode_cost_mean"] == (5 * 1 + 5 * 3) / 2
+
+
+def test_a_loss_that_ignores_the_probes_cannot_be_balanced_and_a_full_beta_is_told(caplog):
+    workers, _, batch = workers_and_batch(CPPOPolicy.with_updates(loss_fn=ppo_loss))
+    with pytest.raises(ConfigError, match="does not heed"):
+        BalanceCostAndReward(workers)(batch)
+    workers, policy, batch = workers_and_batch()
+    batch["advantages"], policy.hyper["cost_balance"] = 1e3 * batch["advantages"], 9
+    BalanceCostAndReward(workers)(batch)
+    assert "normalize_rewards" in caplog.text
+
+
+@pytest.mark.parametrize("balance", ["gradient", None])
+def test_beta_is_restored_only_while_it_is_balanced(balance, tmp_path):
+    config = {"train_batch_size": 64, "model": SMALL, "num_sgd_iter": 1}
+    with CPPOTrainer(config, SpeedLimitEnv) as trainer:
+        trainer.train()
+        trainer.save(tmp_path)
+        beta = trainer.get_policy().hyper.value("cost_balance")
+    with CPPOTrainer({**config, "cost_balance": balance}, SpeedLimitEnv) as trainer:
+        trainer.restore(tmp_path)
+        assert beta != 1
+        assert trainer.get_policy().hyper.value("cost_balance") == (beta if balance else 1)
 
 
 def test_an_environment_without_costs_names_the_key():

@@ -6,8 +6,9 @@ from rollflow import ConfigError
 from rollflow.algorithms import A2CTrainer, DQNTrainer, IMPALATrainer, PPOTrainer, VMPOTrainer
 from rollflow.batches import compute_advantages
 from rollflow.envs import CombinationLockEnv, CountingEnv, MatchingEnv
-from rollflow.execution import Curiosity
+from rollflow.execution import Curiosity, StandardizeFields
 from rollflow.policies import DualPPOPolicy, PPOPolicy
+from rollflow.testing import metrics_context
 from rollflow.workers import WorkerSet
 from tests.helpers import FRAMEWORKS, assert_same, flat, make_worker, relative_error
 from tests.many_agents import Relay
@@ -22,7 +23,7 @@ SMALL = {"fcnet_hiddens": [8], "lstm_cell_size": 8}
 def curious(kind, env="CartPole-v1", config=None, **settings):
     policy = DualPPOPolicy if settings.get("dual") else PPOPolicy
     worker = make_worker(env, policy, 24, **{"model": SMALL, "compile": False, **(config or {})})
-    operator = Curiosity(WorkerSet(worker), kind, **{**NARROW, **settings})
+    operator = Curiosity(WorkerSet(worker), kind, **{**NARROW, "normalize": False, **settings})
     return operator, operator.modules[P], worker
 
 
@@ -119,7 +120,7 @@ def test_rnd_pays_nothing_at_an_end_or_once_it_predicts_and_its_target_never_mov
 
 
 def test_a_normalised_bonus_has_returns_with_a_spread_of_one():
-    operator, _, worker = curious("rnd", scale=3)
+    operator, _, worker = curious("rnd", scale=3, normalize=True)
     running, returns = 0, []
     for bonus in operator(worker.sample())["intrinsic_rewards"]:
         returns.append(running := 0.99 * running + bonus)
@@ -216,6 +217,36 @@ def test_reported_returns_stay_the_tasks_and_a_run_resumes_exactly(
         assert_same((trainer.train()["info"], trainer.get_weights()), expected)
 
 
+@pytest.mark.parametrize("dual", [False, True])
+def test_two_bonuses_add_up(dual):
+    (first, _, worker), (second, _, _) = curious("rnd", dual=dual), curious("icm", dual=dual)
+    batch, alone = worker.sample(), curious("icm", dual=dual)[0]
+    with metrics_context() as metrics:
+        both = second(one := first(batch))
+    assert_same(
+        both["intrinsic_rewards"], one["intrinsic_rewards"] + alone(batch)["intrinsic_rewards"]
+    )
+    assert metrics.info["curiosity_icm"][P]["extrinsic_reward_mean"] == pytest.approx(1)
+
+
+def test_it_says_so_if_it_undoes_standardising(caplog):
+    operator, _, worker = curious("rnd")
+    operator(worker.sample())
+    assert not caplog.text
+    operator(StandardizeFields(["advantages"])(worker.sample()))
+    assert "before StandardizeFields" in caplog.text
+
+
+def test_a_bonus_that_has_been_taken_out_is_no_longer_reported(tmp_path):
+    config = {"train_batch_size": 16, "model": SMALL, "num_sgd_iter": 1}
+    with PPOTrainer({**config, "curiosity": {"type": "rnd"}}, "CartPole-v1") as trainer:
+        trainer.train()
+        trainer.save(tmp_path)
+    with PPOTrainer(config, "CartPole-v1") as trainer:
+        trainer.restore(tmp_path)
+        assert "curiosity" not in trainer.train()["info"]
+
+
 def test_impala_learns_from_the_bonus():
     config = {
         "num_workers": 0,
@@ -232,6 +263,7 @@ def test_impala_learns_from_the_bonus():
         (PPOTrainer, {"type": "rdn"}, "Did you mean 'rnd'"),
         (PPOTrainer, {"type": "rnd", "members": 3}, "Unknown config key 'curiosity.members'"),
         (PPOTrainer, {"type": "ndigo", "horizon": 10}, "must be more than"),
+        (A2CTrainer, {"type": "ndigo", "horizon": 16, "prediction_steps": 17}, "fragments have 16"),
         (A2CTrainer, {"type": "rnd", "dual": True}, "Only PPO has a twin"),
         (DQNTrainer, {"type": "rnd"}, "PPO, A2C"),
     ],

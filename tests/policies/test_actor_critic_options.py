@@ -32,7 +32,11 @@ def test_it_needs_weights_of_its_own():
     with pytest.raises(ConfigError, match="no weights in common"):
         make_worker(vf_lr=1e-3, model={"vf_share_layers": True})
     with pytest.raises(ConfigError, match="critic"):
-        make_worker(vf_lr=1e-3, vf_weights=["critic"])
+        make_worker(vf_lr=1e-3, vf_weights=["value.", "critic"])
+    with pytest.raises(ConfigError, match="none for the policy"):
+        make_worker(vf_lr=1e-3, vf_weights=[""])
+    with pytest.raises(ConfigError, match="without 'vf_lr'"):
+        make_worker(vf_weights=["value.head"])
 
 
 def test_iteration_k_of_n_scales_the_rate_and_the_clip_alike():

@@ -10,7 +10,7 @@ from rollflow.algorithms import A2CTrainer, APPOTrainer, IMPALATrainer, PPOTrain
 from rollflow.batches import per_policy
 from rollflow.envs import CountingEnv, CueRecallEnv, WithActionMask
 from rollflow.policies import IMPALAPolicy, PPOPolicy, ops, ppo_loss, pure
-from rollflow.policies.attention import Gate, GatedTransformer
+from rollflow.policies.attention import Gate, GatedTransformer, _Block
 from rollflow.policies.cells import GRU, LSTM
 from rollflow.policies.config import ModelConfig
 from rollflow.policies.minibatches import minibatch_rows
@@ -179,7 +179,7 @@ def test_with_zero_weights_a_gate_gives_0_8808_of_its_input():
     np.testing.assert_allclose(gate(weights, np.ones((1, 2)), np.ones((1, 2))), 0.8808, atol=1e-4)
 
 
-def test_the_transformer_is_the_same_stepwise_and_sees_its_window_in_order():
+def test_the_transformer_is_the_same_stepwise_and_sees_only_its_window():
     settings = ModelConfig.read({**SMALL, "attention_num_transformer_units": 2})
     memory, x = GatedTransformer("t", 4, settings), RNG.normal(size=(1, 12, 4))
     weights = {n: w + RNG.normal(0, 0.3, w.shape) for n, w in memory.initial_weights(RNG).items()}
@@ -192,6 +192,26 @@ def test_the_transformer_is_the_same_stepwise_and_sees_its_window_in_order():
     assert np.flatnonzero(np.abs(changed - whole).max((0, 2)) > 1e-9).tolist() == list(range(2, 9))
     stale = [blank[0], *(part + 5 for part in blank[1:])]
     np.testing.assert_allclose(memory(weights, x, stale)[0], whole, atol=1e-9)
+
+
+def test_attention_scores_content_and_distance_as_transformer_xl_does():
+    block, known = _Block("b", width=4, heads=2, gate_bias=2), RNG.normal(size=(1, 5, 4))
+    weights = {n: RNG.normal(size=w.shape) for n, w in block.initial_weights(RNG).items()}
+    ahead = np.arange(5) - np.arange(3)[:, None]
+    actual = block._attend(weights, known, 3, (ahead < 0) | (ahead > 2))[0]
+
+    def linear(name, x):
+        return x @ weights[f"b.{name}.weight"].T + weights[f"b.{name}.bias"]
+
+    keys, values = np.split(linear("key_value", known[0]), 2, 1)
+    angles = np.array([2, 1, 0])[:, None] * [1, 1 / 100]
+    positions = linear("position", np.hstack([np.sin(angles), np.cos(angles)]))
+    for step, query in enumerate(linear("query", known[0, 2:])):
+        terms = (query + weights["b.content_bias"]) * keys[step : step + 3]
+        terms += (query + weights["b.position_bias"]) * positions
+        odds = np.exp(terms.reshape(3, 2, 2).sum(2) / 2**0.5)
+        mixed = ((odds / odds.sum(0)).repeat(2, 1) * values[step : step + 3]).sum(0)
+        np.testing.assert_allclose(actual[step], linear("merge", mixed), rtol=1e-4)
 
 
 class TorchMemory(TorchModel):
@@ -278,8 +298,8 @@ def test_a_run_with_memory_resumes_bit_for_bit_and_its_policy_loads(env, tmp_pat
         second.restore(first.save(tmp_path))
         loaded, obs = load_policy(tmp_path), first.get_policy().observation_space.sample()
         state = loaded.get_initial_state()
-        action, state, _ = expected = first.compute_single_action(obs, False, state=state)
-        assert_same(loaded.compute_single_action(obs, explore=False), expected)
+        _, state, _ = expected = first.compute_single_action(obs, False, state=state)
+        assert_same(loaded.compute_single_action(obs, loaded.get_initial_state(), False), expected)
         with pytest.raises(ValueError, match="Pass prev_reward"):
             loaded.compute_single_action(obs, state)
         with pytest.raises(ValueError, match="pass its state"):

@@ -1,5 +1,7 @@
+import gymnasium
 import numpy as np
 import pytest
+from gymnasium.wrappers import TransformReward
 
 from rollflow import NonFiniteError
 from rollflow.algorithms import VMPOTrainer
@@ -75,15 +77,18 @@ def test_pop_art_follows_the_returns_and_keeps_every_value(framework):
     )
 
 
-def test_an_update_is_the_same_in_any_unit_of_reward():
-    results = []
-    for unit in (1, 1000):
-        policy, batch = policy_and_batch()
-        batch.update({name: unit * batch[name] for name in ("advantages", "value_targets")})
-        policy.load_batch_into_buffer(batch)
-        policy.learn_epochs(2, 8)
-        results.append(flat({n: w for n, w in policy.get_weights().items() if "pop_art" not in n}))
-    assert relative_error(*results) < 1e-5
+def test_learning_is_the_same_in_any_unit_of_reward():
+    def weights_after_learning(unit):
+        def env(_):
+            return TransformReward(gymnasium.make("CartPole-v1"), lambda reward: unit * reward)
+
+        with VMPOTrainer({"seed": 0, "train_batch_size": 128}, env) as trainer:
+            trainer.train(), trainer.train()
+            weights = trainer.get_policy().get_weights()
+        return flat({name: w for name, w in weights.items() if "pop_art" not in name})
+
+    expected = weights_after_learning(1)
+    assert max(relative_error(weights_after_learning(u), expected) for u in (1e-6, 1e3)) < 1e-4
 
 
 def test_the_acting_policy_is_fixed_for_all_of_a_batchs_updates():

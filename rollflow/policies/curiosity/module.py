@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from rollflow.batches import SampleBatch, discounted_sums
 from rollflow.core.nests import Nest
-from rollflow.core.settings import Auto, Count, NonNegative, Section, Sections
+from rollflow.core.settings import Count, NonNegative, Section, Sections
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.policies import features, ops
 from rollflow.policies.distributions import distribution_for
@@ -31,9 +31,9 @@ class CuriosityConfig(Section):
     """PPO: a twin of the policy learns from the bonus and does the exploring."""
     scale: NonNegative = 1.0
     """What the bonus is multiplied by."""
-    normalize: bool | Auto = "auto"
-    """First divides it by the running standard deviation of its return. `auto`: for RND."""
-    lr: NonNegative = 1e-3
+    normalize: bool = True
+    """First divides it by the running standard deviation of its return."""
+    lr: NonNegative = 3e-3
     """The learning rate of the model that gives it."""
     num_sgd_iter: Count = 1
     """That model's epochs over each batch, after the bonus has been taken."""
@@ -78,7 +78,6 @@ class Module(GradientPolicy):
     """
 
     own_sections: ClassVar[Sections] = ()
-    normalizes: ClassVar[bool] = False
 
     def networks(self) -> list[Any]:
         """Makes whatever has weights to train."""
@@ -151,7 +150,7 @@ class Module(GradientPolicy):
             return ops.concat([for_rows(weights, columns, piece) for piece in pieces])
 
         bonus = self.run_parts(for_all, dict(observed), np.arange(observed.count))
-        if self.normalizes if self.config["normalize"] == "auto" else self.config["normalize"]:
+        if self.config["normalize"]:
             bonus = bonus / self._spread_of_returns(bonus)
         return (self.config["scale"] * bonus).astype(np.float32)
 

@@ -1,5 +1,6 @@
 """NDIGO (Azar et al. 2019): what an observation adds to predicting a later one."""
 
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -49,6 +50,12 @@ class NDIGO(Module):
     def networks(self) -> list[Any]:
         if any(self._encoding.is_image):
             raise ConfigError("NDIGO predicts whole observations, so not images. Use RND or ICM.")
+        length = self.config.get("rollout_fragment_length") or math.inf
+        if length <= self.config["horizon"] and self.config["batch_mode"] != "complete_episodes":
+            raise ConfigError(
+                f"NDIGO pays nothing in a fragment's first 'horizon' steps, and fragments have "
+                f"{length}. Raise 'rollout_fragment_length'."
+            )
         config, self._of_action = self.config, prediction_size(self.action_layout)
         self._encoder, width = self.encoder("encoder"), config["hidden_size"]
         self._memory = GRU("belief", config["feature_size"] + self._of_action, width)

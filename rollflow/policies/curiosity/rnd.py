@@ -15,8 +15,6 @@ from rollflow.policies.ops import Tensor
 class RND(Module):
     """The error in predicting what a fixed random network makes of the next observation."""
 
-    normalizes = True
-
     def networks(self) -> list[Any]:
         self._predictor, self._target = self.encoder("predictor"), self.encoder("target")
         return [self._predictor]
