@@ -6,7 +6,7 @@ GPU_VENV ?= $(if $(shell command -v nvidia-smi),.venv-gpu,$(VENV))
 PYTHON38 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.8*/bin/python) python3.8)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-TEST_EXTRAS := dev,atari,envpool,gym,mujoco,multiagent,tf-cpu
+TEST_EXTRAS := dev,atari,envpool,gym,mujoco,multiagent,onnx,plot,rllib,tf-cpu,video
 
 .PHONY: demo test test-gpu learning lint format bench docs
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from rollflow.batches.rllib import is_rllibs, rows_from_rllib
 from rollflow.batches.sample_batch import SampleBatch, concat_sample_batches
 from rollflow.core.errors import check_count, describe
 
@@ -15,10 +16,13 @@ class MultiAgentBatch:
     """A `SampleBatch` per policy. `count` is environment steps, in which many agents may act."""
 
     def __init__(self, policy_batches: Mapping[str, SampleBatch], env_steps: int) -> None:
-        for policy_id, batch in policy_batches.items():
-            if not isinstance(batch, SampleBatch):
-                raise TypeError(f"Policy {policy_id!r} needs a SampleBatch, not {describe(batch)}.")
         self.policy_batches = dict(policy_batches)
+        for policy_id, batch in policy_batches.items():
+            if isinstance(batch, SampleBatch):
+                continue
+            if not is_rllibs(batch, "SampleBatch"):
+                raise TypeError(f"Policy {policy_id!r} needs a SampleBatch, not {describe(batch)}.")
+            self.policy_batches[policy_id] = rows_from_rllib(batch)
         self.count = check_count("env_steps", env_steps, least=0)
 
     def env_steps(self) -> int:
@@ -75,26 +79,47 @@ class MultiAgentBatch:
 Batch = SampleBatch | MultiAgentBatch
 
 
+def is_batch(item: Any) -> bool:
+    """Ours or RLlib's."""
+    return (
+        isinstance(item, Batch)
+        or is_rllibs(item, "SampleBatch")
+        or is_rllibs(item, "MultiAgentBatch")
+    )
+
+
 def check_sample_batch_type(batch: Any) -> None:
-    if not isinstance(batch, Batch):
+    if not is_batch(batch):
         raise TypeError(f"Wanted a SampleBatch or a MultiAgentBatch, but got {describe(batch)}.")
+
+
+def from_rllib(batch: Any) -> Batch:
+    """One of RLlib's batches as ours, over the same arrays. One of ours comes back as it is."""
+    if isinstance(batch, Batch):
+        return batch
+    check_sample_batch_type(batch)
+    if is_rllibs(batch, "SampleBatch"):
+        return rows_from_rllib(batch)
+    return MultiAgentBatch(batch.policy_batches, batch.count)
 
 
 def per_policy(batch: Batch) -> dict[str, SampleBatch]:
     """Each policy's rows. A `SampleBatch` belongs to the default policy."""
-    check_sample_batch_type(batch)
-    return batch.as_multi_agent().policy_batches
+    if isinstance(batch := from_rllib(batch), SampleBatch):
+        return {DEFAULT_POLICY_ID: batch}
+    return batch.policy_batches
 
 
 def with_policy_batches(batch: Batch, policy_batches: Mapping[str, SampleBatch]) -> Batch:
     """The reverse of `per_policy`: the same kind of batch, over the same steps, with these rows."""
-    if isinstance(batch, SampleBatch) and policy_batches.keys() == {DEFAULT_POLICY_ID}:
+    if not hasattr(batch, "policy_batches") and policy_batches.keys() == {DEFAULT_POLICY_ID}:
         return policy_batches[DEFAULT_POLICY_ID]
     return MultiAgentBatch(policy_batches, batch.count)
 
 
 def concat_samples(samples: Sequence[Batch]) -> Batch:
     """The batches' rows, one after another."""
+    samples = [from_rllib(sample) for sample in samples]
     single = [sample for sample in samples if isinstance(sample, SampleBatch)]
     if len(single) == len(samples):
         return concat_sample_batches(single)

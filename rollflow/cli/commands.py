@@ -83,12 +83,46 @@ def evaluate(
     policy_mapping_fn: Annotated[
         str | None, typer.Option(help="module:function. By default, the one it was trained with.")
     ] = None,
+    video: Annotated[
+        Path | None, typer.Option(help="Record the episodes: a .gif, or with ffmpeg an .mp4.")
+    ] = None,
 ) -> None:
     """Play episodes with a saved policy, and print their statistics as JSON."""
     with _clean_exit():
         from rollflow.cli.evaluate import evaluate_checkpoint
 
-        evaluate_checkpoint(folder, episodes, env, explore, seed, framework, policy_mapping_fn)
+        evaluate_checkpoint(
+            folder, episodes, env, explore, seed, framework, policy_mapping_fn, video
+        )
+
+
+@app.command()
+def plot(
+    folders: Annotated[list[Path], typer.Argument(help="Runs, or folders that hold runs.")],
+    y: Annotated[
+        list[str] | None, typer.Option(help="A result key, for each panel. [default: episode_reward_mean]")
+    ] = None,
+    x: Annotated[str, typer.Option(help="The result key along the bottom.")] = "timesteps_total",
+    out: Annotated[Path, typer.Option(help="A .png, .svg or .pdf.")] = Path("curves.png"),
+) -> None:
+    """Draw learning curves. Runs that differ only in their seed share a line, with a band."""
+    with _clean_exit():
+        from rollflow.cli.plot import plot_runs
+
+        plot_runs(folders, x, y or ["episode_reward_mean"], out)
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, typer.Argument(help="A checkpoint, or a run that holds one.")],
+    out: Annotated[Path | None, typer.Option(help="By default, policy.onnx in the folder.")] = None,
+    policy: Annotated[str | None, typer.Option(help="Its id, if there are several.")] = None,
+) -> None:
+    """Write a saved policy as ONNX, with its normalisers and memory."""
+    with _clean_exit():
+        from rollflow.cli.export import export_checkpoint
+
+        export_checkpoint(folder, out, policy)
 
 
 @app.command()

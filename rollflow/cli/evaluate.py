@@ -6,6 +6,7 @@ from typing import Any
 
 from rollflow.cli.progress import notices_shown, say
 from rollflow.cli.results import as_json_data
+from rollflow.cli.video import recording
 from rollflow.core.errors import ConfigError, check_count
 from rollflow.core.notices import say_once
 from rollflow.training.checkpoints.descriptions import value_from
@@ -22,6 +23,7 @@ def evaluate_checkpoint(
     seed: int | None,
     framework: str | None,
     mapping: str | None = None,
+    video: Path | None = None,
 ) -> None:
     """Prints the episode keys of a result, as one line of JSON."""
     manifest = CheckpointFiles(folder).manifest
@@ -46,9 +48,9 @@ def evaluate_checkpoint(
         config["evaluation_config"] = {**config["evaluation_config"], "explore": True}
     episodes = config["evaluation_duration"] if episodes is None else episodes
     seed = None if seed is None else check_count("--seed", seed, least=0)
-    with notices_shown():
-        measured = evaluate_policies(policies, config["env"], config, episodes, seed)
-        say(json.dumps(as_json_data(measured)))
+    with notices_shown(), recording(video) as show:
+        measured = evaluate_policies(policies, config["env"], config, episodes, seed, show)
+    say(json.dumps(as_json_data(measured)))
 
 
 def _saved_mapping(saved: dict[str, Any]) -> Any:

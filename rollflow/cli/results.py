@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+RESULTS = "result.json"
+PARAMS = "params.json"
+
 
 def flattened(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Keys are joined with slashes, as Tune joins them."""

@@ -14,13 +14,11 @@ from typing import Any
 
 from rollflow.cli.documents import format_document
 from rollflow.cli.experiments import Experiment
-from rollflow.cli.results import as_json_data, numbers
+from rollflow.cli.results import PARAMS, RESULTS, as_json_data, numbers
 from rollflow.core.errors import ConfigError
 from rollflow.training.checkpoints.files import FOLDER_IN_A_RUN, MANIFEST, write_atomically
 
-RESULTS = "result.json"
 SUPERSEDED = "result.superseded.json"
-PARAMS = "params.json"
 EXPERIMENT = "run.yaml"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollflow.batches import Batch
+from rollflow.batches.multi_agent import is_batch
 from rollflow.core.errors import ConfigError, check_count
 from rollflow.dataflow import LocalIterator, NotReady
 from rollflow.dataflow.stage import Stage
@@ -72,7 +73,7 @@ class _Gate(Stage):
         item = self.inputs[0].pull(self)
         self._is_in_a_round = isinstance(item, NotReady) and item.keeps_turn
         if not isinstance(item, Signal):
-            self._count((item if isinstance(item, Batch) else item[-1]).count)
+            self._count((item if is_batch(item) else item[-1]).count)
         return item
 
     def get_state(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollflow.batches import Batch, MultiAgentReplayBuffer, SampleBatch, per_policy
+from rollflow.batches.multi_agent import from_rllib
 from rollflow.batches.replay.buffer import BATCH_INDEXES
 from rollflow.core.errors import ConfigError, check_count, describe
 from rollflow.core.notices import say_once
@@ -15,7 +16,6 @@ from rollflow.core.ray_runtime import is_actor
 from rollflow.dataflow import LocalIterator, NotReady
 from rollflow.dataflow.stage import Stage
 from rollflow.dataflow.waiting import ActorCall, Wait
-from rollflow.execution.common import check_sample_batch_type
 from rollflow.execution.intensity import TrainingIntensity
 from rollflow.execution.replay_actors import (
     REPLAY_SHARD,
@@ -188,7 +188,7 @@ class SimpleReplayBuffer:
         return len(self._batches)
 
     def add_batch(self, batch: Batch) -> None:
-        check_sample_batch_type(batch)
+        batch = from_rllib(batch)
         if self._batches.maxlen:
             self._batches.append(batch.copy())
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollflow.batches import Batch, SampleBatch, compute_advantages, concat_samples, per_policy
 from rollflow.batches.columns import standardized
-from rollflow.batches.multi_agent import check_sample_batch_type, with_policy_batches
+from rollflow.batches.multi_agent import from_rllib, with_policy_batches
 from rollflow.core.errors import ConfigError, check_choice, check_count, check_names
 from rollflow.dataflow import LocalIterator, ParallelIterator, from_actors
 from rollflow.execution.common import (
@@ -111,7 +111,7 @@ class ConcatBatches:
             self._started_at = time.perf_counter()
 
     def __call__(self, batch: Batch) -> list[Batch]:
-        check_sample_batch_type(batch)
+        batch = from_rllib(batch)
         self._on_fetch_start()
         self._held.append(batch)
         self._steps += getattr(batch, self.count_steps_by)()

@@ -14,6 +14,7 @@ from rollflow.policies.distributions import (
     SquashedGaussian,
     register_distribution,
 )
+from rollflow.policies.exporting import export_onnx
 from rollflow.policies.gradient_policy import GradientPolicy
 from rollflow.policies.hyper import pure
 from rollflow.policies.layers import SideNetwork
@@ -57,6 +58,7 @@ __all__ = [
     "build_policy_class",
     "cppo_loss",
     "dqn_loss",
+    "export_onnx",
     "ops",
     "ppo_loss",
     "pure",

@@ -122,6 +122,11 @@ class LookaheadPolicy(DQNPolicy):
         weights = self.model.arrays() if self._in_numpy else self.backend.to_arrays(self.tensors())
         return lambda obs: self.values_ahead(weights, self.state_of(self._normalized(obs)), q(obs))
 
+    def greedy_outputs(self, obs: Nest, inputs: Tensor, values: Any) -> dict[str, Nest]:
+        ahead = self.values_ahead(self.tensors(), self.state_of(obs), inputs)
+        chosen = {SampleBatch.ACTIONS: ops.argmax(ahead) + self._first_action}
+        return super().greedy_outputs(obs, inputs, values) | chosen
+
     def derived_columns(self, batch: SampleBatch) -> dict[str, np.ndarray]:
         next_obs = self.observation_layout.flatten(batch[SampleBatch.NEXT_OBS])[self._leaf]
         return self.dynamics.columns(next_obs)

@@ -246,6 +246,12 @@ class ModelPolicy(Policy):
         columns[SampleBatch.OBS] = self._normalized(obs)
         return Sequences(batch, memory.num_states).run_all(self._run_sequences, columns)
 
+    def greedy_outputs(self, obs: Nest, inputs: Tensor, values: Any) -> dict[str, Nest]:
+        """What an exported policy gives, in `ops`, from normalised `obs` and the model's answer."""
+        actions = self.dist_class(inputs, self.model).deterministic_sample()
+        outputs = {SampleBatch.ACTIONS: actions, SampleBatch.ACTION_DIST_INPUTS: inputs}
+        return outputs if values is None else {**outputs, "values": values}
+
     def logp_of(self, dist_inputs: np.ndarray, actions: Nest) -> np.ndarray:
         return self._with_distributions(
             lambda of, x, taken: of(x).logp(taken), dist_inputs, actions

@@ -4,8 +4,8 @@ They belong to the policy and travel with its weights. Sampling only gathers new
 merged after learning, so that a batch is learned from as the policy saw it.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -14,6 +14,7 @@ from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
 from rollflow.core.settings import Config
 from rollflow.envs.spaces import ACTION_MASK, SpaceLayout
+from rollflow.policies import ops
 from rollflow.policies.features import image_shape
 
 PREFIX = "normalizer."
@@ -80,13 +81,16 @@ class Normalizers:
             for name, index in self._filtered.items()
         ]
 
-    def normalize(self, obs: Nest) -> Nest:
+    def normalize(self, obs: Nest, as_tensor: Callable[[np.ndarray], Any] | None = None) -> Nest:
+        """For a backend's tensors, `as_tensor` gives it the moments."""
         if not self._affine:
             return obs
         leaves = self._layout.flatten(obs)
         for index, mean, inverse_std in self._affine:
-            z = ((leaves[index] - mean) * inverse_std).astype(np.float32)
-            leaves[index] = np.minimum(np.maximum(z, -_LARGEST_OBSERVATION), _LARGEST_OBSERVATION)
+            if as_tensor is not None:
+                mean, inverse_std = as_tensor(mean), as_tensor(inverse_std)
+            z = ops.to_float((leaves[index] - mean) * inverse_std)
+            leaves[index] = ops.minimum(ops.maximum(z, -_LARGEST_OBSERVATION), _LARGEST_OBSERVATION)
         return self._layout.unflatten(leaves)
 
     def record_observations(self, obs: Nest) -> None:

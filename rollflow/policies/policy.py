@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import Space
 
 from rollflow.batches import SampleBatch
+from rollflow.batches.rllib import is_rllibs, rows_from_rllib
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.locks import CopyableLock
 from rollflow.core.nests import Nest, map_leaves
@@ -174,6 +175,7 @@ class Policy:
 
     def load_batch_into_buffer(self, batch: SampleBatch, buffer_index: int = 0) -> int:
         """Readies a batch for any number of updates, and returns its number of rows."""
+        batch = rows_from_rllib(batch) if is_rllibs(batch, "SampleBatch") else batch
         if not isinstance(batch, SampleBatch):
             raise TypeError(f"A policy learns from a SampleBatch, not {describe(batch)}.")
         if not batch.count:

@@ -117,6 +117,10 @@ class DQNPolicy(OffPolicy):
         outputs, values = self._run_model(obs)
         return q_values(outputs, values, self.config["dueling"])
 
+    def greedy_outputs(self, obs: Nest, inputs: Tensor, values: Any) -> dict[str, Nest]:
+        q = q_values(inputs, values, self.config["dueling"])
+        return {SampleBatch.ACTIONS: ops.argmax(inputs) + self._first_action, "q_values": q}
+
     def _has_rates_per_worker(self) -> bool:
         is_remote = self.config.get("num_workers") or self.config.get("worker_index")
         return bool(self.config["per_worker_exploration"] and is_remote)

@@ -54,14 +54,18 @@ class Recurrence:
         if (shapes := [np.shape(part) for part in state]) != wanted:
             raise ValueError(f"The policy's state has the shapes {wanted}, not {shapes}.")
         state = [np.asarray(x, like.dtype) for x, like in zip(state, self.initial, strict=True)]
+        if self._with_reward and np.isnan(state[-1]).any():
+            raise ValueError(
+                "The policy takes the last reward as an input. Pass prev_reward, or for a "
+                "batch put the state through state_with_rewards."
+            )
+        return self.split(obs, state)
+
+    def split(self, obs: Nest, state: list[Any]) -> tuple[dict[str, Nest], State]:
+        """The same unchecked, for arrays or tensors."""
         columns, rest = {SampleBatch.OBS: obs}, state[self.num_states :]
         if self._with_reward:
             columns[SampleBatch.PREV_REWARDS] = rest.pop()
-            if np.isnan(columns[SampleBatch.PREV_REWARDS]).any():
-                raise ValueError(
-                    "The policy takes the last reward as an input. Pass prev_reward, or for a "
-                    "batch put the state through state_with_rewards."
-                )
         if self._with_action:
             columns[SampleBatch.PREV_ACTIONS] = self._actions.unflatten(rest)
         return columns, state[: self.num_states]

@@ -128,6 +128,10 @@ class DualPPOPolicy(PPOPolicy):
         twin = WeightGroup("twin", (TWIN,), grad_clip=self.config["grad_clip"])
         return [*super().weight_groups(), *of_values, twin]
 
+    def greedy_outputs(self, obs: Nest, inputs: Tensor, values: Any) -> dict[str, Nest]:
+        of_task = {SampleBatch.ACTION_DIST_INPUTS: inputs[:, : self.num_outputs]}
+        return super().greedy_outputs(obs, inputs, values) | of_task
+
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
         values = batch["twin_vf_preds"] = batch[SampleBatch.ACTION_DIST_INPUTS][:, -1]
         batch["next_twin_vf_preds"] = values_after(

@@ -126,6 +126,9 @@ class VMPOPolicy(GradientPolicy):
     def compute_values(self, obs: Nest, state: Sequence[Any] | None = None) -> np.ndarray:
         return self.run_parts(pop_art.in_returns, super().compute_values(obs, state))
 
+    def greedy_outputs(self, obs: Nest, inputs: Tensor, values: Any) -> dict[str, Nest]:
+        return super().greedy_outputs(obs, inputs, pop_art.in_returns(self.tensors(), values))
+
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
         batch[SampleBatch.VF_PREDS] = self.run_parts(
             pop_art.in_returns, batch[SampleBatch.VF_PREDS]

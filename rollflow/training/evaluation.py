@@ -1,7 +1,8 @@
 """Measuring a policy on episodes of its own, with no effect on training."""
 
 import copy
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -15,6 +16,7 @@ from rollflow.policies.placement import ON_THE_CPU
 from rollflow.policies.policy import for_acting
 from rollflow.policies.randomness import generators_kept
 from rollflow.workers import EpisodeSummary, PolicySpec, RolloutWorker
+from rollflow.workers.callbacks import Callbacks, Hooks
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.global_worker import global_worker_kept
 from rollflow.workers.policy_setup import WORKER_WIDE_KEYS, is_lone_default
@@ -22,6 +24,8 @@ from rollflow.workers.policy_setup import WORKER_WIDE_KEYS, is_lone_default
 # Atari's customary limit. A greedy policy can loop for ever where there is no time limit.
 LONGEST_EPISODE = 108_000
 _STEPS_AT_A_TIME = 32
+
+Show = Callable[[Any, Any], None]
 
 
 class EvaluationConfig(Section):
@@ -42,13 +46,18 @@ class EvaluationConfig(Section):
 
 
 def evaluate_policies(
-    policies: Mapping[str, Policy], env: Any, config: Config, episodes: int, seed: int | None
+    policies: Mapping[str, Policy], env: Any, config: Config, episodes: int, seed: int | None, show: Show | None = None
 ) -> dict[str, Any]:
-    """The episode keys of a result. Copies of the policies play, in an environment made for it."""
+    """The episode keys of a result. Copies of the policies play, in an environment made for it.
+
+    `show(env, episode)` is called after each reset and step of those that the first one plays.
+    """
     episodes = check_count("The number of episodes", episodes)
     config = merged({**config, "explore": False}, config.get("evaluation_config", {}))
     config |= {"seed": seed, "batch_mode": "truncate_episodes", **ON_THE_CPU}
     has_specs = bool(config.get("multiagent")) or not is_lone_default(policies)
+    if show is not None:
+        config["callbacks"] = _showing(Hooks(config.get("callbacks")), show, episodes)
     # Each player's model is its policy's, with nothing of the trainer's merged into it.
     config.pop("model", None)
     with generators_kept(policies.values()), global_worker_kept():
@@ -65,6 +74,28 @@ def evaluate_policies(
         finally:
             worker.stop()
     return summarize_episodes(played, policies) | {"episodes_this_iter": len(played)}
+
+
+def _showing(users: Hooks, show: Show, episodes: int) -> Callable[[], Callbacks]:
+    """The user's callbacks, with `show` after those of resets and steps."""
+    begun = 0
+
+    def stepped(hook: Any, is_reset: bool, **given: Any) -> None:
+        nonlocal begun
+        if hook is not None:
+            hook(**given)
+        if given["env_index"] == 0:
+            begun += is_reset
+            if begun <= math.ceil(episodes / given["worker"].num_envs):
+                show(given["env"], given["episode"])
+
+    def with_show() -> Callbacks:
+        own = vars(users.instance)
+        own["on_episode_start"] = lambda **given: stepped(users.episode_start, True, **given)
+        own["on_episode_step"] = lambda **given: stepped(users.episode_step, False, **given)
+        return users.instance
+
+    return with_show
 
 
 def _spec_of(policy: Policy, with_spaces: bool) -> PolicySpec:

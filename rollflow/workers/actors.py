@@ -3,14 +3,14 @@
 from typing import Any
 
 from rollflow.core.errors import ConfigError
-from rollflow.core.ray_runtime import ray_is_ours
-from rollflow.workers.rollout_worker import RolloutWorker
+from rollflow.core.ray_runtime import ray_is_ours, start_ray
 
 
-def worker_actor_class(num_workers: int, cpus_each: float, gpus_each: float, restarts: bool) -> Any:
+def worker_actor_class(worker_class: type, num_workers: int, cpus_each: float, gpus_each: float, restarts: bool) -> Any:
     import ray
 
-    actor_class = RolloutWorker.as_remote()
+    start_ray()
+    actor_class: Any = ray.remote(worker_class)
     if num_workers * gpus_each > (gpus := ray.cluster_resources().get("GPU", 0)):
         raise ConfigError(
             f"{num_workers} workers with {gpus_each:g} GPUs each would wait for ever on a Ray with "

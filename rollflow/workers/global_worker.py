@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rollflow.workers.rollout_worker import RolloutWorker
@@ -22,12 +22,12 @@ def get_global_worker() -> RolloutWorker:
     return worker
 
 
-def set_global_worker(worker: RolloutWorker) -> None:
+def set_global_worker(worker: Any) -> None:
     global _latest
     _latest = _this_thread.worker = worker
 
 
-def forget_global_worker(worker: RolloutWorker) -> None:
+def forget_global_worker(worker: Any) -> None:
     global _latest
     if _latest is worker:
         _latest = None

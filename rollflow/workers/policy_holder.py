@@ -12,7 +12,8 @@ from rollflow.policies import Policy
 from rollflow.policies.normalizers import Moments
 from rollflow.policies.statistics import with_custom_metrics
 from rollflow.workers.callbacks import Hooks
-from rollflow.workers.weights import PackedWeights
+from rollflow.workers.global_worker import forget_global_worker, set_global_worker
+from rollflow.workers.weights import PackedWeights, SharedWeights, WeightsReader
 
 T = TypeVar("T")
 
@@ -20,8 +21,21 @@ T = TypeVar("T")
 class PolicyHolder:
     policy_map: dict[str, Policy]
     policies_to_train: list[str]
-    global_vars: dict[str, Any]
     hooks: Hooks
+    worker_index: int
+
+    def __init__(self) -> None:
+        self.global_vars: dict[str, Any] = {}
+        self._failed_update: Exception | None = None
+        self._weights_reader = WeightsReader()
+        self._on_stop: list[Callable[[], None]] = []
+        self._on_settle: list[Callable[[], None]] = []
+        self.learner_threads: list[Any] = []
+        self.scratch: dict[str, Any] = {}
+        """For operators that run here and share state with calls from the driver."""
+
+    def become_global_worker(self) -> None:
+        set_global_worker(self)
 
     def take_moments(self) -> dict[str, dict[str, Moments]]:
         """What each policy's normalisers have seen since the last call."""
@@ -96,6 +110,26 @@ class PolicyHolder:
         if global_vars is not None:
             self.set_global_vars(global_vars)
 
+    def receive_weights(
+        self,
+        weights: Mapping[str, PackedWeights] | SharedWeights,
+        global_vars: Mapping[str, Any] | None,
+    ) -> None:
+        """`set_weights` for a sender that does not wait. If it fails, so does the next `sample`."""
+        try:
+            if isinstance(weights, SharedWeights):
+                weights = self._weights_reader.read(weights)
+            self.set_weights(weights, global_vars)
+            self._failed_update = None
+        except Exception as error:
+            self._failed_update = error
+
+    def _check_took_weights(self) -> None:
+        if self._failed_update is not None:
+            raise RuntimeError(
+                f"Worker {self.worker_index} could not take the weights it was last sent."
+            ) from self._failed_update
+
     def set_global_vars(self, global_vars: Mapping[str, Any]) -> None:
         self.global_vars = dict(global_vars)
         for policy in self.policy_map.values():
@@ -128,3 +162,22 @@ class PolicyHolder:
 
     def foreach_trainable_policy(self, fn: Callable[[Policy, str], T]) -> list[T]:
         return [fn(self.policy_map[name], name) for name in self.policies_to_train]
+
+    def settle(self) -> None:
+        """Waits for what is on its way to the weights, such as a learner thread's batches."""
+        for function in self._on_settle:
+            function()
+
+    def on_settle(self, function: Callable[[], None]) -> None:
+        self._on_settle.append(function)
+
+    def on_stop(self, function: Callable[[], None]) -> None:
+        """Has `function` called, once, when this worker stops."""
+        self._on_stop.append(function)
+
+    def stop(self) -> None:
+        while self.learner_threads:
+            self.learner_threads.pop().stop()
+        while self._on_stop:
+            self._on_stop.pop()()
+        forget_global_worker(self)

@@ -24,13 +24,12 @@ from rollflow.workers import opening, policy_setup
 from rollflow.workers.callbacks import Hooks
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.episodes import FinishedEpisodes
-from rollflow.workers.global_worker import forget_global_worker, set_global_worker
 from rollflow.workers.multi_agent_sampler import MultiAgentSampler
 from rollflow.workers.policy_holder import PolicyHolder
 from rollflow.workers.policy_specs import PolicyMapping, read_multiagent
 from rollflow.workers.postprocessing import postprocess, works_per_trajectory
 from rollflow.workers.sampler import Sampler
-from rollflow.workers.weights import PackedWeights, SharedWeights, WeightsReader
+from rollflow.workers.weights import PackedWeights
 from rollflow.workers.whole_episodes import WholeEpisodes
 
 T = TypeVar("T")
@@ -65,6 +64,7 @@ class RolloutWorker(PolicyHolder):
         policy_mapping_fn: Callable[..., str] | None = None,
         **settings: Any,
     ) -> None:
+        super().__init__()
         refuse_unknown_keys(settings, SamplingConfig.fields_by_key())
         shared: dict[str, Any] = merged(policy_config or {}, settings) | {
             "worker_index": worker_index
@@ -79,19 +79,11 @@ class RolloutWorker(PolicyHolder):
         self.worker_index = worker_index
         mapping_fn = policy_mapping_fn or multiagent["policy_mapping_fn"]
         self.policy_mapping = PolicyMapping(mapping_fn, specs)
-        self.global_vars = {}
         self._creator = env_creator_for(env_creator)
         self._length = check_count("rollout_fragment_length", rollout_fragment_length)
         self._num_envs = check_count("num_envs", num_envs)
-        self._failed_update: Exception | None = None
         self._life = 0
         self._awaits_revival = worker_index > 0 and was_restarted()
-        self._weights_reader = WeightsReader()
-        self._on_stop: list[Callable[[], None]] = []
-        self._on_settle: list[Callable[[], None]] = []
-        self.learner_threads: list[Any] = []
-        self.scratch: dict[str, Any] = {}
-        """For operators that run here and share state with calls from the driver."""
         self.hooks = Hooks(self.config["callbacks"])
         self._classes = [spec.policy_class for spec in specs.values()]
         for cls in self._classes:
@@ -108,9 +100,6 @@ class RolloutWorker(PolicyHolder):
         trained = policy_setup.able_to_learn(self.policy_map) if trained is None else trained
         self.policies_to_train = list(self._policies(check_names("policies_to_train", trained)))
         self.become_global_worker()
-
-    def become_global_worker(self) -> None:
-        set_global_worker(self)
 
     @classmethod
     def as_remote(cls, **options: Any) -> Any:
@@ -159,10 +148,7 @@ class RolloutWorker(PolicyHolder):
         self._check_has_weights()
         self.become_global_worker()
         try:
-            if self._failed_update is not None:
-                raise RuntimeError(
-                    f"Worker {self.worker_index} could not take the weights it was last sent."
-                ) from self._failed_update
+            self._check_took_weights()
             if isinstance(self._sampler, MultiAgentSampler):
                 with self.policies_locked():
                     return self._sampler.sample()
@@ -201,20 +187,6 @@ class RolloutWorker(PolicyHolder):
         return (
             self._sampler.episodes.take_finished() if self._has_envs() else FinishedEpisodes(0, [])
         )
-
-    def receive_weights(
-        self,
-        weights: Mapping[str, PackedWeights] | SharedWeights,
-        global_vars: Mapping[str, Any] | None,
-    ) -> None:
-        """`set_weights` for a sender that does not wait. If it fails, so does the next `sample`."""
-        try:
-            if isinstance(weights, SharedWeights):
-                weights = self._weights_reader.read(weights)
-            self.set_weights(weights, global_vars)
-            self._failed_update = None
-        except Exception as error:
-            self._failed_update = error
 
     def apply(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """`fn(worker, *args)`, wherever the worker is."""
@@ -270,25 +242,9 @@ class RolloutWorker(PolicyHolder):
         RolloutWorker.__init__(self, **arguments, worker_index=self.worker_index)
         self._awaits_revival = False
 
-    def settle(self) -> None:
-        """Waits for what is on its way to the weights, such as a learner thread's batches."""
-        for function in self._on_settle:
-            function()
-
-    def on_settle(self, function: Callable[[], None]) -> None:
-        self._on_settle.append(function)
-
-    def on_stop(self, function: Callable[[], None]) -> None:
-        """Has `function` called, once, when this worker stops."""
-        self._on_stop.append(function)
-
     def stop(self) -> None:
         """Closes the environments, and ends any thread that learns for this worker."""
-        while self.learner_threads:
-            self.learner_threads.pop().stop()
-        while self._on_stop:
-            self._on_stop.pop()()
-        forget_global_worker(self)
+        super().stop()
         if self._has_envs():
             self._close_envs()
 

@@ -71,25 +71,28 @@ class WorkerSet:
         """Makes workers from `RolloutWorker`'s arguments, all with the same weights."""
         workers = cls(RolloutWorker(**arguments))
         if num_workers:
-            try:
-                config = next(iter(workers._local.policy_map.values())).config
-                gpus_each = 0 if config["_fake_gpus"] else config["num_gpus_per_worker"]
-                restarts = workers._settings["recreate_failed_workers"]
-                actors = worker_actor_class(num_workers, num_cpus_per_worker, gpus_each, restarts)
-                for index in range(1, num_workers + 1):
-                    workers._add(actors.remote(**arguments, worker_index=index))
-                workers._await_start()
-                workers.sync_weights()
-            except BaseException:
-                workers.stop()
-                raise
+            config = next(iter(workers._local.policy_map.values())).config
+            gpus_each = 0 if config["_fake_gpus"] else config["num_gpus_per_worker"]
+            workers.start_remotes(RolloutWorker, num_workers, num_cpus_per_worker, gpus_each, arguments)
         return workers
 
-    def _await_start(self) -> None:
-        """Faults in making the workers or their environments surface now, and as themselves."""
+    def start_remotes(
+        self, kind: type, count: int, cpus_each: float, gpus_each: float, arguments: Mapping[str, Any]
+    ) -> None:
+        """Adds actors with the local weights. If that fails, the whole set is stopped."""
         import ray
 
-        ray.get([actor.foreach_env.remote(id) for actor in self._remotes])
+        try:
+            restarts = self._settings["recreate_failed_workers"]
+            actors = worker_actor_class(kind, count, cpus_each, gpus_each, restarts)
+            for index in range(1, count + 1):
+                self._add(actors.remote(**{**arguments, "worker_index": index}))
+            # Faults in making the workers or their environments surface now, and as themselves.
+            ray.get([actor.foreach_env.remote(id) for actor in self._remotes])
+            self.sync_weights()
+        except BaseException:
+            self.stop()
+            raise
 
     def local_worker(self) -> RolloutWorker:
         return self._local

@@ -1,0 +1,145 @@
+"""Finding runs, grouping their seeds, and putting each group's curves on one axis."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollflow.cli.results import PARAMS, RESULTS, flattened
+from rollflow.core.errors import ConfigError, suggest
+from rollflow.core.notices import say_once
+
+_MOST_POINTS = 2000
+_MOST_KEYS_IN_A_LABEL = 3
+
+
+class Run(NamedTuple):
+    folder: Path
+    settings: dict[str, str]
+    """Flat, and without the seed. Empty if they are not known."""
+    results: list[dict[str, Any]]
+
+
+class Band(NamedTuple):
+    x: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    runs: int
+
+
+def find_runs(folders: Sequence[Path], keys: Sequence[str]) -> list[Run]:
+    """Those of `rollflow train` and Tune's trials, at any depth. Of each result, only `keys`."""
+    files: dict[Path, Path] = {}
+    for folder in folders:
+        if not folder.exists():
+            raise ConfigError(f"There is no folder {folder}.")
+        found = [folder] if folder.name == RESULTS else sorted(folder.rglob(RESULTS))
+        if not found:
+            raise ConfigError(f"{folder} holds no run: there is no {RESULTS} in it.")
+        files |= {file.resolve(): file for file in found}
+    known: set[str] = set()
+    runs = [Run(f.parent, _settings(f.parent), _results(f, keys, known)) for f in files.values()]
+    for key in keys:
+        if key not in known:
+            raise ConfigError(f"No run has a number under {key!r}. {suggest(key, sorted(known))}")
+    return runs
+
+
+def _results(file: Path, keys: Sequence[str], known: set[str]) -> list[dict[str, Any]]:
+    results = []
+    try:
+        with file.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    flat = flattened(json.loads(line))
+                except (ValueError, AttributeError, RecursionError):
+                    # A last line without its end is still being written.
+                    if line.strip() and line.endswith(b"\n"):
+                        raise ConfigError(f"{file}, line {number}, is not a result.") from None
+                    continue
+                known.update(k for k, v in flat.items() if isinstance(v, int | float | None))
+                results.append({key: flat.get(key) for key in keys})
+    except OSError as error:
+        raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
+    return results
+
+
+def _settings(folder: Path) -> dict[str, str]:
+    try:
+        params = json.loads((folder / PARAMS).read_bytes())
+        is_ours = params.keys() == {"run", "stop", "config"}
+        flat = flattened({"run": params["run"].upper(), **params["config"]} if is_ours else params)
+    except (OSError, ValueError, AttributeError, TypeError):
+        return {}
+    # A function's text has its address, which differs from run to run.
+    texts = {key: str(value).partition(" at 0x")[0] for key, value in flat.items()}
+    return {key: text for key, text in texts.items() if key.rpartition("/")[2] != "seed"}
+
+
+def grouped(runs: Sequence[Run]) -> list[tuple[str, list[Run]]]:
+    """Runs with the same settings, under a label that tells them from the others."""
+    by_settings: dict[Any, list[Run]] = {}
+    for run in runs:
+        by_settings.setdefault(frozenset(run.settings.items()) or run.folder, []).append(run)
+    groups = list(by_settings.values())
+    labels = [_label(group, groups) for group in groups]
+    return [
+        (label if labels.count(label) == 1 else f"{label} in {_place(group)}", group)
+        for label, group in zip(labels, groups, strict=True)
+    ]
+
+
+def _label(group: Sequence[Run], groups: Sequence[Sequence[Run]]) -> str:
+    if not (own := group[0].settings):
+        return _place(group)
+    name = [own[key] for key in ("run", "env") if key in own]
+    rivals = [
+        other[0].settings
+        for other in groups
+        if other[0].settings and all(other[0].settings.get(k) == own.get(k) for k in ("run", "env"))
+    ]
+    differing = [key for key in own if any(rival.get(key) != own[key] for rival in rivals)]
+    shown = [f"{key}={own[key][:30]}" for key in differing[:_MOST_KEYS_IN_A_LABEL]]
+    return ", ".join(name + shown) or _place(group)
+
+
+def _place(group: Sequence[Run]) -> str:
+    return Path(os.path.commonpath([run.folder.absolute() for run in group])).name
+
+
+def band(runs: Sequence[Run], x: str, y: str) -> Band | None:
+    """Over the stretch that all the runs cover, so that one ending does not bend the mean."""
+    curves = []
+    for run in runs:
+        if len(curve := _curve(run, x, y)):
+            curves.append(curve)
+        else:
+            say_once(f"{run.folder} has no number under {y!r}, and is left out.")
+    if not curves:
+        return None
+    first, last = max(curve[0, 0] for curve in curves), min(curve[-1, 0] for curve in curves)
+    if first > last:
+        folders = ", ".join(str(run.folder) for run in runs)
+        raise ConfigError(f"These seeds have no stretch of {x!r} in common: {folders}.")
+    if (longest := max(curve[-1, 0] for curve in curves)) > 1.05 * last:
+        say_once(f"A line ends with its shortest run, at {last:,.0f}. One ran to {longest:,.0f}.")
+    at = np.unique(np.concatenate([curve[:, 0] for curve in curves]).clip(first, last))
+    at = at if len(at) <= _MOST_POINTS else np.linspace(first, last, _MOST_POINTS)
+    values = np.array([np.interp(at, *curve.T) for curve in curves])
+    return Band(at, values.mean(0), values.min(0), values.max(0), len(curves))
+
+
+def _curve(run: Run, x: str, y: str) -> np.ndarray:
+    """[points, 2]. Where a restored run went over a stretch again, its later results count."""
+    points: list[tuple[float, float]] = []
+    for result in run.results:
+        point = result[x], result[y]
+        if all(isinstance(v, int | float) and np.isfinite(v) for v in point):
+            while points and points[-1][0] >= point[0]:
+                points.pop()
+            points.append(point)
+    return np.array(points, float)

@@ -1,0 +1,131 @@
+"""Recording episodes. Each frame is written as it comes, so a long one takes no more memory."""
+
+import contextlib
+import inspect
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rollflow.core.errors import ConfigError
+from rollflow.core.files import replacing
+from rollflow.core.imports import import_extra
+from rollflow.core.notices import say_once
+
+_USUAL_RATE = 30
+_LEAST_GIF_MS = 20  # Browsers show a shorter frame for 100.
+_COLOURS = 3
+
+Write = Callable[[np.ndarray], None]
+
+
+@contextlib.contextmanager
+def recording(path: Path | None) -> Iterator[Callable[[Any, Any], None] | None]:
+    """Gives `show(env, episode)`, which adds a frame."""
+    if path is None:
+        yield None
+        return
+    with replacing(path, (".gif", ".mp4")) as draft, contextlib.ExitStack() as stack:
+        if draft.suffix == ".gif":
+            import_extra("PIL", "video", "A .gif")
+        elif shutil.which("ffmpeg") is None:
+            raise ConfigError("An .mp4 needs the program ffmpeg. Install that, or record a .gif.")
+        opened: list[tuple[Write, tuple[int, ...]]] = []
+
+        def show(env: Any, episode: Any) -> None:
+            frame = _frame(env, episode)
+            if not opened:
+                rate = getattr(env, "metadata", {}).get("render_fps") or _USUAL_RATE
+                writer = _gif if draft.suffix == ".gif" else _mp4
+                opened.append((stack.enter_context(writer(draft, frame.shape, rate)), frame.shape))
+            [(write, shape)] = opened
+            if frame.shape != shape:
+                raise ConfigError(f"The environment's frames went from {shape} to {frame.shape}.")
+            write(frame)
+
+        yield show
+
+
+def _frame(env: Any, episode: Any) -> np.ndarray:
+    """[height, width, 3] bytes."""
+    if (frame := _as_picture(_rendered(env))) is not None:
+        return frame
+    if (frame := _as_picture(getattr(episode, "last_obs", None))) is not None:
+        say_once("The environment draws no frames, so the video shows its observations.")
+        return frame
+    raise ConfigError(
+        f"{env} cannot be recorded: with render_mode 'rgb_array', its render() must give an image."
+    )
+
+
+def _rendered(env: Any) -> Any:
+    try:
+        if "mode" in inspect.signature(env.render).parameters:  # Old Gym's.
+            return env.render(mode="rgb_array")
+        layer = env
+        while layer is not None:  # Wrappers of PettingZoo's keep a copy.
+            with contextlib.suppress(AttributeError):
+                layer.render_mode = "rgb_array"
+            layer = vars(layer).get("env", vars(layer).get("aec_env"))
+        return getattr(env, "unwrapped", env).render()
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise ConfigError(f"{error} Rollflow's 'video' extra has it.") from error
+    except (NotImplementedError, AttributeError):
+        return None
+
+
+def _as_picture(value: Any) -> np.ndarray | None:
+    """Of a stack of frames the newest, and of a vector environment's the first."""
+    value = value[0] if isinstance(value, list | tuple) and value else value
+    if not (isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3, 4)):
+        return None
+    if value.ndim == 4:
+        value = value[-1]
+    if value.ndim == 3 and value.shape[-1] != _COLOURS:
+        if value.shape[0] == _COLOURS:
+            return value.transpose(1, 2, 0)
+        value = value[-1] if value.shape[0] < value.shape[-1] else value[..., -1]
+    return value if value.ndim == 3 else np.stack([value] * _COLOURS, -1)
+
+
+@contextlib.contextmanager
+def _gif(path: Path, shape: tuple[int, ...], rate: float) -> Iterator[Write]:
+    """Pillow's own `save` would hold every frame until the end."""
+    from PIL import GifImagePlugin, Image
+
+    frame_ms = max(round(1000 / rate, -1), _LEAST_GIF_MS)
+    with path.open("wb") as file:
+
+        def write(frame: np.ndarray) -> None:
+            image = Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE)
+            if not file.tell():
+                file.writelines(GifImagePlugin.getheader(image, info={"loop": 0})[0])
+            file.writelines(
+                GifImagePlugin.getdata(image, duration=frame_ms, include_color_table=True)
+            )
+
+        yield write
+        file.write(b";")
+
+
+@contextlib.contextmanager
+def _mp4(path: Path, shape: tuple[int, ...], rate: float) -> Iterator[Write]:
+    source = f"-f rawvideo -pix_fmt rgb24 -s {shape[1]}x{shape[0]} -r {float(rate)} -i pipe:0"
+    # Players want this pixel format, and it wants even sides.
+    target = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p"
+    command = ["ffmpeg", "-y", "-v", "error", *source.split(), *target.split(), f"file:{path}"]
+    with tempfile.TemporaryFile() as said:
+        ffmpeg: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=said)
+        try:
+            with contextlib.suppress(BrokenPipeError), ffmpeg.stdin:
+                yield lambda frame: ffmpeg.stdin.write(frame.tobytes())
+        finally:
+            ffmpeg.wait()
+        if ffmpeg.returncode:
+            said.seek(0)
+            raise ConfigError(f"ffmpeg failed: {said.read().decode(errors='replace').strip()}")

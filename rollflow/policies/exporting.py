@@ -1,0 +1,150 @@
+"""A policy as an ONNX file: raw observations and state in, greedy actions and state out."""
+
+import copy
+import json
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rollflow.batches import SampleBatch
+from rollflow.core.errors import ConfigError
+from rollflow.core.files import replacing
+from rollflow.core.imports import import_extra
+from rollflow.core.nests import Nest, map_leaves
+from rollflow.envs.spaces import ACTION_MASK
+from rollflow.policies import ops
+from rollflow.policies.backend import run_once
+from rollflow.policies.minibatches import tensor_dtype
+from rollflow.policies.model_policy import ModelPolicy
+from rollflow.policies.ops import Tensor
+from rollflow.policies.placement import ON_THE_CPU
+from rollflow.policies.policy import Policy
+from rollflow.policies.randomness import generators_kept
+from rollflow.policies.recurrence import run_step
+
+_ROWS_TRACED = 5
+_ROWS_CHECKED = (1, 7, 64)
+
+Arrays = dict[str, np.ndarray]
+
+
+def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> list[str]:
+    """Writes the file only if it acts as the policy does. Gives a line per input and output."""
+    import_extra("onnxscript", "onnx", "Exporting")
+    runtime = import_extra("onnxruntime", "onnx", "Exporting")
+    if not isinstance(policy, ModelPolicy):
+        raise ConfigError(f"{type(policy).__name__} has no model, so there is nothing to export.")
+    with replacing(Path(path), (".onnx",)) as draft, generators_kept([policy]):
+        from rollflow.policies.torch.onnx import traced_as_onnx
+
+        twin = _on_torch(policy)  # Tracing leaves it unfit to act.
+        model = traced_as_onnx(twin.model, _Greedy(twin), _examples(policy, _ROWS_TRACED))
+        initial = {name: part.tolist() for name, part in _named_state(policy).items()}
+        model.metadata_props.add(key="initial_state", value=json.dumps(initial))
+        draft.write_bytes(model.SerializeToString())
+        session = runtime.InferenceSession(draft.read_bytes(), providers=["CPUExecutionProvider"])
+        for rows in _ROWS_CHECKED:
+            _check(policy, session, _examples(policy, rows))
+    ends = {"in ": session.get_inputs(), "out": session.get_outputs()}
+    return [
+        f"{way} {one.name}: {one.type[7:-1]}[{', '.join(map(str, one.shape))}]"
+        for way, each in ends.items()
+        for one in each
+    ]
+
+
+def _on_torch(policy: ModelPolicy) -> ModelPolicy:
+    if policy.config["framework"] != "torch" and type(policy.model) is not policy.backend.DefaultModel:
+        raise ConfigError(
+            f"Exporting goes through PyTorch, and {type(policy.model).__name__} is a Keras model. "
+            "The default model can be exported from either framework."
+        )
+    config = {**policy.config, **ON_THE_CPU, "framework": "torch", "seed": None}
+    twin = type(policy)(policy.observation_space, policy.action_space, config)
+    twin.set_weights(policy.get_weights())
+    return twin
+
+
+def _named_state(policy: ModelPolicy) -> Arrays:
+    """The last reward comes from the environment, so it is an input apart."""
+    state = policy.get_initial_state()
+    names = [f"state_in_{index}" for index in range(len(state))]
+    if policy.recurrence and SampleBatch.PREV_REWARDS in policy.recurrence.input_columns:
+        names[-1] = SampleBatch.PREV_REWARDS
+    return dict(zip(names, state, strict=True))
+
+
+class _Greedy:
+    """One step of a policy, from tensors by name to tensors by name."""
+
+    def __init__(self, policy: ModelPolicy) -> None:
+        self._policy = policy
+
+    def __call__(
+        self, given: Mapping[str, Tensor], as_tensor: Callable[[np.ndarray], Tensor]
+    ) -> dict[str, Tensor]:
+        policy, memory = self._policy, self._policy.recurrence
+        observations, layout = policy.observation_layout, policy.action_layout
+        obs = observations.unflatten([given[name] for name in observations.names])
+        obs = policy.normalizers.normalize(obs, as_tensor)
+        obs = map_leaves(lambda x: ops.to_float(x) if x.is_floating_point() else x, obs)
+        if memory is None:
+            inputs, values, *after = run_once(policy.model, obs)
+        else:
+            state = [given[name] for name in _named_state(policy)]
+            inputs, values, *after = run_step(policy.model, memory.split(obs, state))
+        outputs = policy.greedy_outputs(obs, inputs, values)
+        actions = layout.flatten(outputs.pop(SampleBatch.ACTIONS))
+        if memory and SampleBatch.PREV_ACTIONS in memory.input_columns:
+            after += actions  # As they were before clipping, which is what the policy remembers.
+        for index, leaf in enumerate(layout.leaves):
+            if isinstance(leaf, spaces.Box):
+                low, high = (ops.constant(inputs, bound) for bound in (leaf.low, leaf.high))
+                actions[index] = ops.minimum(ops.maximum(actions[index], low), high)
+        states = {f"state_out_{index}": part for index, part in enumerate(after)}
+        return dict(zip(layout.names, actions, strict=True)) | outputs | states
+
+
+def _examples(policy: ModelPolicy, rows: int) -> Arrays:
+    """Inputs of the size that the policy is used to, with a state from one step."""
+    layout, rng, examples = policy.observation_layout, np.random.default_rng(rows), {}
+    for name, path, leaf in zip(layout.names, layout.paths, layout.leaves, strict=True):
+        leaf = copy.deepcopy(leaf)
+        leaf.seed(rows)
+        value = np.array([leaf.sample() for _ in range(rows)])
+        if path[:1] == (ACTION_MASK,):
+            value = np.ones_like(value)
+        elif moments := policy.normalizers.moments.get(name):
+            value = rng.normal(moments.mean, np.sqrt(moments.var), value.shape).astype(leaf.dtype)
+        elif value.dtype.kind == "f":
+            value = rng.normal(size=value.shape).clip(leaf.low, leaf.high).astype(leaf.dtype)
+        examples[name] = value
+    _, state, _ = policy.compute_actions(_obs_in(policy, examples), None, False)
+    state = policy.state_with_rewards(state, rng.normal(size=rows))
+    named = zip(_named_state(policy), state, strict=True)
+    return examples | {name: part.astype(tensor_dtype(part.dtype)) for name, part in named}
+
+
+def _obs_in(policy: Policy, given: Arrays) -> Nest:
+    return policy.observation_layout.unflatten([given[n] for n in policy.observation_layout.names])
+
+
+def _check(policy: ModelPolicy, session: Any, given: Arrays) -> None:
+    state, layout = [given[name] for name in _named_state(policy)], policy.action_layout
+    actions, after, _ = policy.compute_actions(_obs_in(policy, given), state or None, False)
+    wanted = dict(zip(layout.names, layout.clipped(layout.flatten(actions)), strict=True))
+    wanted |= {f"state_out_{index}": part for index, part in enumerate(after)}
+    names = [one.name for one in session.get_outputs() if one.name in wanted]
+    for name, found in zip(names, session.run(names, given), strict=True):
+        same = found.shape == wanted[name].shape and np.isclose(found, wanted[name], 1e-3, 1e-3)
+        # In a large batch, rounding may settle a near tie between two actions the other way.
+        if np.mean(same) < (0.98 if found.dtype.kind != "f" else 1):
+            raise ConfigError(
+                f"The exported {name!r} differs from {type(policy).__name__}'s, so nothing was "
+                "written. If it overrides compute_actions, override greedy_outputs to match. "
+                "A model must not branch in Python on its inputs."
+            )

@@ -1,0 +1,131 @@
+"""One of RLlib's policies, as operators expect a policy to be."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollflow.batches import Batch, SampleBatch
+from rollflow.batches.multi_agent import from_rllib
+from rollflow.batches.rllib import columns_for_rllib
+from rollflow.core.imports import import_extra
+from rollflow.core.locks import locked
+from rollflow.core.nests import Nest
+from rollflow.policies import Policy
+from rollflow.policies.policy import Weights
+from rollflow.policies.statistics import CUSTOM_METRICS_KEY, LEARNER_STATS_KEY, TD_ERROR
+
+
+def to_rllib(batch: Batch) -> Any:
+    """RLlib's `SampleBatch` or `MultiAgentBatch`, over the same arrays."""
+    theirs = import_extra("ray.rllib.policy.sample_batch", "rllib", "to_rllib")
+    if isinstance(batch := from_rllib(batch), SampleBatch):
+        return theirs.SampleBatch(columns_for_rllib(batch))
+    converted = {name: to_rllib(rows) for name, rows in batch.policy_batches.items()}
+    return theirs.MultiAgentBatch(converted, batch.count)
+
+
+class RLlibPolicy(Policy):
+    """What it does not define, such as `update_kl`, is that of `wrapped`."""
+
+    def __init__(self, wrapped: Any) -> None:
+        self.wrapped = wrapped
+        own = {"seed": wrapped.config.get("seed")}
+        super().__init__(wrapped.observation_space, wrapped.action_space, own)
+        self.config, self.model = wrapped.config, wrapped.model
+        self._has_list_of_weights = isinstance(wrapped.get_weights(), list)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "wrapped":  # While it is being copied.
+            raise AttributeError(name)
+        return getattr(self.wrapped, name)
+
+    @locked
+    def compute_actions(
+        self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
+    ) -> tuple[Nest, list[Any], dict[str, Any]]:
+        return self.wrapped.compute_actions(obs, state, explore=explore)
+
+    @locked
+    def compute_single_action(
+        self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True, **more: Any
+    ) -> tuple[Nest, list[Any], dict[str, Any]]:
+        return self.wrapped.compute_single_action(obs, state, explore=explore, **more)
+
+    def get_initial_state(self) -> list[np.ndarray]:
+        return self.wrapped.get_initial_state()
+
+    @locked
+    def learn_on_batch(self, batch: SampleBatch) -> dict[str, Any]:
+        info = _as_info(self.wrapped.learn_on_batch(to_rllib(batch)))
+        self.weights_version += 1
+        return info
+
+    def _update_on(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
+        if SampleBatch.STATE_IN in (batch := self._loaded[buffer_index]):
+            minibatches = _of_whole_sequences(minibatches, batch[SampleBatch.STATE_IN])
+        return super()._update_on(minibatches, buffer_index)
+
+    @locked
+    def compute_gradients(self, batch: SampleBatch) -> tuple[Any, dict[str, Any]]:
+        gradients, fetches = self.wrapped.compute_gradients(to_rllib(batch))
+        # PyTorch's are the model's own tensors, which its next backward pass would overwrite.
+        return [_on_host(gradient) for gradient in gradients], _as_info(fetches)
+
+    @locked
+    def apply_gradients(self, gradients: Any) -> None:
+        self.wrapped.apply_gradients([_on_host(gradient) for gradient in gradients])
+        self.weights_version += 1
+
+    @locked
+    def update_target(self) -> None:
+        self.wrapped.update_target()
+
+    @locked
+    def get_weights(self) -> Weights:
+        weights = self.wrapped.get_weights()
+        named = enumerate(weights) if self._has_list_of_weights else weights.items()
+        return {str(name): np.array(weight) for name, weight in named}
+
+    @locked
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        in_order = (weights[str(index)] for index in range(len(weights)))
+        self.wrapped.set_weights(list(in_order) if self._has_list_of_weights else dict(weights))
+        self.weights_version += 1
+
+    def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
+        self.global_timestep = global_vars.get("timestep", self.global_timestep)
+        theirs = {**global_vars, "timestep": self.global_timestep}
+        self.lock.when_free(lambda: self.wrapped.on_global_var_update(theirs))
+
+    @locked
+    def get_state(self) -> dict[str, Any]:
+        return self.wrapped.get_state()
+
+    @locked
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.wrapped.set_state(state)
+        self.weights_version += 1
+
+
+def _on_host(tensor: Any) -> np.ndarray | None:
+    if tensor is None:
+        return None
+    return np.array(tensor.detach().cpu().numpy() if hasattr(tensor, "detach") else tensor)
+
+
+def _as_info(fetches: Mapping[str, Any]) -> dict[str, Any]:
+    """Its statistics are arrays of no dimensions, which would not be averaged over minibatches."""
+    statistics = dict(fetches.get(LEARNER_STATS_KEY, {}))
+    errors = fetches.get(TD_ERROR, statistics.pop(TD_ERROR, None))
+    numbers = {n: float(x) if np.ndim(x) == 0 and x is not None else x for n, x in statistics.items()}
+    info = {LEARNER_STATS_KEY: numbers, CUSTOM_METRICS_KEY: fetches.get(CUSTOM_METRICS_KEY, {})}
+    return info if errors is None else {**info, TD_ERROR: _on_host(errors)}
+
+
+def _of_whole_sequences(minibatches: list[np.ndarray], states: np.ndarray) -> list[np.ndarray]:
+    """A sequence that was cut between two minibatches goes to the first."""
+    rows = np.concatenate(minibatches)
+    starts = np.flatnonzero([*(state is not None for state in states[rows]), True])
+    cuts = starts[np.searchsorted(starts, np.cumsum([len(one) for one in minibatches]))]
+    return np.split(rows, np.unique(cuts)[:-1])
