@@ -133,7 +133,7 @@ def test_ddppo_solves_cartpole_and_its_workers_stay_identical(seed):
 
 @pytest.mark.learning
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("file", sorted((ROOT / "experiments").iterdir()), ids=lambda f: f.stem)
+@pytest.mark.parametrize("file", sorted(ROOT.glob("experiments/*.yaml")), ids=lambda f: f.stem)
 def test_each_shipped_experiment_reaches_its_goal(file, seed):
     [experiment] = read_experiments(file, None, None, f'{{"seed": {seed}}}', None)
     goal, budget = experiment.stop["episode_reward_mean"], experiment.stop["timesteps_total"]
