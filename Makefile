@@ -7,8 +7,9 @@ PYTHON38 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.8*/bin/python) pyth
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TEST_EXTRAS := dev,atari,envpool,gym,mujoco,multiagent,onnx,plot,rllib,tf-cpu,video
+FOR_ATARI := ale-py opencv-python-headless
 
-.PHONY: demo test test-gpu learning lint format bench docs
+.PHONY: demo test test-gpu learning scores lint format bench docs
 
 demo: $(VENV)/.core  ## Watch PPO solve CartPole on the compiled learner.
 	$(BIN)/rollflow train experiments/cartpole-ppo.yaml
@@ -21,6 +22,9 @@ test-gpu: $(GPU_VENV)/.ready  ## The tests that need GPUs. Each skips if there a
 
 learning: $(VENV)/.dev  ## The long runs that show each algorithm learns.
 	$(BIN)/python -m pytest -m learning -s
+
+scores: $(VENV)/.dev  ## PPO on MuJoCo, beside CleanRL's published returns.
+	$(BIN)/python benchmarks/scores.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -36,11 +40,13 @@ docs: $(VENV)/.core  ## Write docs/config.md from the code.
 	$(BIN)/python docs/generate_config.py
 
 bench: $(VENV)/.dev .peers/sb3/.ready .peers/sbx/.ready .peers/rllib1/.ready  ## Run nothing beside it.
-	$(BIN)/python benchmarks/speed.py --peers .peers
+	$(BIN)/python benchmarks/speed.py --peers .peers --chart docs/speed.svg
+	$(BIN)/python benchmarks/cold_start.py --peers .peers
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/driver.py
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python benchmarks/link_delay.py
-	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/plan_overhead.py
 
 $(BIN)/python:
@@ -72,10 +78,10 @@ $(VENV)/.ready: $(VENV)/.dev
 
 .peers/sbx/.ready: constraints.txt
 	$(PYTHON) -m venv .peers/sbx
-	.peers/sbx/bin/python -m pip install --quiet --constraint constraints.txt sbx-rl
+	.peers/sbx/bin/python -m pip install --quiet --constraint constraints.txt sbx-rl $(FOR_ATARI)
 	touch $@
 
 .peers/sb3/.ready: constraints.txt
 	$(PYTHON) -m venv .peers/sb3
-	.peers/sb3/bin/python -m pip install --quiet --constraint constraints.txt stable-baselines3
+	.peers/sb3/bin/python -m pip install --quiet --constraint constraints.txt stable-baselines3 $(FOR_ATARI)
 	touch $@

@@ -46,12 +46,12 @@ def impala_config(workload, seed, **settings):
     }
 
 
-def dqn_config(workload, seed, together=1, **settings):
+def dqn_config(workload, seed, **settings):
     return {
         "env": workload.env,
         "seed": seed,
-        "rollout_fragment_length": together * workload.steps_per_update,
-        "updates_per_replay": together,
+        "rollout_fragment_length": workload.updates_at_a_time * workload.steps_per_update,
+        "updates_per_replay": workload.updates_at_a_time,
         "train_batch_size": workload.batch,
         "timesteps_per_iteration": workload.steps_per_iteration,
         "buffer_size": workload.buffer_size,
@@ -76,6 +76,12 @@ def main():
         "impala": (IMPALATrainer, impala_config, "num_steps_trained"),
         "dqn": (DQNTrainer, dqn_config, "num_steps_sampled"),
     }[sys.argv[1].partition("-")[0]]
+    if options.pop("own_parts", False):
+        from own_parts import OwnModel, OwnPolicy
+
+        trainer_class = trainer_class.with_updates(default_policy=OwnPolicy)
+        options["model"] = {"custom_model": OwnModel}
+    wants_profile = options.pop("profile", False)
     with trainer_class(configure(workload, int(sys.argv[2]), **options)) as trainer:
 
         def iterate():
@@ -83,6 +89,11 @@ def main():
             return result["info"][counter], result["episode_reward_mean"]
 
         measure(workload, started, iterate)
+        if wants_profile:
+            trainer.plan.profile(reset=True)
+            for _ in range(workload.iterations):
+                iterate()
+            print(trainer.plan.profile())
         if options["compile"] and not trainer.get_policy().learner.compilations:
             sys.exit("The learner did not compile, so this is no figure for a compiled one.")
 

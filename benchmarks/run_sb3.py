@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import os
 import sys
 import time
@@ -9,12 +10,22 @@ import time
 from workloads import WORKLOADS, measure
 
 
-def make_ppo(package, workload, seed):
-    from stable_baselines3.common.env_util import make_vec_env
+def make_envs(workload, seed):
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import VecFrameStack
 
+    if not workload.is_atari:
+        return make_vec_env(workload.env, workload.envs, seed=seed)
+    importlib.import_module("ale_py")
+    # Its wrappers skip the frames.
+    games = make_atari_env(workload.env, workload.envs, seed=seed, env_kwargs={"frameskip": 1})
+    return VecFrameStack(games, 4)
+
+
+def make_ppo(package, workload, seed):
     model = package.PPO(
-        "MlpPolicy",
-        make_vec_env(workload.env, workload.envs, seed=seed),
+        "CnnPolicy" if workload.is_atari else "MlpPolicy",
+        make_envs(workload, seed),
         learning_rate=workload.lr,
         n_steps=workload.steps,
         batch_size=workload.minibatch,
@@ -26,7 +37,7 @@ def make_ppo(package, workload, seed):
     return model, lambda: model.learn(workload.batch, reset_num_timesteps=False)
 
 
-def make_dqn(package, workload, seed, together=1):
+def make_dqn(package, workload, seed):
     model = package.DQN(
         "MlpPolicy",
         workload.env,
@@ -34,8 +45,8 @@ def make_dqn(package, workload, seed, together=1):
         buffer_size=workload.buffer_size,
         learning_starts=workload.learning_starts,
         batch_size=workload.batch,
-        train_freq=together * workload.steps_per_update,
-        gradient_steps=together,
+        train_freq=workload.updates_at_a_time * workload.steps_per_update,
+        gradient_steps=workload.updates_at_a_time,
         tau=1.0,
         target_update_interval=workload.target_update,
         policy_kwargs={"net_arch": [64, 64]},
@@ -63,12 +74,12 @@ def main():
     workload, seed = WORKLOADS[sys.argv[1]], int(sys.argv[2])
     torch.set_num_threads(threads)
     make = make_ppo if sys.argv[1].startswith("ppo") else make_dqn
-    model, learn = make(importlib.import_module(package), workload, seed, **options)
+    model, learn = make(importlib.import_module(package), workload, seed)
 
     def iterate():
         learn()
         returns = [episode["r"] for episode in model.ep_info_buffer]
-        return model.num_timesteps, sum(returns) / len(returns)
+        return model.num_timesteps, sum(returns) / len(returns) if returns else math.nan
 
     measure(workload, started, iterate)
 

@@ -12,6 +12,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from chart import draw_speeds
+
 HERE = Path(__file__).parent
 
 
@@ -39,35 +41,32 @@ def sb3_like(name, peer, package, **options):
     ]
 
 
-EVERY_SYSTEM = [
+STOCK = [
     *sb3_like("Stable-Baselines3", "sb3", "stable_baselines3"),
     *sb3_like("SBX", "sbx", "sbx"),
     ours("PyTorch", compile=True),
-    ours("PyTorch, eager", compile=False),
     ours("TensorFlow", compile=True, framework="tf2"),
 ]
 SYSTEMS = {
     "ppo-cartpole": [
-        *EVERY_SYSTEM,
+        *STOCK,
+        ours("PyTorch, eager", compile=False),
+        ours("PyTorch, own model and loss", compile=True, own_parts=True),
         ours("PyTorch, 2 workers", compile=True, workers=2),
-        ours("TensorFlow, 2 workers", compile=True, framework="tf2", workers=2),
         ours("PyTorch, native vector env", compile=True, native=True),
     ],
-    "ppo-pendulum": EVERY_SYSTEM,
-    "dqn-cartpole": [
-        *EVERY_SYSTEM,
-        *sb3_like("Stable-Baselines3, 8 updates at a time", "sb3", "stable_baselines3", together=8),
-        *sb3_like("SBX, 8 updates at a time", "sbx", "sbx", together=8),
-        ours("PyTorch, 8 updates at a time", compile=True, together=8),
-        ours("TensorFlow, 8 updates at a time", compile=True, framework="tf2", together=8),
-    ],
+    "ppo-pendulum": STOCK,
+    "dqn-cartpole": STOCK,
+    "dqn-cartpole-by-8": STOCK,
     "impala-cartpole": [
         System("RLlib 1.13, 1 thread", "run_rllib1.py", {"threads": 1}, "rllib1"),
         System("RLlib 1.13, 2 threads", "run_rllib1.py", {"threads": 2}, "rllib1"),
         ours("PyTorch", compile=True),
         ours("TensorFlow", compile=True, framework="tf2"),
     ],
+    "ppo-pong": STOCK,
 }
+FLOOR = System("Floor", "floor.py", {})
 
 
 def run(system, peers, workload, seed):
@@ -77,22 +76,29 @@ def run(system, peers, workload, seed):
     return json.loads(output.splitlines()[-1])
 
 
-def report(workload, runs):
-    def median(name, key):
-        return statistics.median(figures[key] for figures in runs[name])
+def median(runs, key):
+    return statistics.median(figures[key] for figures in runs)
 
-    fastest_peer = max(median(s.name, "steps_per_s") for s in SYSTEMS[workload] if s.peer)
+
+def report(workload, runs):
+    """Prints the table, and gives each system's steps a second."""
+    speeds = {name: median(each, "steps_per_s") for name, each in runs.items()}
+    fastest_peer = max(speeds[system.name] for system in SYSTEMS[workload] if system.peer)
     print(f"\n| {workload} | Steps/s | Range | Ratio | Start, s | Warm-up, s | Peak MiB | Return |")
     print("|---|" + "--:|" * 7)
-    for name in runs:
-        speeds = [figures["steps_per_s"] for figures in runs[name]]
-        print(
-            f"| {name} | {statistics.median(speeds):,.0f} "
-            f"| {min(speeds):,.0f} to {max(speeds):,.0f} "
-            f"| {statistics.median(speeds) / fastest_peer:.2f} | {median(name, 'start_s'):.1f} "
-            f"| {median(name, 'warm_up_s'):.1f} | {median(name, 'peak_mib'):,.0f} "
-            f"| {median(name, 'return'):.0f} |"
-        )
+    for name, each in runs.items():
+        low, high = (extreme(f["steps_per_s"] for f in each) for extreme in (min, max))
+        cells = [f"{speeds[name]:,.0f}", f"{low:,.0f} to {high:,.0f}"]
+        cells.append(f"{speeds[name] / fastest_peer:.2f}")
+        if name == FLOOR.name:
+            parts = median(each, "env_us"), median(each, "products_us")
+            name = "Floor: {:,.1f} µs of environment and {:,.1f} of products a step".format(*parts)
+            cells += [""] * 4
+        else:
+            cells += [f"{median(each, key):.1f}" for key in ("start_s", "warm_up_s")]
+            cells += [f"{median(each, key):,.0f}" for key in ("peak_mib", "return")]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    return speeds
 
 
 def main():
@@ -100,16 +106,20 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(SYSTEMS), help="by default, all")
     parser.add_argument("--peers", type=Path, required=True, help="holds the peers' environments")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="where to draw the results")
     arguments = parser.parse_args()
+    speeds = {}
     for workload in arguments.workloads:
         runs = {}
         for seed in range(arguments.rounds):
-            for system in SYSTEMS[workload]:
+            for system in (*SYSTEMS[workload], FLOOR):
                 print(f"{workload}, round {seed + 1}: {system.name}", file=sys.stderr)
                 runs.setdefault(system.name, []).append(
                     run(system, arguments.peers, workload, seed)
                 )
-        report(workload, runs)
+        speeds[workload] = report(workload, runs)
+    if arguments.chart:
+        draw_speeds(speeds, arguments.chart)
 
 
 if __name__ == "__main__":

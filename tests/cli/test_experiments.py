@@ -93,7 +93,7 @@ def test_parsing_runs_no_code(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-@pytest.mark.parametrize("file", sorted((ROOT / "experiments").iterdir()), ids=lambda f: f.stem)
+@pytest.mark.parametrize("file", sorted(ROOT.glob("experiments/**/*.yaml")), ids=lambda f: f.stem)
 def test_the_shipped_experiments_are_valid(file):
     [experiment] = read_experiments(file, None, None, None, None)
     assert experiment.name == file.stem

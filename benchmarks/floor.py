@@ -1,0 +1,107 @@
+"""What a workload cannot do without: stepping its environments, and its matrix products.
+
+The two are timed apart and added. Arguments: as for the systems.
+"""
+
+import importlib
+import itertools
+import json
+import sys
+import time
+
+import gymnasium
+import torch
+from workloads import WORKLOADS, DQNWorkload, IMPALAWorkload
+
+SECONDS = 1.0
+NATURE_CNN = [(4, 32, 8, 4, 84), (32, 64, 4, 2, 20), (64, 64, 3, 1, 9)]
+
+
+def seconds_per_call(function):
+    function()
+    started, calls = time.perf_counter(), 0
+    while (passed := time.perf_counter() - started) < SECONDS:
+        function()
+        calls += 1
+    return passed / calls
+
+
+def env_seconds(workload):
+    if getattr(workload, "is_atari", False):
+        importlib.import_module("ale_py")
+        games = gymnasium.make_vec(workload.env, workload.envs)
+        games.reset(seed=0)
+        return seconds_per_call(lambda: games.step(games.action_space.sample())) / workload.envs
+    env = gymnasium.make(workload.env)
+    env.reset(seed=0)
+    actions = [env.action_space.sample() for _ in range(1000)]
+    actions = [action if action.ndim else int(action) for action in actions]
+
+    def steps():
+        for action in actions:
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+
+    return seconds_per_call(steps) / len(actions)
+
+
+def dense(widths, rows, backward, is_first=True):
+    """The products of one pass, each ready to call. The observations need no gradient."""
+    for depth, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
+        x, w, y = (torch.rand(n, m) for n, m in [(rows, inputs), (inputs, outputs), (rows, outputs)])
+        yield torch.mm, x, w
+        if backward:
+            yield torch.mm, x.T, y
+        if backward and (depth or not is_first):
+            yield torch.mm, y, w.T
+
+
+def convolutions(rows, backward):
+    for depth, (inputs, outputs, kernel, stride, side) in enumerate(NATURE_CNN):
+        shapes = (rows, inputs, side, side), (outputs, inputs, kernel, kernel)
+        x, w = (torch.rand(s).contiguous(memory_format=torch.channels_last) for s in shapes)
+        yield torch.conv2d, x, w, None, stride
+        if backward:
+            settings = None, [stride] * 2, [0, 0], [1, 1], False, [0, 0], 1, [depth > 0, True, False]
+            yield torch.ops.aten.convolution_backward, torch.conv2d(x, w, None, stride), x, w, *settings
+
+
+def timed(*passes):
+    calls = [*itertools.chain(*passes)]
+    return seconds_per_call(lambda: [function(*arguments) for function, *arguments in calls])
+
+
+def product_seconds(workload):
+    """For each step: acting on it, and its share of the updates."""
+    if getattr(workload, "is_atari", False):
+        acting, update = (
+            timed(convolutions(rows, backward), dense([3136, 512, 7], rows, backward, False)) / rows
+            for rows, backward in [(workload.envs, False), (workload.minibatch, True)]
+        )
+        return acting + workload.epochs * update
+    torch.set_num_threads(1)
+    env = gymnasium.make(workload.env)
+    hidden = [env.observation_space.shape[0], 64, 64]
+    actor, critic = [*hidden, int(getattr(env.action_space, "n", 1))], [*hidden, 1]
+    if isinstance(workload, DQNWorkload):
+        update = timed(dense(actor, workload.batch, True), dense(actor, workload.batch, False))
+        return timed(dense(actor, 1, False)) + update / workload.steps_per_update
+    if isinstance(workload, IMPALAWorkload):
+        envs, rows, epochs = workload.envs // workload.workers, workload.batch, 1
+    else:
+        envs, rows, epochs = workload.envs, workload.minibatch, workload.epochs
+    update = timed(dense(actor, rows, True), dense(critic, rows, True))
+    return timed(dense(actor, envs, False)) / envs + epochs * update / rows
+
+
+def main():
+    workload = WORKLOADS[sys.argv[1]]
+    env, products = env_seconds(workload), product_seconds(workload)
+    cores = getattr(workload, "workers", 1)
+    figures = {"env_us": 1e6 * env, "products_us": 1e6 * products}
+    print(json.dumps({"steps_per_s": cores / (env + products), **figures}))
+
+
+if __name__ == "__main__":
+    main()
