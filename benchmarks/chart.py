@@ -15,7 +15,10 @@ def draw_speeds(speeds, path):
         peers = [name for name in of_systems if not name.startswith(("Rollflow", "Floor"))]
         peer = max(peers, key=of_systems.get)
         for place, name in enumerate([*OURS, peer]):
-            ratio, label = of_systems[name] / of_systems[peer], name if name in OURS else "Fastest peer"
+            ratio, label = (
+                of_systems[name] / of_systems[peer],
+                name if name in OURS else "Fastest peer",
+            )
             bar = axes.barh(row + 0.28 * (place - 1), ratio, 0.26, color=OURS.get(name, PEER))
             bar.set_label(None if row else label)
             text = f"{ratio:.1f}x" if name in OURS else peer.partition(",")[0]

@@ -33,7 +33,12 @@ while sum(returns) / len(returns) < {GOAL}:
 
 
 def commands(peers, seed):
-    flags = "--config", json.dumps({"seed": seed}), "--stop", json.dumps({"episode_reward_mean": GOAL})
+    flags = (
+        "--config",
+        json.dumps({"seed": seed}),
+        "--stop",
+        json.dumps({"episode_reward_mean": GOAL}),
+    )
     train = "-m", "rollflow", "train", "--run", "PPO", "--env", "CartPole-v1"
     yield "rollflow train", [sys.executable, *train, *flags]
     for name, settings in SB3_SETTINGS.items():

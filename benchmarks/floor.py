@@ -49,7 +49,9 @@ def env_seconds(workload):
 def dense(widths, rows, backward, is_first=True):
     """The products of one pass, each ready to call. The observations need no gradient."""
     for depth, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
-        x, w, y = (torch.rand(n, m) for n, m in [(rows, inputs), (inputs, outputs), (rows, outputs)])
+        x, w, y = (
+            torch.rand(n, m) for n, m in [(rows, inputs), (inputs, outputs), (rows, outputs)]
+        )
         yield torch.mm, x, w
         if backward:
             yield torch.mm, x.T, y
@@ -63,8 +65,23 @@ def convolutions(rows, backward):
         x, w = (torch.rand(s).contiguous(memory_format=torch.channels_last) for s in shapes)
         yield torch.conv2d, x, w, None, stride
         if backward:
-            settings = None, [stride] * 2, [0, 0], [1, 1], False, [0, 0], 1, [depth > 0, True, False]
-            yield torch.ops.aten.convolution_backward, torch.conv2d(x, w, None, stride), x, w, *settings
+            settings = (
+                None,
+                [stride] * 2,
+                [0, 0],
+                [1, 1],
+                False,
+                [0, 0],
+                1,
+                [depth > 0, True, False],
+            )
+            yield (
+                torch.ops.aten.convolution_backward,
+                torch.conv2d(x, w, None, stride),
+                x,
+                w,
+                *settings,
+            )
 
 
 def timed(*passes):

@@ -44,7 +44,10 @@ def with_policies(count):
 CASES = {
     "Batch: 2,048 steps": lambda n: (USUAL._replace(steps=n * USUAL.steps, iterations=8), {}),
     "Environments: 16": lambda n: (USUAL._replace(envs=n * USUAL.envs, iterations=8), {}),
-    "Policies: 2, with an agent each": lambda n: (USUAL._replace(iterations=3), with_policies(2 * n)),
+    "Policies: 2, with an agent each": lambda n: (
+        USUAL._replace(iterations=3),
+        with_policies(2 * n),
+    ),
     "Run length: 102,400 steps": lambda n: (USUAL._replace(iterations=n * 50), {}),
 }
 
@@ -69,7 +72,9 @@ def main():
     for case in CASES:
         commands = ([sys.executable, __file__, case, factor] for factor in ("1", "10"))
         (s, mib), (more_s, more_mib) = (json.loads(subprocess.check_output(c)) for c in commands)
-        print(f"| {case} | {s:.2f} | {more_s:.2f} | {more_s / s:.1f} | {mib:.1f} | {more_mib:.1f} |")
+        print(
+            f"| {case} | {s:.2f} | {more_s:.2f} | {more_s / s:.1f} | {mib:.1f} | {more_mib:.1f} |"
+        )
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ config = {
 
 with tempfile.TemporaryDirectory() as folder:
     with CPPOTrainer(config) as trainer:
-        for _ in range(20):
+        for _ in range(40):  # The multiplier swings twice before it settles.
             result = trainer.train()
             print("return {episode_reward_mean:.1f}, cost {episode_cost_mean:.1f}".format(**result))
         trainer.save(folder)

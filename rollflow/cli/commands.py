@@ -100,7 +100,8 @@ def evaluate(
 def plot(
     folders: Annotated[list[Path], typer.Argument(help="Runs, or folders that hold runs.")],
     y: Annotated[
-        list[str] | None, typer.Option(help="A result key, for each panel. [default: episode_reward_mean]")
+        list[str] | None,
+        typer.Option(help="A result key, for each panel. [default: episode_reward_mean]"),
     ] = None,
     x: Annotated[str, typer.Option(help="The result key along the bottom.")] = "timesteps_total",
     out: Annotated[Path, typer.Option(help="A .png, .svg or .pdf.")] = Path("curves.png"),

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from rollflow.batches import Batch
 from rollflow.batches.multi_agent import is_batch
 from rollflow.core.errors import ConfigError, check_count
 from rollflow.dataflow import LocalIterator, NotReady

@@ -21,7 +21,7 @@ from rollflow.execution.common import (
     steps_so_far,
 )
 from rollflow.execution.protocols import Workers
-from rollflow.workers import EpisodeSummary
+from rollflow.workers.episodes import Summary, summary_from
 
 _ITEMS_BEFORE_A_NOTICE = 1000
 
@@ -74,7 +74,7 @@ class CollectMetrics:
         self.min_history = check_count("min_history", min_history)
         self.selected_workers = selected_workers
         self._counter = STEPS_TRAINED_COUNTER if by_steps_trained else STEPS_SAMPLED_COUNTER
-        self._history: list[EpisodeSummary] = []
+        self._history: list[Summary] = []
         self._episodes_total = 0
         self._steps_reported = 0
 
@@ -111,13 +111,13 @@ class CollectMetrics:
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._history = [EpisodeSummary(*episode) for episode in state["history"]]
+        self._history = [summary_from(episode) for episode in state["history"]]
         self._episodes_total = state["episodes_total"]
         self._steps_reported = state["steps_reported"]
 
 
 def summarize_episodes(
-    episodes: Sequence[EpisodeSummary], policy_ids: Collection[str] = (DEFAULT_POLICY_ID,)
+    episodes: Sequence[Summary], policy_ids: Collection[str] = (DEFAULT_POLICY_ID,)
 ) -> dict[str, Any]:
     """The episode keys of a result. Without episodes they are NaN."""
     rewards = _spread("episode_reward", [episode.reward for episode in episodes])
@@ -137,13 +137,11 @@ def summarize_episodes(
     }
 
 
-def _policy_means(episodes: Sequence[EpisodeSummary], ids: Collection[str]) -> dict[str, float]:
+def _policy_means(episodes: Sequence[Summary], ids: Collection[str]) -> dict[str, float]:
     """The mean return of an agent that each policy played."""
     played: dict[str, list[tuple[float, int]]] = {name: [] for name in ids}
     for episode in episodes:
-        alone = {DEFAULT_POLICY_ID: (episode.reward, 1)}
-        shares = alone if episode.policy_rewards is None else episode.policy_rewards
-        for name, (total, agents) in shares.items():
+        for name, (total, agents) in episode.policy_rewards.items():
             if not math.isnan(total):
                 played.setdefault(name, []).append((float(total), agents))
     return {

@@ -58,7 +58,10 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> list[str]:
 
 
 def _on_torch(policy: ModelPolicy) -> ModelPolicy:
-    if policy.config["framework"] != "torch" and type(policy.model) is not policy.backend.DefaultModel:
+    if (
+        policy.config["framework"] != "torch"
+        and type(policy.model) is not policy.backend.DefaultModel
+    ):
         raise ConfigError(
             f"Exporting goes through PyTorch, and {type(policy.model).__name__} is a Keras model. "
             "The default model can be exported from either framework."

@@ -118,7 +118,9 @@ def _as_info(fetches: Mapping[str, Any]) -> dict[str, Any]:
     """Its statistics are arrays of no dimensions, which would not be averaged over minibatches."""
     statistics = dict(fetches.get(LEARNER_STATS_KEY, {}))
     errors = fetches.get(TD_ERROR, statistics.pop(TD_ERROR, None))
-    numbers = {n: float(x) if np.ndim(x) == 0 and x is not None else x for n, x in statistics.items()}
+    numbers = {
+        n: float(x) if np.ndim(x) == 0 and x is not None else x for n, x in statistics.items()
+    }
     info = {LEARNER_STATS_KEY: numbers, CUSTOM_METRICS_KEY: fetches.get(CUSTOM_METRICS_KEY, {})}
     return info if errors is None else {**info, TD_ERROR: _on_host(errors)}
 

@@ -12,9 +12,9 @@ from rollflow.core.errors import ConfigError, check_count, describe
 from rollflow.core.imports import import_extra
 from rollflow.envs.multi_agent import is_multi_agent
 from rollflow.rllib.policy import RLlibPolicy
-from rollflow.workers import EpisodeSummary, WorkerSet
+from rollflow.workers import WorkerSet
 from rollflow.workers.callbacks import Hooks
-from rollflow.workers.episodes import FinishedEpisodes
+from rollflow.workers.episodes import AgentsSummary, FinishedEpisodes
 from rollflow.workers.policy_holder import PolicyHolder
 
 T = TypeVar("T")
@@ -65,7 +65,9 @@ class RLlibWorker(PolicyHolder):
         if len(wrapped.policy_map) > wrapped.config.policy_map_capacity:
             raise ConfigError("Raise 'policy_map_capacity', so that RLlib keeps every policy.")
         self.policy_map = {name: RLlibPolicy(policy) for name, policy in wrapped.policy_map.items()}
-        self.policies_to_train = [n for n in self.policy_map if n in wrapped.get_policies_to_train()]
+        self.policies_to_train = [
+            n for n in self.policy_map if n in wrapped.get_policies_to_train()
+        ]
         self.become_global_worker()
 
     def sample(self) -> Batch:
@@ -82,7 +84,7 @@ class RLlibWorker(PolicyHolder):
 
     def take_episodes(self) -> FinishedEpisodes:
         latest = [_summary(one) for one in self.wrapped.get_metrics() if not one.episode_faulty]
-        return FinishedEpisodes(len(latest), latest)
+        return FinishedEpisodes(len(latest), [*latest])
 
     def set_global_vars(self, global_vars: Mapping[str, Any]) -> None:
         self.wrapped.global_vars.update(global_vars)
@@ -104,11 +106,11 @@ class _RemoteCopy(RLlibWorker):
         super().__init__(_their_class()(**arguments))
 
 
-def _summary(episode: Any) -> EpisodeSummary:
+def _summary(episode: Any) -> AgentsSummary:
     by_policy: dict[str, tuple[float, int]] = {}
     for (_, policy_id), reward in episode.agent_rewards.items():
         total, agents = by_policy.get(policy_id, (0.0, 0))
         by_policy[policy_id] = total + reward, agents + 1
-    return EpisodeSummary(
+    return AgentsSummary(
         episode.episode_reward, episode.episode_length, 0, episode.custom_metrics, by_policy
     )

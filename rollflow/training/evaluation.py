@@ -15,9 +15,10 @@ from rollflow.policies import Policy
 from rollflow.policies.placement import ON_THE_CPU
 from rollflow.policies.policy import for_acting
 from rollflow.policies.randomness import generators_kept
-from rollflow.workers import EpisodeSummary, PolicySpec, RolloutWorker
-from rollflow.workers.callbacks import Callbacks, Hooks
+from rollflow.workers import PolicySpec, RolloutWorker
+from rollflow.workers.callbacks import Hooks
 from rollflow.workers.config import SamplingConfig
+from rollflow.workers.episodes import Summary
 from rollflow.workers.global_worker import global_worker_kept
 from rollflow.workers.policy_setup import WORKER_WIDE_KEYS, is_lone_default
 
@@ -46,7 +47,12 @@ class EvaluationConfig(Section):
 
 
 def evaluate_policies(
-    policies: Mapping[str, Policy], env: Any, config: Config, episodes: int, seed: int | None, show: Show | None = None
+    policies: Mapping[str, Policy],
+    env: Any,
+    config: Config,
+    episodes: int,
+    seed: int | None,
+    show: Show | None = None,
 ) -> dict[str, Any]:
     """The episode keys of a result. Copies of the policies play, in an environment made for it.
 
@@ -76,7 +82,7 @@ def evaluate_policies(
     return summarize_episodes(played, policies) | {"episodes_this_iter": len(played)}
 
 
-def _showing(users: Hooks, show: Show, episodes: int) -> Callable[[], Callbacks]:
+def _showing(users: Hooks, show: Show, episodes: int) -> Callable[[], Any]:
     """The user's callbacks, with `show` after those of resets and steps."""
     begun = 0
 
@@ -89,7 +95,7 @@ def _showing(users: Hooks, show: Show, episodes: int) -> Callable[[], Callbacks]
             if begun <= math.ceil(episodes / given["worker"].num_envs):
                 show(given["env"], given["episode"])
 
-    def with_show() -> Callbacks:
+    def with_show() -> Any:
         own = vars(users.instance)
         own["on_episode_start"] = lambda **given: stepped(users.episode_start, True, **given)
         own["on_episode_step"] = lambda **given: stepped(users.episode_step, False, **given)
@@ -116,7 +122,7 @@ def _copy_into(player: Policy, policy: Policy) -> None:
         player.set_state(copy.deepcopy(for_acting(policy.get_state())))
 
 
-def _play(worker: RolloutWorker, episodes: int) -> list[EpisodeSummary]:
+def _play(worker: RolloutWorker, episodes: int) -> list[Summary]:
     """Each environment plays a fixed share. Taking the first to end would favour short episodes."""
     wanted = [len(range(index, episodes, worker.num_envs)) for index in range(worker.num_envs)]
     played, idle_steps = [], 0

@@ -6,7 +6,9 @@ from rollflow.core.errors import ConfigError
 from rollflow.core.ray_runtime import ray_is_ours, start_ray
 
 
-def worker_actor_class(worker_class: type, num_workers: int, cpus_each: float, gpus_each: float, restarts: bool) -> Any:
+def worker_actor_class(
+    worker_class: type, num_workers: int, cpus_each: float, gpus_each: float, restarts: bool
+) -> Any:
     import ray
 
     start_ray()

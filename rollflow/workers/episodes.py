@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollflow.batches import DEFAULT_POLICY_ID
+
 # If nobody collects, the oldest summaries are dropped. They are still counted.
 _MOST_SUMMARIES_KEPT = 10_000
 _EPISODE_BITS = 40
@@ -20,13 +22,33 @@ class EpisodeSummary(NamedTuple):
     length: int
     env_index: int = 0
     custom_metrics: Mapping[str, float] | None = None
-    policy_rewards: Mapping[str, tuple[float, int]] | None = None
-    """With many agents: the summed return of each policy's agents, and their number."""
+
+    @property
+    def policy_rewards(self) -> Mapping[str, tuple[float, int]]:
+        """The summed return of each policy's agents, and their number."""
+        return {DEFAULT_POLICY_ID: (self.reward, 1)}
+
+
+class AgentsSummary(NamedTuple):
+    """The same with many agents. It is a type apart, since programs unpack those four fields."""
+
+    reward: float
+    length: int
+    env_index: int
+    custom_metrics: Mapping[str, float] | None
+    policy_rewards: Mapping[str, tuple[float, int]]
+
+
+Summary = EpisodeSummary | AgentsSummary
+
+
+def summary_from(fields: Sequence[Any]) -> Summary:
+    return (AgentsSummary if len(fields) == len(AgentsSummary._fields) else EpisodeSummary)(*fields)
 
 
 class FinishedEpisodes(NamedTuple):
     total: int
-    latest: list[EpisodeSummary]
+    latest: list[Summary]
 
 
 class EpisodeTracker:
@@ -36,7 +58,7 @@ class EpisodeTracker:
         self._numbers = np.zeros(num_envs, np.int64)
         self._rewards = np.zeros(num_envs)
         self._lengths = np.zeros(num_envs, np.int64)
-        self._finished: deque[EpisodeSummary] = deque(maxlen=_MOST_SUMMARIES_KEPT)
+        self._finished: deque[Summary] = deque(maxlen=_MOST_SUMMARIES_KEPT)
         self._total = 0
 
     def abandon(self) -> None:
@@ -80,7 +102,7 @@ class EpisodeTracker:
         self._total += len(in_order)
         return ids
 
-    def add_finished(self, summary: EpisodeSummary) -> None:
+    def add_finished(self, summary: Summary) -> None:
         """For a sampler that adds up its episodes itself."""
         self._numbers[summary.env_index] += 1
         self._finished.append(summary)
@@ -103,7 +125,7 @@ class EpisodeTracker:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._finished.clear()
-        self._finished.extend(EpisodeSummary(*fields) for fields in state["finished"])
+        self._finished.extend(map(summary_from, state["finished"]))
         self._total = state["total"]
         if len(state["numbers"]) == len(self._numbers):
             self._numbers[:], self._rewards[:] = state["numbers"], state["rewards"]

@@ -14,7 +14,7 @@ from rollflow.envs.multi_agent import AgentEnvs, AgentID, Ending, Turn
 from rollflow.envs.spaces import has_action_mask
 from rollflow.envs.vector import Leaves, copied
 from rollflow.workers.agents import Agent, MultiAgentEpisode
-from rollflow.workers.episodes import EpisodeSummary
+from rollflow.workers.episodes import AgentsSummary
 from rollflow.workers.fragment import as_reward
 from rollflow.workers.policy_setup import check_agent_fits
 
@@ -176,10 +176,10 @@ class Game:
         for agent in self.agents:
             agent.drop_closed_rows()
 
-    def summary(self) -> EpisodeSummary:
+    def summary(self) -> AgentsSummary:
         episode = self.episode
         by_policy = {name: (total, int(count)) for name, (total, count) in self._by_policy.items()}
-        return EpisodeSummary(
+        return AgentsSummary(
             episode.total_reward,
             episode.length,
             episode.env_index,

@@ -73,11 +73,18 @@ class WorkerSet:
         if num_workers:
             config = next(iter(workers._local.policy_map.values())).config
             gpus_each = 0 if config["_fake_gpus"] else config["num_gpus_per_worker"]
-            workers.start_remotes(RolloutWorker, num_workers, num_cpus_per_worker, gpus_each, arguments)
+            workers.start_remotes(
+                RolloutWorker, num_workers, num_cpus_per_worker, gpus_each, arguments
+            )
         return workers
 
     def start_remotes(
-        self, kind: type, count: int, cpus_each: float, gpus_each: float, arguments: Mapping[str, Any]
+        self,
+        kind: type,
+        count: int,
+        cpus_each: float,
+        gpus_each: float,
+        arguments: Mapping[str, Any],
     ) -> None:
         """Adds actors with the local weights. If that fails, the whole set is stopped."""
         import ray

@@ -83,7 +83,11 @@ def test_an_mp4_plays_back(tmp_path):
 
 @pytest.mark.parametrize(
     ("env", "name", "cause"),
-    [(CountingEnv, "a.gif", "cannot be recorded"), (Lamp, "a.avi", ".gif"), (Lamp, "a.mp4", "ffmpeg")],
+    [
+        (CountingEnv, "a.gif", "cannot be recorded"),
+        (Lamp, "a.avi", ".gif"),
+        (Lamp, "a.mp4", "ffmpeg"),
+    ],
 )
 def test_a_video_that_cannot_be_made_leaves_the_old_file(tmp_path, monkeypatch, env, name, cause):
     monkeypatch.setenv("PATH", "")

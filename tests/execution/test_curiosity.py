@@ -154,7 +154,8 @@ def test_each_twin_has_its_own_ratio_critic_and_rewards(framework, env, memory):
     config = {"framework": framework, "model": {**SMALL, "use_lstm": memory}, "lr": 0}
     operator, _, worker = curious("rnd", env, config, dual=True)
     policy, batch = worker.get_policy(), worker.sample()
-    assert_same(batch["twin_vf_preds"], batch["vf_preds"])
+    # The one is computed a step at a time and the other all at once, so they round differently.
+    assert batch["twin_vf_preds"] == pytest.approx(batch["vf_preds"], abs=1e-6)
     noise = np.random.default_rng(0)
     change(policy, lambda n, w: w[n] + noise.normal(0, 0.5, w[n].shape) * n.startswith("twin."))
     given = worker.sample()

@@ -59,7 +59,9 @@ def shaken(policy):
 def observations(policy, rows):
     layout = policy.observation_layout
     layout.space.seed(rows)
-    given = dict(zip(layout.names, layout.stack([layout.space.sample() for _ in range(rows)]), strict=True))
+    given = dict(
+        zip(layout.names, layout.stack([layout.space.sample() for _ in range(rows)]), strict=True)
+    )
     if "obs.action_mask" in given:
         given["obs.action_mask"][:, 0] = 1
     return given, layout.unflatten(list(given.values()))

@@ -142,7 +142,7 @@ def test_a_nan_made_by_the_loss_names_the_term():
 
 
 def test_a_missing_column_is_named():
-    with pytest.raises(KeyError, match="reads 'actions'"):
+    with pytest.raises(KeyError, match="reads 'action_dist_inputs'"):
         make_worker().learn_on_batch(SampleBatch(obs=np.zeros((2, 4))))
 
 

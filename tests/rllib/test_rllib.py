@@ -189,9 +189,8 @@ OUR_POLICIES = {"ppo": PPOPolicy, "a3c": A2CPolicy, "dqn": DQNPolicy, "impala": 
 
 
 def steps_to_reach(goal, results, most):
-    for result in results:
-        if result["episode_reward_mean"] >= goal or result["timesteps_total"] > most:
-            return result["timesteps_total"]
+    ends = (r for r in results if r["episode_reward_mean"] >= goal or r["timesteps_total"] > most)
+    return next(ends)["timesteps_total"]
 
 
 @pytest.mark.parametrize("name", PLANS)
@@ -244,7 +243,9 @@ def test_rllibs_worker_trains_the_policies_that_its_config_names():
     [result] = itertools.islice(plans.ppo(workers, PLANS["ppo"]), 1)
     after = workers.local_worker().get_weights()
     assert [(flat(after[name]) != flat(before[name])).any() for name in "ab"] == [False, True]
-    assert sum(result["policy_reward_mean"].values()) == pytest.approx(result["episode_reward_mean"])
+    assert sum(result["policy_reward_mean"].values()) == pytest.approx(
+        result["episode_reward_mean"]
+    )
 
 
 def test_what_cannot_be_adapted_is_refused():

@@ -22,7 +22,9 @@ class _Traced(nn.Module):
 
     def by_name(self, tensors: tuple[Tensor, ...]) -> dict[str, Tensor]:
         # As when the policy acts. A double stays one, so that it is normalised as one.
-        widened = (t if t.is_floating_point() or t.dtype == torch.uint8 else t.long() for t in tensors)
+        widened = (
+            t if t.is_floating_point() or t.dtype == torch.uint8 else t.long() for t in tensors
+        )
         return self._step(dict(zip(self._names, widened, strict=True)), torch.tensor)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
