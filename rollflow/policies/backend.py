@@ -138,6 +138,9 @@ class Backend(Protocol):
 
     def make_runner(self, model: Any, may_trace: bool, run: Callable[..., Any]) -> Runner: ...
 
+    def make_recorder(self, model: Any, example: Nest, eagerly: Runner) -> Any:
+        """What chooses actions with a user's model in NumPy, or None if the backend has none."""
+
     def seed_generator(self, seed: int | None) -> None: ...
 
     def get_random_state(self) -> Any: ...

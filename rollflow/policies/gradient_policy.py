@@ -56,6 +56,11 @@ class GradientPolicy(ModelPolicy):
         )
         may_trace = not impure and self.config["compile"] is not False
         self._runner = self._make_runner(self.model, may_trace)
+        # Callbacks may look at what the model keeps of each step.
+        is_own = type(self.model) is not self.backend.DefaultModel
+        if may_trace and is_own and not self.config.get("callbacks"):
+            example = self._normalized(checks.blank_observations(self.observation_layout))
+            self._recorder = self.backend.make_recorder(self.model, example, self._runner)
         self._beside: dict[int, dict[str, Nest]] = {}
         """What is loaded with each buffer's batch, but has no row for each of its own."""
         self._sequences: dict[int, Sequences] = {}

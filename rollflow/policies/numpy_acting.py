@@ -1,4 +1,4 @@
-"""Sampling with the default network in NumPy.
+"""Sampling in NumPy.
 
 On a few rows, each operation costs far more than its arithmetic. So a step computes only what
 its actions need, and the values and log-probabilities follow for the whole fragment at once.
@@ -13,8 +13,10 @@ import numpy as np
 from rollflow.batches import SampleBatch
 from rollflow.batches.columns import take_rows
 from rollflow.core.nests import Nest, leaves, map_leaves
+from rollflow.core.notices import say_once
 from rollflow.envs.spaces import has_action_mask
 from rollflow.policies import features
+from rollflow.policies.backend import Runner
 from rollflow.policies.policy import FragmentActor
 
 # With more, OpenBLAS wakes its threads for a small network, and they then spin on a core each.
@@ -30,25 +32,58 @@ def in_pieces(function: Callable[[Nest], Nest], obs: Nest) -> Nest:
 
 
 def numpy_actor(policy: Any, explore: bool) -> FragmentActor:
+    """For the default network."""
+    network, weights = policy.model.network, policy.model.arrays()
+    unmasked = network.bound_outputs(weights)
+
+    def masked(obs: Nest) -> np.ndarray:
+        return features.masked_logits(unmasked(obs), obs)
+
+    def values(obs: Nest, _: np.ndarray) -> np.ndarray | None:
+        return (
+            in_pieces(partial(network.values_alone, weights), obs) if network.has_critic else None
+        )
+
+    outputs = masked if has_action_mask(policy.observation_space) else unmasked
+    return _actor(policy, explore, outputs, values)
+
+
+def recorded_actor(policy: Any, explore: bool, recorder: Any, run: Runner) -> FragmentActor:
+    """For a user's model. Running it for the values also shows whether the recording held."""
+
+    def values(obs: Nest, replayed: np.ndarray) -> np.ndarray | None:
+        outputs, found = run(obs)
+        if not np.allclose(replayed, outputs, 1e-3, 1e-3):
+            recorder.stop("its outputs depend on more than its weights and the observation")
+            say_once(
+                "The model's outputs changed without its weights, so one fragment was sampled as "
+                "if they had not. To rule that out, set 'compile' to false."
+            )
+        return found
+
+    return _actor(policy, explore, recorder, values)
+
+
+def _actor(
+    policy: Any,
+    explore: bool,
+    outputs: Callable[[Nest], np.ndarray],
+    values: Callable[[Nest, np.ndarray], np.ndarray | None],
+) -> FragmentActor:
     model, dist_class, rng = policy.model, policy.dist_class, policy.rng
-    weights, normalize = model.arrays(), policy.normalizers.normalize
-    outputs = model.network.bound_outputs(weights)
-    masked = has_action_mask(policy.observation_space)
+    normalize = policy.normalizers.normalize
 
     def step(obs: Nest) -> tuple[Nest, dict[str, Any]]:
-        inputs = outputs(normalize(obs))
-        if masked:
-            inputs = features.masked_logits(inputs, obs)
-        distribution = dist_class(inputs, model)
+        distribution = dist_class(inputs := outputs(normalize(obs)), model)
         actions = distribution.sample(rng) if explore else distribution.deterministic_sample()
         return actions, {SampleBatch.ACTION_DIST_INPUTS: inputs}
 
     def finish(columns: Mapping[str, Nest]) -> dict[str, Nest]:
-        distribution = dist_class(columns[SampleBatch.ACTION_DIST_INPUTS], model)
-        extras = {SampleBatch.ACTION_LOGP: distribution.logp(columns[SampleBatch.ACTIONS])}
-        if model.network.has_critic:
-            values = partial(model.network.values_alone, weights)
-            extras[SampleBatch.VF_PREDS] = in_pieces(values, normalize(columns[SampleBatch.OBS]))
-        return extras
+        inputs = columns[SampleBatch.ACTION_DIST_INPUTS]
+        logp = dist_class(inputs, model).logp(columns[SampleBatch.ACTIONS])
+        found = values(normalize(columns[SampleBatch.OBS]), inputs)
+        return {SampleBatch.ACTION_LOGP: logp} | (
+            {} if found is None else {SampleBatch.VF_PREDS: found}
+        )
 
     return FragmentActor(step, finish)

@@ -1,5 +1,7 @@
 """TensorFlow's side of the `Backend` protocol."""
 
+from typing import Any
+
 import tensorflow as tf
 
 from rollflow.core.settings import Config
@@ -35,6 +37,10 @@ def start(config: Config, model_is_small: bool) -> None:
     devices.configure(config)
     devices.choose_threads(config, model_is_small)
     devices.for_towers(Placement.for_policy(config))
+
+
+def make_recorder(model: Any, example: Any, eagerly: Any) -> None:
+    """Its runner traces the model instead."""
 
 
 def make_hyper(placement: Placement) -> Hyper:

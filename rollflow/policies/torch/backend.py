@@ -19,9 +19,11 @@ from rollflow.policies.torch.learner import TorchLearner, scalar_on
 from rollflow.policies.torch.models import DefaultModel as DefaultModel
 from rollflow.policies.torch.models import make_model as make_model
 from rollflow.policies.torch.peers import Peers as Peers
+from rollflow.policies.torch.recording import Recorder
 from rollflow.policies.torch.towers import to_host
 
 make_learner = TorchLearner
+make_recorder = Recorder
 
 add_weights = added.add_weights
 added_weights = added.added_weights
