@@ -144,6 +144,6 @@ def test_in_the_dual_mode_the_twin_opens_the_lock():
     assert (lock_runs("dual", {"type": "rnd", "dual": True}) > 0.5).all()
 
 
-@pytest.mark.xfail(reason="In a lock without chance, no observation tells NDIGO anything new")
+@pytest.mark.xfail(reason="A lock without chance gives NDIGO little to learn of", strict=True)
 def test_ndigo_opens_the_lock():
     assert (lock_runs("ndigo", {"type": "ndigo"}) > 0.5).all()

@@ -109,6 +109,13 @@ class Recorder:
         self._model, self._example, self._eagerly = model, example, eagerly
         self._replays: dict[int, Callable[[list[Any]], Any]] = {}
         self._has_stopped = False
+        self._note_the_model()
+
+    def _note_the_model(self) -> None:
+        self._replays.clear()
+        self._weights = [*self._model.parameters(), *self._model.buffers()]
+        self._structure, self._places = Structure(self._model), self._find()
+        self._python_state = PythonState(self._model)
 
     def is_ready(self) -> bool:
         """To be asked before each fragment, since users change a model between them."""
@@ -117,10 +124,7 @@ class Recorder:
         if self._replays and (changed := self._python_state.changed()):
             self.stop(f"its {changed} changes")
         elif not self._replays or self._structure.has_changed() or self._places != self._find():
-            self._replays.clear()
-            self._weights = [*self._model.parameters(), *self._model.buffers()]
-            self._structure, self._places = Structure(self._model), self._find()
-            self._python_state = PythonState(self._model)
+            self._note_the_model()
             self._replay_for([_as_model_takes(leaf) for leaf in leaves(self._example)])
         return not self._has_stopped
 
