@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TEST_EXTRAS := dev,atari,envpool,gym,mujoco,multiagent,onnx,plot,rllib,tf-cpu,video
 FOR_ATARI := ale-py opencv-python-headless
 
-.PHONY: demo test test-gpu learning scores lint format bench docs
+.PHONY: demo test test-gpu test-install learning scores lint format bench docs
 
 demo: $(VENV)/.core  ## Watch PPO solve CartPole on the compiled learner.
 	$(BIN)/rollflow train experiments/cartpole-ppo.yaml
@@ -19,6 +19,9 @@ test: $(VENV)/.dev  ## The tests, less the long learning runs.
 
 test-gpu: $(GPU_VENV)/.ready  ## The tests that need GPUs. Each skips if there are too few.
 	$(GPU_VENV)/bin/python -m pytest -m gpu tests/gpu
+
+test-install: $(VENV)/.dev  ## The last commit, installed from a wheel and from git.
+	$(BIN)/python -m pytest -m install
 
 learning: $(VENV)/.dev  ## The long runs that show each algorithm learns.
 	$(BIN)/python -m pytest -m learning -s
