@@ -4,6 +4,8 @@ VENV ?= .venv
 GPU_VENV ?= $(if $(shell command -v nvidia-smi),.venv-gpu,$(VENV))
 # RLlib 1.13, a peer in the benchmarks, runs on nothing newer.
 PYTHON38 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.8*/bin/python) python3.8)
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TEST_EXTRAS := dev,atari,envpool,gym,mujoco,multiagent,onnx,plot,rllib,tf-cpu,video

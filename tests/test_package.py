@@ -1,4 +1,7 @@
+import atexit
 import importlib
+import multiprocessing
+import os
 import pkgutil
 import re
 import runpy
@@ -34,14 +37,28 @@ def test_the_light_packages_import_no_framework():
     assert loaded.split() == []
 
 
+def run_as_main(script):
+    os.chdir(script.parent)
+    os.dup2(os.open(script.with_suffix(".err"), os.O_WRONLY | os.O_CREAT), 2)
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    finally:
+        atexit._run_exitfuncs()  # Such as Ray's, which a forked process would skip.
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if PYTHON_BLOCK.search(p.read_text())], ids=lambda page: page.name
 )
 def test_the_manuals_python_runs(page, tmp_path):
     script = tmp_path / "page.py"
-    script.write_text("\n".join([*PYTHON_BLOCK.findall(page.read_text()), "print('reached')"]))
-    run = "import runpy; runpy.run_path('page.py', run_name='__main__')"
-    assert run_python(run, cwd=tmp_path).endswith("reached\n")
+    script.write_text("\n".join([*PYTHON_BLOCK.findall(page.read_text()), "open('reached', 'w')"]))
+    # Each page has a process of its own, forked from one that has done the slow imports.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "rollflow.algorithms"])
+    process = context.Process(target=run_as_main, args=[script])
+    process.start()
+    process.join()
+    assert (tmp_path / "reached").exists(), script.with_suffix(".err").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

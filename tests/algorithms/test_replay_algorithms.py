@@ -120,6 +120,7 @@ def test_apex_keeps_to_its_intensity_sends_priorities_and_restores_its_shards(
     ray_cluster, tmp_path
 ):
     sizes = {"num_envs_per_worker": 2, "rollout_fragment_length": 8, "max_weight_sync_delay": 32}
+    sizes["updates_per_replay"] = 1
     config = {**QUICK, **NARROW, **sizes, "num_workers": 0, "training_intensity": 3}
     config |= {"worker_side_prioritization": False, "target_network_update_freq": 160}
     with ApexTrainer(config, "CartPole-v1") as trainer:

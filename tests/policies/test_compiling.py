@@ -39,7 +39,7 @@ def gradient_of_step(policy, batch):
     [
         {},
         {"env": "Pendulum-v1"},
-        {"policy": A2CPolicy},
+        pytest.param({"policy": A2CPolicy}, marks=pytest.mark.learning),
         {
             "env": observing(pixels(8, 8, 3)),
             "model": {"vf_share_layers": False, "fcnet_hiddens": [8]},

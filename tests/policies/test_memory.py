@@ -75,8 +75,8 @@ def test_the_learner_gives_the_sampled_log_probabilities_on_two_towers(memory, f
 @pytest.mark.parametrize(
     ("framework", "memory"),
     [
-        ("tf2", "use_attention"),
-        pytest.param("tf2", "use_lstm", marks=pytest.mark.learning),
+        ("tf2", "use_lstm"),
+        pytest.param("tf2", "use_attention", marks=pytest.mark.learning),
         *(pytest.param("torch", memory, marks=pytest.mark.learning) for memory in MEMORIES),
     ],
 )

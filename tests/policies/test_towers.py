@@ -49,7 +49,7 @@ def on_towers(towers, state, policy=PerRow, **arguments):
     [
         *[(f, False, env, (2, 3, 4)) for f in FRAMEWORKS for env in ("CartPole-v1", "Pendulum-v1")],
         ("tf2", True, "CartPole-v1", (2, 3, 4)),
-        ("torch", True, "CartPole-v1", (2,)),
+        pytest.param("torch", True, "CartPole-v1", (2,), marks=pytest.mark.learning),
     ],
 )
 def test_any_number_of_towers_gives_the_gradients_and_statistics_of_one(

@@ -62,7 +62,7 @@ def start(tmp_path):
         workers.stop()
 
 
-@pytest.mark.parametrize("mode", ["bulk_sync", "async"])
+@pytest.mark.parametrize("mode", [pytest.param("bulk_sync", marks=pytest.mark.learning), "async"])
 def test_a_worker_that_dies_hangs_or_raises_comes_back_under_its_index_with_current_weights(
     start, mode, caplog
 ):
@@ -188,6 +188,7 @@ def test_training_goes_on_through_kills_and_its_counters_stay_true(trainer_class
         print(f" {kills} kills, {rows:,} steps trained and counted, best return {best:.0f}")
 
 
+@pytest.mark.learning
 def test_ddppos_workers_are_identical_again_after_a_kill():
     config = RECREATING | {"train_batch_size": 128, "sgd_minibatch_size": 64, "num_sgd_iter": 1}
     with DDPPOTrainer(config) as trainer:
@@ -200,6 +201,7 @@ def test_ddppos_workers_are_identical_again_after_a_kill():
         assert first["learner"]["optimizer"]["steps"] == result["info"]["num_steps_trained"] / 64
 
 
+@pytest.mark.learning
 def test_asps_replicas_agree_after_a_kill():
     with ASPTrainer(RECREATING | {"max_staleness": 5, "timesteps_per_iteration": 800}) as trainer:
         kill_and_recover(trainer, 1)
