@@ -1,7 +1,10 @@
 """Finding runs, grouping their seeds, and putting each group's curves on one axis."""
 
+import itertools
 import json
+import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +15,7 @@ from rollflow.cli.results import PARAMS, RESULTS, flattened
 from rollflow.core.errors import ConfigError, suggest
 from rollflow.core.notices import say_once
 
+_ITERATION = "training_iteration"
 _MOST_POINTS = 2000
 _MOST_KEYS_IN_A_LABEL = 3
 
@@ -19,7 +23,7 @@ _MOST_KEYS_IN_A_LABEL = 3
 class Run(NamedTuple):
     folder: Path
     settings: dict[str, str]
-    """Flat, and without the seed. Empty if they are not known."""
+    """Flat. Empty if they are not known."""
     results: list[dict[str, Any]]
 
 
@@ -37,7 +41,7 @@ def find_runs(folders: Sequence[Path], keys: Sequence[str]) -> list[Run]:
     for folder in folders:
         if not folder.exists():
             raise ConfigError(f"There is no folder {folder}.")
-        found = [folder] if folder.name == RESULTS else sorted(folder.rglob(RESULTS))
+        found = [folder] if folder.name == RESULTS else _results_under(folder)
         if not found:
             raise ConfigError(f"{folder} holds no run: there is no {RESULTS} in it.")
         files |= {file.resolve(): file for file in found}
@@ -46,11 +50,25 @@ def find_runs(folders: Sequence[Path], keys: Sequence[str]) -> list[Run]:
     for key in keys:
         if key not in known:
             raise ConfigError(f"No run has a number under {key!r}. {suggest(key, sorted(known))}")
-    return runs
+    for run in runs:
+        if not run.results:
+            say_once(f"{run.folder} has no results, and is left out.")
+    return [run for run in runs if run.results]
+
+
+def _results_under(folder: Path) -> list[Path]:
+    found, visited = [], set()
+    for place, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(place)) in visited:
+            folders.clear()
+        elif RESULTS in names:
+            found.append(Path(place, RESULTS))
+        visited.add(real)
+    return sorted(found)
 
 
 def _results(file: Path, keys: Sequence[str], known: set[str]) -> list[dict[str, Any]]:
-    results = []
+    results: list[dict[str, Any]] = []
     try:
         with file.open("rb") as lines:
             for number, line in enumerate(lines, 1):
@@ -59,10 +77,12 @@ def _results(file: Path, keys: Sequence[str], known: set[str]) -> list[dict[str,
                 except (ValueError, AttributeError, RecursionError):
                     # A last line without its end is still being written.
                     if line.strip() and line.endswith(b"\n"):
+                        if not results and not file.with_name(PARAMS).exists():
+                            break  # Some other program's file.
                         raise ConfigError(f"{file}, line {number}, is not a result.") from None
                     continue
                 known.update(k for k, v in flat.items() if isinstance(v, int | float | None))
-                results.append({key: flat.get(key) for key in keys})
+                results.append({key: flat.get(key) for key in (*keys, _ITERATION)})
     except OSError as error:
         raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
     return results
@@ -76,15 +96,24 @@ def _settings(folder: Path) -> dict[str, str]:
     except (OSError, ValueError, AttributeError, TypeError):
         return {}
     # A function's text has its address, which differs from run to run.
-    texts = {key: str(value).partition(" at 0x")[0] for key, value in flat.items()}
-    return {key: text for key, text in texts.items() if key.rpartition("/")[2] != "seed"}
+    return {key: re.sub(" at 0x[0-9a-f]+", "", str(flat[key])) for key in sorted(flat)}
+
+
+def _is_seed(key: str) -> bool:
+    return key.rpartition("/")[2] == "seed"
 
 
 def grouped(runs: Sequence[Run]) -> list[tuple[str, list[Run]]]:
     """Runs with the same settings, under a label that tells them from the others."""
     by_settings: dict[Any, list[Run]] = {}
+    seen: dict[Any, Path] = {}
     for run in runs:
-        by_settings.setdefault(frozenset(run.settings.items()) or run.folder, []).append(run)
+        others = {key: text for key, text in run.settings.items() if not _is_seed(key)}
+        same = by_settings.setdefault(frozenset(others.items()) or run.folder, [])
+        same.append(run._replace(settings=others))
+        first = seen.setdefault(frozenset(run.settings.items()), run.folder)
+        if first != run.folder and run.settings.get("seed", "None") != "None":
+            say_once(f"{first} and {run.folder} have one seed and share a line. Are they alike?")
     groups = list(by_settings.values())
     labels = [_label(group, groups) for group in groups]
     return [
@@ -135,11 +164,15 @@ def band(runs: Sequence[Run], x: str, y: str) -> Band | None:
 
 def _curve(run: Run, x: str, y: str) -> np.ndarray:
     """[points, 2]. Where a restored run went over a stretch again, its later results count."""
-    points: list[tuple[float, float]] = []
+    kept: list[dict[str, Any]] = []
     for result in run.results:
-        point = result[x], result[y]
-        if all(isinstance(v, int | float) and np.isfinite(v) for v in point):
-            while points and points[-1][0] >= point[0]:
-                points.pop()
-            points.append(point)
-    return np.array(points, float)
+        while kept and (kept[-1][_ITERATION] or -math.inf) >= (result[_ITERATION] or math.inf):
+            kept.pop()
+        kept.append(result)
+    pairs = [(result[x], result[y]) for result in kept]
+    points = [p for p in pairs if all(isinstance(v, int | float) and math.isfinite(v) for v in p)]
+    if any(before[0] > after[0] for before, after in itertools.pairwise(points)):
+        raise ConfigError(
+            f"{x!r} goes down in {run.folder}. For --x, choose a key that only rises."
+        )
+    return np.array(list(dict(points).items()), float)

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollflow.cli.progress import notices_shown, say
 from rollflow.cli.results import as_json_data
-from rollflow.cli.video import recording
+from rollflow.cli.video import recording, settings_for_drawing
 from rollflow.core.errors import ConfigError, check_count
 from rollflow.core.notices import say_once
 from rollflow.training.checkpoints.descriptions import value_from
@@ -44,6 +44,8 @@ def evaluate_checkpoint(
         config["callbacks"] = value_from(saved["callbacks"])
     except ConfigError as error:
         say_once(f"There will be no custom metrics, since the callbacks are missing. {error}")
+    if video is not None:
+        config["env_config"] = {**config["env_config"], **settings_for_drawing(config["env"])}
     if explore:
         config["evaluation_config"] = {**config["evaluation_config"], "explore": True}
     episodes = config["evaluation_duration"] if episodes is None else episodes

@@ -24,7 +24,7 @@ def plot_runs(folders: Sequence[Path], x: str, ys: Sequence[str], out: Path) -> 
         figure = draw(groups, x, ys)
         with replacing(out, (".png", ".svg", ".pdf")) as draft:
             figure.savefig(draft, dpi=150, bbox_inches="tight")
-    say(f"Drew {sum(len(runs) for _, runs in groups)} runs in {len(groups)} lines to {out}")
+    say(f"Wrote {out}. Runs: {sum(len(runs) for _, runs in groups)}. Lines: {len(groups)}.")
 
 
 def draw(groups: Sequence[tuple[str, list[Run]]], x: str, ys: Sequence[str]) -> Any:
@@ -48,7 +48,7 @@ def draw(groups: Sequence[tuple[str, list[Run]]], x: str, ys: Sequence[str]) -> 
         legend = panel.legend(lines, [""] * len(lines), frameon=False, bbox_to_anchor=(1, 1), loc=2)
         for text, label in zip(legend.get_texts(), labels, strict=True):
             text.set_text(label)  # Given to `legend`, one that starts with _ may be dropped.
-        panel.set_ylabel(printable(y))
+        panel.set_title(printable(y), loc="left", size="medium")
         panel.grid(alpha=0.3)
         panel.spines[["top", "right"]].set_visible(False)
     panels[-1].set_xlabel(printable(x))

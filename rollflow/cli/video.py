@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 import shutil
 import subprocess
 import tempfile
@@ -12,14 +13,17 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollflow.core.errors import ConfigError
+from rollflow.core.errors import ConfigError, describe
 from rollflow.core.files import replacing
-from rollflow.core.imports import import_extra
+from rollflow.core.imports import import_extra, import_object
 from rollflow.core.notices import say_once
+from rollflow.envs.creation import is_atari
 
 _USUAL_RATE = 30
 _LEAST_GIF_MS = 20  # Browsers show a shorter frame for 100.
 _COLOURS = 3
+_MODE = "rgb_array"
+_PATH = r"[\w.]+:[\w.]+"
 
 Write = Callable[[np.ndarray], None]
 
@@ -51,39 +55,53 @@ def recording(path: Path | None) -> Iterator[Callable[[Any, Any], None] | None]:
         yield show
 
 
+def settings_for_drawing(env: Any) -> dict[str, Any]:
+    """What to add to `env_config`. Some environments draw only if they were made to."""
+    if isinstance(env, str) and not is_atari(env):
+        env = gymnasium.registry[env].entry_point if env in gymnasium.registry else env
+        env = import_object(env) if isinstance(env, str) and re.fullmatch(_PATH, env) else env
+    takes_it = inspect.isclass(env) and "render_mode" in inspect.signature(env).parameters
+    return {"render_mode": _MODE} if takes_it else {}
+
+
 def _frame(env: Any, episode: Any) -> np.ndarray:
     """[height, width, 3] bytes."""
-    if (frame := _as_picture(_rendered(env))) is not None:
-        return frame
-    if (frame := _as_picture(getattr(episode, "last_obs", None))) is not None:
+    drawn = _rendered(env)
+    drawn = drawn[0] if isinstance(drawn, list | tuple) and drawn else drawn
+    if _is_image(drawn):
+        has_colours = drawn.ndim == 3 and drawn.shape[-1] >= _COLOURS
+        return drawn[..., :_COLOURS] if has_colours else _newest_frame(drawn)
+    if _is_image(obs := episode.last_obs):
         say_once("The environment draws no frames, so the video shows its observations.")
-        return frame
+        return _newest_frame(obs)
     raise ConfigError(
-        f"{env} cannot be recorded: with render_mode 'rgb_array', its render() must give an image."
+        f"{env} cannot be recorded: with render_mode {_MODE!r}, its render() must give an image "
+        f"of bytes, not {describe(drawn)}."
     )
 
 
 def _rendered(env: Any) -> Any:
+    if not hasattr(env, "render"):
+        return None
+    layer = env
+    while layer is not None:  # Wrappers of PettingZoo's keep a copy.
+        with contextlib.suppress(AttributeError):
+            layer.render_mode = _MODE
+        layer = vars(layer).get("env", vars(layer).get("aec_env"))
+    is_old_gyms = "mode" in inspect.signature(env.render).parameters
     try:
-        if "mode" in inspect.signature(env.render).parameters:  # Old Gym's.
-            return env.render(mode="rgb_array")
-        layer = env
-        while layer is not None:  # Wrappers of PettingZoo's keep a copy.
-            with contextlib.suppress(AttributeError):
-                layer.render_mode = "rgb_array"
-            layer = vars(layer).get("env", vars(layer).get("aec_env"))
-        return getattr(env, "unwrapped", env).render()
+        return env.render(mode=_MODE) if is_old_gyms else env.render()
     except gymnasium.error.DependencyNotInstalled as error:
         raise ConfigError(f"{error} Rollflow's 'video' extra has it.") from error
-    except (NotImplementedError, AttributeError):
+    except NotImplementedError:
         return None
 
 
-def _as_picture(value: Any) -> np.ndarray | None:
-    """Of a stack of frames the newest, and of a vector environment's the first."""
-    value = value[0] if isinstance(value, list | tuple) and value else value
-    if not (isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3, 4)):
-        return None
+def _is_image(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3, 4)
+
+
+def _newest_frame(value: np.ndarray) -> np.ndarray:
     if value.ndim == 4:
         value = value[-1]
     if value.ndim == 3 and value.shape[-1] != _COLOURS:

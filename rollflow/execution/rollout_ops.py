@@ -50,13 +50,21 @@ def ParallelRollouts(workers: Workers, *, mode: str = "bulk_sync", num_async: in
     return fragments.batch_across_shards().for_each(concat_samples)
 
 
-def synchronous_parallel_sample(*, worker_set: WorkerSet, max_env_steps: int = 1) -> Batch:
-    """Whole rounds of fragments, until they hold `max_env_steps`. For plans written as a loop."""
+def synchronous_parallel_sample(
+    *,
+    worker_set: WorkerSet,
+    max_env_steps: int | None = 1,
+    max_agent_steps: int | None = None,
+    concat: bool = True,
+) -> Any:
+    """Whole rounds of fragments, until they hold that many steps. For plans written as a loop."""
     fragments: list[Batch] = []
     with worker_set.counting() as metrics, metrics.timers[SAMPLE_TIMER]:
-        while sum(fragment.count for fragment in fragments) < max(max_env_steps, 1):
+        while sum(fragment.count for fragment in fragments) < max(max_env_steps or 1, 1) or sum(
+            fragment.agent_steps() for fragment in fragments
+        ) < (max_agent_steps or 0):
             fragments += map(count_sampled, worker_set.sample())
-    return concat_samples(fragments)
+    return concat_samples(fragments) if concat else fragments
 
 
 def AsyncGradients(workers: Workers) -> LocalIterator[tuple[Any, int]]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from rollflow.batches import Batch, SampleBatch, per_policy
 from rollflow.core.errors import ConfigError, check_count, check_names, describe, suggest
+from rollflow.core.notices import say_once
 from rollflow.execution.common import (
     APPLY_GRADS_TIMER,
     COMPUTE_GRADS_TIMER,
@@ -88,6 +89,10 @@ class OnPolicies:
     def __init__(self, workers: Workers, policies: Collection[str] | None = None) -> None:
         self.workers = workers
         self.policies = None if policies is None else check_names("policies", policies)
+        if self.policies is not None and not self.policies:
+            say_once(
+                f"{type(self).__name__} is given no policies. For all that are trained, pass None."
+            )
         for name in self.policies or ():
             if name not in (known := workers.local_worker().policy_map):
                 raise ConfigError(f"Unknown policy {name!r}. {suggest(name, known)}")

@@ -138,7 +138,7 @@ class Backend(Protocol):
 
     def make_runner(self, model: Any, may_trace: bool, run: Callable[..., Any]) -> Runner: ...
 
-    def make_recorder(self, model: Any, example: Nest, eagerly: Runner) -> Any:
+    def make_recorder(self, model: Any) -> Any:
         """What chooses actions with a user's model in NumPy, or None if the backend has none."""
 
     def seed_generator(self, seed: int | None) -> None: ...

@@ -8,24 +8,20 @@ import numpy as np
 from rollflow.batches import SampleBatch
 from rollflow.batches.columns import non_finite_rows
 from rollflow.core.errors import ConfigError, describe
-from rollflow.core.nests import Nest, named_leaves
-from rollflow.envs.spaces import SpaceLayout
+from rollflow.core.nests import named_leaves
 from rollflow.policies.statistics import GRADIENT_NORM
 
 _TRIAL_ROWS = 3
 _BATCH_COUNT = "num_batches_tracked"
 
 
-def blank_observations(layout: SpaceLayout) -> Nest:
+def check_model_outputs(policy: Any, run_model: Callable[[Any], Any]) -> None:
+    """A value of shape [rows, 1] would broadcast against [rows] and train on nonsense."""
+    layout = policy.observation_layout
     blank = layout.empty(_TRIAL_ROWS)
     for array, leaf in zip(blank, layout.leaves, strict=True):
         array[...] = getattr(leaf, "start", 0)
-    return layout.unflatten(blank)
-
-
-def check_model_outputs(policy: Any, run_model: Callable[[Any], Any]) -> None:
-    """A value of shape [rows, 1] would broadcast against [rows] and train on nonsense."""
-    inputs, values, *_ = run_model(blank_observations(policy.observation_layout))
+    inputs, values, *_ = run_model(layout.unflatten(blank))
     name = type(policy.model).__name__
     if np.shape(inputs) != (_TRIAL_ROWS, policy.num_outputs):
         raise ConfigError(

@@ -138,10 +138,17 @@ def _obs_in(policy: Policy, given: Arrays) -> Nest:
 
 def _check(policy: ModelPolicy, session: Any, given: Arrays) -> None:
     state, layout = [given[name] for name in _named_state(policy)], policy.action_layout
-    actions, after, _ = policy.compute_actions(_obs_in(policy, given), state or None, False)
+    obs, names = _obs_in(policy, given), [one.name for one in session.get_outputs()]
+    actions, after, extras = policy.compute_actions(obs, state or None, False)
     wanted = dict(zip(layout.names, layout.clipped(layout.flatten(actions)), strict=True))
     wanted |= {f"state_out_{index}": part for index, part in enumerate(after)}
-    names = [one.name for one in session.get_outputs() if one.name in wanted]
+    if (inputs := extras.get(SampleBatch.ACTION_DIST_INPUTS)) is not None:
+        wanted[SampleBatch.ACTION_DIST_INPUTS] = inputs[:, : policy.num_outputs]
+    if "values" in names:
+        wanted["values"] = policy.compute_values(obs, state or None)
+    if hasattr(policy, "compute_q_values"):
+        wanted["q_values"] = policy.compute_q_values(obs)
+    names = [name for name in names if name in wanted]
     for name, found in zip(names, session.run(names, given), strict=True):
         same = found.shape == wanted[name].shape and np.isclose(found, wanted[name], 1e-3, 1e-3)
         # In a large batch, rounding may settle a near tie between two actions the other way.
@@ -149,5 +156,5 @@ def _check(policy: ModelPolicy, session: Any, given: Arrays) -> None:
             raise ConfigError(
                 f"The exported {name!r} differs from {type(policy).__name__}'s, so nothing was "
                 "written. If it overrides compute_actions, override greedy_outputs to match. "
-                "A model must not branch in Python on its inputs."
+                "A model must keep what changes in buffers, and not branch in Python on its inputs."
             )

@@ -20,6 +20,7 @@ from rollflow.policies.distributions import (
 )
 from rollflow.policies.hyper import is_pure, pure
 from rollflow.policies.model_policy import ModelPolicy
+from rollflow.policies.numpy_acting import RecordedActing
 from rollflow.policies.ops import Tensor
 from rollflow.policies.placement import Placement
 from rollflow.policies.policy import Weights
@@ -58,9 +59,9 @@ class GradientPolicy(ModelPolicy):
         self._runner = self._make_runner(self.model, may_trace)
         # Callbacks may look at what the model keeps of each step.
         is_own = type(self.model) is not self.backend.DefaultModel
-        if may_trace and is_own and not self.config.get("callbacks"):
-            example = self._normalized(checks.blank_observations(self.observation_layout))
-            self._recorder = self.backend.make_recorder(self.model, example, self._runner)
+        wanted = may_trace and is_own and not self.config.get("callbacks")
+        if wanted and (recorder := self.backend.make_recorder(self.model)):
+            self._recorded = RecordedActing(recorder, self._runner)
         self._beside: dict[int, dict[str, Nest]] = {}
         """What is loaded with each buffer's batch, but has no row for each of its own."""
         self._sequences: dict[int, Sequences] = {}

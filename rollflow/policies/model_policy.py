@@ -28,7 +28,7 @@ from rollflow.policies.distributions import (
     input_size,
 )
 from rollflow.policies.network import Network, resolve_model_config
-from rollflow.policies.numpy_acting import in_pieces, numpy_actor, recorded_actor
+from rollflow.policies.numpy_acting import RecordedActing, in_pieces, numpy_actor
 from rollflow.policies.ops import Tensor
 from rollflow.policies.policy import FragmentActor, Policy, Weights
 from rollflow.policies.recurrence import Recurrence, run_step
@@ -73,7 +73,7 @@ class ModelPolicy(Policy):
             self.make_model, self.observation_layout, self.placement
         )
         self._in_numpy = False
-        self._recorder: Any = None
+        self._recorded: RecordedActing | None = None
         self.recurrence: Recurrence | None = Recurrence.of(
             self.model, self.action_layout, self.config["model"], self.backend
         )
@@ -221,8 +221,8 @@ class ModelPolicy(Policy):
         if is_stock and not (self._acts_in_backend or self.recurrence):
             if self._in_numpy:
                 return numpy_actor(self, explore)
-            if self._recorder is not None and self._recorder.is_ready():
-                return recorded_actor(self, explore, self._recorder, self._runner)
+            if self._recorded and not (self._recorded.has_failed or self.placement.gpus):
+                return self._recorded.actor(self, explore, super().fragment_actor(explore))
         return super().fragment_actor(explore)
 
     def extra_action_out(

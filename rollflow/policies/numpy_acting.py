@@ -48,20 +48,38 @@ def numpy_actor(policy: Any, explore: bool) -> FragmentActor:
     return _actor(policy, explore, outputs, values)
 
 
-def recorded_actor(policy: Any, explore: bool, recorder: Any, run: Runner) -> FragmentActor:
+class RecordedActing:
     """For a user's model. Running it for the values also shows whether the recording held."""
 
-    def values(obs: Nest, replayed: np.ndarray) -> np.ndarray | None:
-        outputs, found = run(obs)
-        if not np.allclose(replayed, outputs, 1e-3, 1e-3):
-            recorder.stop("its outputs depend on more than its weights and the observation")
-            say_once(
-                "The model's outputs changed without its weights, so one fragment was sampled as "
-                "if they had not. To rule that out, set 'compile' to false."
-            )
-        return found
+    def __init__(self, recorder: Any, run: Runner) -> None:
+        self._recorder, self._run = recorder, run
+        self.has_failed = False
 
-    return _actor(policy, explore, recorder, values)
+    def actor(self, policy: Any, explore: bool, eager: FragmentActor) -> FragmentActor:
+        """The fragment's first step decides whether this or `eager` acts."""
+        replayed, chosen = self._recorder.for_a_fragment(), list[FragmentActor]()
+
+        def outputs(obs: Nest) -> np.ndarray:
+            found = replayed(obs)
+            return self._run(obs)[0] if found is None else found
+
+        def step(obs: Nest) -> Any:
+            if not chosen:
+                works = replayed(policy.normalizers.normalize(obs)) is not None
+                chosen.append(_actor(policy, explore, outputs, self._values) if works else eager)
+            return chosen[0].step(obs)
+
+        return FragmentActor(step, lambda columns: chosen[0].finish(columns) if chosen else {})
+
+    def _values(self, obs: Nest, replayed: np.ndarray) -> np.ndarray | None:
+        outputs, values = self._run(obs)
+        if not np.allclose(replayed, outputs, 1e-3, 1e-3):
+            self.has_failed = True
+            say_once(
+                "The model's outputs depend on more than its weights and one observation, and one "
+                "fragment was sampled as if they did not. To rule that out, set 'compile' to false."
+            )
+        return values
 
 
 def _actor(

@@ -8,10 +8,12 @@ import numpy as np
 from rollflow.batches import Batch, SampleBatch
 from rollflow.batches.multi_agent import from_rllib
 from rollflow.batches.rllib import columns_for_rllib
+from rollflow.core.errors import ConfigError
 from rollflow.core.imports import import_extra
 from rollflow.core.locks import locked
 from rollflow.core.nests import Nest
 from rollflow.policies import Policy
+from rollflow.policies.minibatches import minibatch_rows
 from rollflow.policies.policy import Weights
 from rollflow.policies.statistics import CUSTOM_METRICS_KEY, LEARNER_STATS_KEY, TD_ERROR
 
@@ -61,10 +63,31 @@ class RLlibPolicy(Policy):
         self.weights_version += 1
         return info
 
-    def _update_on(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
-        if SampleBatch.STATE_IN in (batch := self._loaded[buffer_index]):
-            minibatches = _of_whole_sequences(minibatches, batch[SampleBatch.STATE_IN])
-        return super()._update_on(minibatches, buffer_index)
+    def learn_epochs(
+        self,
+        num_sgd_iter: int,
+        minibatch_size: int,
+        buffer_index: int = 0,
+        *,
+        shuffle: bool = True,
+        parts: int | None = None,
+    ) -> dict[str, Any]:
+        batch, rng = self._loaded_batch(buffer_index), self._shuffling if shuffle else None
+        lengths = self._runs_of_rows(batch)
+        rows = minibatch_rows(batch.count, minibatch_size, num_sgd_iter, rng, parts, lengths)
+        return self._learn(_of_whole_runs(list(rows), lengths), buffer_index)
+
+    def _runs_of_rows(self, batch: SampleBatch) -> np.ndarray:
+        """The lengths of what must stay together: V-trace's fragments, or a memory's sequences."""
+        length = getattr(self.wrapped, "get_batch_divisibility_req", lambda: 1)()
+        if length == 1 and SampleBatch.STATE_IN in batch:
+            return batch[SampleBatch.SEQ_LENS]
+        if batch.count % length:
+            raise ValueError(
+                f"{type(self.wrapped).__name__} learns from whole fragments of {length} rows, "
+                f"and this batch has {batch.count}."
+            )
+        return np.full(batch.count // length, length)
 
     @locked
     def compute_gradients(self, batch: SampleBatch) -> tuple[Any, dict[str, Any]]:
@@ -74,6 +97,11 @@ class RLlibPolicy(Policy):
 
     @locked
     def apply_gradients(self, gradients: Any) -> None:
+        if len(getattr(self.wrapped, "_optimizers", ())) > 1:
+            raise ConfigError(
+                f"{type(self.wrapped).__name__} has several optimizers, so RLlib cannot apply "
+                "gradients to it. Use TrainOneStep."
+            )
         self.wrapped.apply_gradients([_on_host(gradient) for gradient in gradients])
         self.weights_version += 1
 
@@ -125,9 +153,9 @@ def _as_info(fetches: Mapping[str, Any]) -> dict[str, Any]:
     return info if errors is None else {**info, TD_ERROR: _on_host(errors)}
 
 
-def _of_whole_sequences(minibatches: list[np.ndarray], states: np.ndarray) -> list[np.ndarray]:
-    """A sequence that was cut between two minibatches goes to the first."""
+def _of_whole_runs(minibatches: list[np.ndarray], lengths: np.ndarray) -> list[np.ndarray]:
+    """A run that was cut between two minibatches goes to the first."""
     rows = np.concatenate(minibatches)
-    starts = np.flatnonzero([*(state is not None for state in states[rows]), True])
+    starts = np.flatnonzero([*np.isin(rows, lengths.cumsum() - lengths), True])
     cuts = starts[np.searchsorted(starts, np.cumsum([len(one) for one in minibatches]))]
     return np.split(rows, np.unique(cuts)[:-1])

@@ -73,16 +73,35 @@ def test_names_stay_text(tmp_path):
         (["good", "--y", "episode_reward"], "episode_reward_mean"),
         (["broken"], "line 2"),
         (["early"], "yet"),
+        (["falling"], "only rises"),
         (["good", "--out", "good/result.json"], r"must end in \.png"),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(tmp_path, arguments, cause):
     (tmp_path / "empty").mkdir()
     write_run(tmp_path / "good", [(1, 1)])
-    write_run(tmp_path / "broken", [(1, 1)], "[]\n")
+    write_run(tmp_path / "broken", [(1, 1)], "[]\n", seed=0)
     write_run(tmp_path / "early", [(1, None)])
+    write_run(tmp_path / "falling", [(2, 1), (1, 1)])
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     done = rollflow("plot", *arguments)
     assert done.exit_code == 2
     assert re.search(cause, done.stderr)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+def test_links_restores_other_programs_files_and_addresses(tmp_path, caplog):
+    for name, settings in {
+        "a": "<f at 0x1>, 1",
+        "b": "<f at 0x2>, 2",
+        "c": "<f at 0x3>, 2",
+    }.items():
+        write_run(tmp_path / name, [(1, 1)], wrappers=settings, seed=0)
+    again = [{"training_iteration": n, X: n, Y: y} for n, y in [(1, 0), (2, 0), (3, 0), (2, 5)]]
+    (tmp_path / "a/result.json").write_text("\n".join(map(json.dumps, again)))
+    write_run(tmp_path / "all/other", [], "{\n}\n")
+    for name, target in {"a": "../a", "b": "../b", "c": "../c", "loop": "."}.items():
+        (tmp_path / "all" / name).symlink_to(target)
+    (_, first), (_, others) = grouped(find_runs([tmp_path / "all"], [X, Y]))
+    assert (list(band(first, X, Y).mean), len(others)) == ([0, 5], 2)
+    assert "have one seed" in caplog.text and "other has no results" in caplog.text

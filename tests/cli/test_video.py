@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 
+import gymnasium
 import numpy as np
 import pytest
 from PIL import Image, ImageSequence
@@ -29,6 +30,26 @@ class Lamp(CountingEnv):
         return np.full((9, 11, 3), self.shade, np.uint8) if self.render_mode else None
 
 
+class Canvas(CountingEnv):
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
+
+    def __init__(self, render_mode=None):
+        super().__init__()
+        if render_mode == "rgb_array":
+            self.canvas = np.full((6, 8, 4), [200, 0, 0, 255], np.uint8)
+
+    def render(self):
+        return self.canvas
+
+
+class Cropped(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(Lamp())
+
+    def render(self):
+        return super().render()[:4, :5]
+
+
 class CountsSteps(Callbacks):
     def on_episode_step(self, episode):
         episode.custom_metrics["steps"] = episode.length
@@ -44,6 +65,15 @@ def evaluate(folder, env, *flags, **config):
 def frames(path):
     with Image.open(path) as image:
         return [np.array(frame.convert("RGB")) for frame in ImageSequence.Iterator(image)]
+
+
+@pytest.mark.parametrize(
+    ("env", "shape", "colour"), [(Canvas, (6, 8, 3), [200, 0, 0]), (Cropped, (4, 5, 3), [0, 0, 0])]
+)
+def test_a_canvas_with_alpha_and_a_wrappers_drawing_are_recorded(tmp_path, env, shape, colour):
+    evaluate(tmp_path, env, "--episodes", 1, "--video", tmp_path / "a.gif")
+    first = frames(tmp_path / "a.gif")[0]
+    assert (first.shape, first[0, 0].tolist()) == (shape, colour)
 
 
 def test_a_gif_has_every_frame_of_the_episodes_and_changes_no_result(tmp_path):

@@ -126,3 +126,9 @@ def test_bad_arguments_are_refused_when_the_plan_is_built(build, message):
 def test_each_stand_in_worker_has_its_own_copy_of_an_operator():
     raw = ParallelRollouts(stand_in_workers(2, rows=1), mode="raw")
     assert raw.for_each(ConcatBatches(2)).gather_sync().take(2) == [[], []]
+
+
+def test_a_loop_can_sample_by_agent_steps_and_keep_the_fragments_apart():
+    workers = stand_in_workers(rows=3, policy_ids=["a", "b"])
+    fragments = synchronous_parallel_sample(worker_set=workers, max_agent_steps=13, concat=False)
+    assert [fragment.agent_steps() for fragment in fragments] == [6, 6, 6]

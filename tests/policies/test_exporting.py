@@ -148,3 +148,17 @@ def test_nothing_is_written_unless_it_would_act_the_same(kind, cause, tmp_path):
     with pytest.raises(ConfigError, match=cause):
         export_onnx(kind(VECTOR, CHOICE), tmp_path / "p.onnx")
     assert not list(tmp_path.iterdir())
+
+
+class Scaled(Mine):
+    scale = 1
+
+    def value_function(self):
+        return self.scale * super().value_function()
+
+
+def test_a_changed_attribute_that_only_the_value_reads_is_noticed(tmp_path):
+    policy = PPOPolicy(VECTOR, CHOICE, {"model": {"custom_model": Scaled}})
+    policy.model.scale = 100
+    with pytest.raises(ConfigError, match="'values' differs"):
+        export_onnx(policy, tmp_path / "p.onnx")

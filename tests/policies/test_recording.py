@@ -73,6 +73,7 @@ def test_masks_and_categories_are_replayed_too():
         "action_mask": np.int8([[0, 1], [1, 0], [1, 1]]),
     }
     actor = policy.fragment_actor(explore=True)
+    actor.step(obs)
     calls.clear()
     actions, extras = actor.step(obs)
     assert (calls, actions[:2].tolist()) == ([], [1, 0])
@@ -119,10 +120,31 @@ def test_a_users_hook_is_called_at_every_step():
     assert not is_replayed(worker)
 
 
-def test_a_value_from_outside_the_model_is_noticed_within_a_fragment(caplog, monkeypatch):
+def test_a_value_from_outside_the_model_is_followed_from_fragment_to_fragment(monkeypatch):
     worker = make_worker(model=model_with(lambda m, x: x + outside["bias"]))
     assert is_replayed(worker)
     monkeypatch.setitem(outside, "bias", 1.0)
+    assert is_replayed(worker)
+
+
+def test_one_that_changes_within_a_fragment_is_noticed_at_its_end(caplog):
+    worker = make_worker(model=model_with(lambda m, x: x + len(calls)))
     worker.sample()
-    assert "changed without its weights" in caplog.text
-    assert not is_replayed(worker)
+    assert "depend on more than its weights" in caplog.text
+    calls.clear()
+    worker.sample()
+    assert len(calls) >= 32
+
+
+def replacing_a_buffer(model, x):
+    model.shift = model.shift + 1
+    return x
+
+
+@pytest.mark.parametrize("middle", [counting, replacing_a_buffer])
+def test_trying_to_record_leaves_no_trace(middle):
+    def after_sampling(**config):
+        (worker := make_worker(model=model_with(middle), **config)).sample()
+        return worker.get_policy().model.steps, worker.get_policy().model.shift.tolist()
+
+    assert after_sampling() == after_sampling(compile=False)

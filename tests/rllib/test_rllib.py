@@ -256,3 +256,16 @@ def test_what_cannot_be_adapted_is_refused():
     with pytest.raises(TypeError, match="Wanted a SampleBatch"):
         from_rllib({"obs": [1]})
     assert from_rllib(ours := SampleBatch(obs=[1])) is ours
+
+
+def test_rllibs_vtrace_gets_whole_fragments_in_its_minibatches():
+    workers = adapt_workers(their_worker("IMPALA", length=10))
+    worker, seen = workers.local_worker(), []
+    batch = SampleBatch.concat_samples([worker.sample() for _ in range(6)])
+    batch["row"], learn = np.arange(60), worker.get_policy().wrapped.learn_on_batch
+    worker.get_policy().wrapped.learn_on_batch = lambda b: seen.append(b["row"]) or learn(b)
+    TrainOneStep(workers, sgd_minibatch_size=25)(batch)
+    assert [len(rows) for rows in seen] == [30, 20, 10]
+    assert (np.concatenate(seen).reshape(6, 10) % 10 == np.arange(10)).all()
+    with pytest.raises(ValueError, match="whole fragments of 10"):
+        TrainOneStep(workers)(batch[:55])

@@ -43,7 +43,10 @@ RUN = """
     [
         (0, False),
         (2, False),
-        *(pytest.param(*case, marks=pytest.mark.learning) for case in [(0, True), (0, "auto"), (2, True)]),
+        *(
+            pytest.param(*case, marks=pytest.mark.learning)
+            for case in [(0, True), (0, "auto"), (2, True)]
+        ),
     ],
 )
 def test_ten_iterations_equal_five_and_five_more_in_a_new_process(num_workers, compile, tmp_path):

@@ -39,7 +39,7 @@ def start(config: Config, model_is_small: bool) -> None:
     devices.for_towers(Placement.for_policy(config))
 
 
-def make_recorder(model: Any, example: Any, eagerly: Any) -> None:
+def make_recorder(model: Any) -> None:
     """Its runner traces the model instead."""
 
 

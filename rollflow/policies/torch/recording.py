@@ -3,7 +3,8 @@
 On a few rows, PyTorch spends several times as long as NumPy on each operation.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +17,8 @@ from rollflow.core.notices import logger
 from rollflow.policies.minibatches import tensor_dtype
 from rollflow.policies.model_calls import ModelCalls
 from rollflow.policies.torch.numpy_kernels import KERNELS
-from rollflow.policies.torch.watching import PythonState, Structure
 
-_MOST_SHAPES = 256
+_PLAIN = int, float, str, np.generic, np.ndarray
 
 
 class _Call(NamedTuple):
@@ -79,9 +79,10 @@ class _Tape(TorchDispatchMode):
         self._places[id(tensor)] = place
 
 
-def _record(model: nn.Module, obs: Nest, weights: list[Tensor]) -> Callable[[list[Any]], Any]:
+def _record(model: nn.Module, obs: Nest, modules: list[nn.Module]) -> Callable[[list[Any]], Any]:
     inputs = [torch.tensor(leaf) for leaf in leaves(obs)]
-    tape = _Tape(inputs, weights)
+    held = (t for m in modules for t in (*m._parameters.values(), *m._buffers.values()))
+    tape = _Tape(inputs, [tensor for tensor in held if tensor is not None])
     with torch.no_grad(), tape:
         outputs, _ = model({"obs": with_leaves(obs, inputs)})
     last, slots = tape.place_of(outputs), tape.slots
@@ -103,69 +104,63 @@ def _record(model: nn.Module, obs: Nest, weights: list[Tensor]) -> Callable[[lis
 
 
 class Recorder:
-    """Gives a model's outputs from its weights of now, for as long as that can be relied on."""
+    """Records anew for each fragment, so whatever changed between them is followed."""
 
-    def __init__(self, model: nn.Module, example: Nest, eagerly: Callable[[Nest], Any]) -> None:
-        self._model, self._example, self._eagerly = model, example, eagerly
-        self._replays: dict[int, Callable[[list[Any]], Any]] = {}
-        self._has_stopped = False
-        self._note_the_model()
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._reason: str | None = None
 
-    def _note_the_model(self) -> None:
-        self._replays.clear()
-        self._weights = [*self._model.parameters(), *self._model.buffers()]
-        self._structure, self._places = Structure(self._model), self._find()
-        self._python_state = PythonState(self._model)
+    def for_a_fragment(self) -> Callable[[Nest], np.ndarray | None]:
+        """Observations → the model's outputs, or None if it has to be run itself."""
+        replays: dict[int, Any] = {}
 
-    def is_ready(self) -> bool:
-        """To be asked before each fragment, since users change a model between them."""
-        if self._has_stopped or _has_users_hooks(self._model):
-            return False
-        if self._replays and (changed := self._python_state.changed()):
-            self.stop(f"its {changed} changes")
-        elif not self._replays or self._structure.has_changed() or self._places != self._find():
-            self._note_the_model()
-            self._replay_for([_as_model_takes(leaf) for leaf in leaves(self._example)])
-        return not self._has_stopped
+        def outputs(obs: Nest) -> np.ndarray | None:
+            arrays = [_as_model_takes(leaf) for leaf in leaves(obs)]
+            if (rows := len(arrays[0])) not in replays:
+                replays[rows] = self._replay_of(with_leaves(obs, arrays))
+            return replays[rows] and replays[rows](arrays)
 
-    def _find(self) -> list[Any]:
-        return [self._model.training, *(weight.data_ptr() for weight in self._weights)]
+        return outputs
 
-    def stop(self, reason: str) -> None:
-        self._has_stopped = True
-        self._replays.clear()
-        logger.info("The model chooses actions in PyTorch, which is slower: %s.", reason)
-
-    def __call__(self, obs: Nest) -> np.ndarray:
-        arrays = [_as_model_takes(leaf) for leaf in leaves(obs)]
-        replay = self._replays.get(len(arrays[0])) or self._replay_for(arrays)
-        return replay(arrays) if replay else self._eagerly(obs)[0]
-
-    def _replay_for(self, arrays: list[np.ndarray]) -> Any:
-        if self._has_stopped:
-            return None
-        if len(self._replays) >= _MOST_SHAPES:
-            self._replays.clear()
+    def _replay_of(self, obs: Nest) -> Callable[[list[Any]], Any] | None:
         try:
-            replay = _record(self._model, with_leaves(self._example, arrays), self._weights)
-        except Exception as error:  # If the model is at fault, running it eagerly will say so.
-            return self.stop(str(error).partition("\n")[0])
-        if changed := self._python_state.changed():
-            return self.stop(f"its {changed} changes")
-        self._replays[len(arrays[0])] = replay
-        return replay
+            with _left_as_it_was(modules := list(self._model.modules())):
+                if _has_users_hooks(modules):
+                    raise NotImplementedError("it has forward hooks")
+                return _record(self._model, obs, modules)
+        except Exception as error:  # If the model is at fault, running it itself will say so.
+            if self._reason is None:
+                self._reason = str(error).partition("\n")[0]
+                logger.info("The model acts in PyTorch, which is slower: %s.", self._reason)
+            return None
+
+
+@contextlib.contextmanager
+def _left_as_it_was(modules: list[nn.Module]) -> Iterator[None]:
+    """Undoes what a recording did to the model, and raises if a replay would have to do it too."""
+    attributes = [(vars(module), dict(vars(module))) for module in modules]
+    buffers = [(module._buffers, dict(module._buffers)) for module in modules]
+    try:
+        yield
+        changed = [n for now, old in buffers for n in now if now[n] is not old.get(n)]
+        for now, old in attributes:
+            changed += [n for n, x in now.items() if x is not old.get(n) and isinstance(x, _PLAIN)]
+        if changed:
+            raise NotImplementedError(f"it changes its {changed[0]}")
+    finally:
+        for now, old in (*attributes, *buffers):
+            for name in now.keys() - old.keys():
+                del now[name]
+            now.update(old)
 
 
 def _as_model_takes(leaf: np.ndarray) -> np.ndarray:
     return np.asarray(leaf, tensor_dtype(leaf.dtype))
 
 
-def _has_users_hooks(model: nn.Module) -> bool:
+def _has_users_hooks(modules: list[nn.Module]) -> bool:
     """They expect to be called at every step."""
     hooks = (
-        h
-        for m in model.modules()
-        for d in (m._forward_hooks, m._forward_pre_hooks)
-        for h in d.values()
+        h for m in modules for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())
     )
     return any(not isinstance(getattr(hook, "__self__", None), ModelCalls) for hook in hooks)
