@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from rollflow.algorithms import (
@@ -97,6 +98,7 @@ def test_with_replay_lookahead_solves_the_sparse_grid_beside_dqn_and_ppo(seed):
         "epsilon_timesteps": 4000,
         "learning_starts": 300,
         "train_batch_size": 32,
+        "timesteps_per_iteration": 500,
     }
     scores = {}
     for kind, config in (
@@ -106,14 +108,12 @@ def test_with_replay_lookahead_solves_the_sparse_grid_beside_dqn_and_ppo(seed):
     ):
         config = {**config, "seed": seed, "metrics_num_episodes_for_smoothing": 20}
         with kind(config, SparseGridEnv) as trainer:
-            while (result := trainer.train())["timesteps_total"] < 5000:
-                pass
-        scores[kind] = result["episode_reward_mean"]
-        print(
-            f" {kind.__name__}: {scores[kind]:.2f} of the last 20 episodes,",
-            end="",
-        )
-        print(f" {result['episode_len_mean']:.1f} steps each, at {result['timesteps_total']:,}")
+            results = [trainer.train()]
+            while results[-1]["timesteps_total"] < 5000:
+                results.append(trainer.train())
+        steps, means = ([r[k] for r in results] for k in ("timesteps_total", "episode_reward_mean"))
+        scores[kind], at = means[-1], np.interp([1500, 2500, 5000], steps, means)
+        print(f" {kind.__name__}, at 1,500, 2,500 and 5,000 steps: {at.round(2)}")
     assert scores[LookaheadTrainer] >= 0.9
 
 
