@@ -64,7 +64,7 @@ SYSTEMS = {
         ours("PyTorch", compile=True),
         ours("TensorFlow", compile=True, framework="tf2"),
     ],
-    "ppo-pong": STOCK,
+    "ppo-pong": [system for system in STOCK if system.peer != "sbx"],
 }
 FLOOR = System("Floor", "floor.py", {})
 

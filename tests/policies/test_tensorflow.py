@@ -551,3 +551,16 @@ def test_it_runs_without_loading_pytorch_even_if_tensorflow_had_started():
     before = "import tensorflow; tensorflow.zeros(1)"
     source = START.format(before=before, config={"num_gpus": 2, "_fake_gpus": True})
     assert run_python(source) == "False False\n"
+
+
+def test_convolutions_are_compiled_a_step_at_a_time_and_train_as_they_do_eagerly():
+    def trained(compile):
+        settings = {"framework": "tf2", "compile": compile, "model": {"fcnet_hiddens": [8]}}
+        worker = make_worker(observing(pixels(9, 8, 3)), **settings)
+        worker.get_policy().load_batch_into_buffer(worker.sample())
+        worker.get_policy().learn_epochs(2, 32)
+        return worker.get_policy()
+
+    compiled, eager = trained(True), trained(False)
+    assert [key[0].__name__ for key in compiled.learner._compiler._programs] == ["one_step"]
+    assert relative_error(flat(compiled.get_weights()), flat(eager.get_weights())) < 1e-4

@@ -101,6 +101,8 @@ class TFLearner:
             Groups(self._weights.layout, *self._grouping),
             self._devices,
         )
+        # Within a loop, XLA's convolutions are many times slower on a CPU.
+        self._has_convolutions = any(len(w.shape) > 2 for w in self._weights.trained.values())
         self._going = devices.upload(False, self._devices[0])
         self._compiler.start_over(self.parts)
 
@@ -139,7 +141,7 @@ class TFLearner:
     ) -> State:
         """One step for each line of `rows`."""
         works, sizes = self._works(buffer, rows)
-        fuses = len(self._devices) == 1
+        fuses = len(self._devices) == 1 and not self._has_convolutions
         kind = compiler.fused_loop if fuses else compiler.one_step
         program = self._program(kind, state, buffer, works) if compiled else None
         if program is not None and fuses:
