@@ -17,7 +17,7 @@ demo: $(VENV)/.core  ## Watch PPO solve CartPole on the compiled learner.
 	$(BIN)/rollflow train experiments/cartpole-ppo.yaml
 
 test: $(VENV)/.dev  ## The tests, less the long learning runs.
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-gpu: $(GPU_VENV)/.ready  ## The tests that need GPUs. Each skips if there are too few.
 	$(GPU_VENV)/bin/python -m pytest -m gpu tests/gpu

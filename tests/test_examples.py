@@ -19,9 +19,12 @@ LEAST_RETURNS = {
     "self_play": 0.4,  # Random play scores 0.
     "centralized_critic": 0.8,  # Random play scores 0.11.
 }
+MARKS = {"tune_sweep": pytest.mark.learning}  # The manual's page on Tune runs a sweep too.
 
 
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "script", [pytest.param(p, id=p.stem, marks=MARKS.get(p.stem, ())) for p in SCRIPTS]
+)
 def test_each_example_learns(script, tmp_path):
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

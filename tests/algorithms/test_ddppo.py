@@ -153,6 +153,7 @@ def test_it_resumes_exactly_with_batch_norm_and_normalisers(trainer, tmp_path):
     assert_same(everyones_weights(trainer), expected)
 
 
+@pytest.mark.learning
 def test_a_worker_that_a_checkpoint_lacks_gets_the_others_optimizer(trainer, tmp_path):
     with type(trainer)(CONFIG | {"num_workers": 1}) as smaller:
         smaller.train()

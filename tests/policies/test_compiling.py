@@ -38,12 +38,15 @@ def gradient_of_step(policy, batch):
     "arguments",
     [
         {},
-        {"env": "Pendulum-v1"},
+        pytest.param({"env": "Pendulum-v1"}, marks=pytest.mark.learning),
         pytest.param({"policy": A2CPolicy}, marks=pytest.mark.learning),
-        {
-            "env": observing(pixels(8, 8, 3)),
-            "model": {"vf_share_layers": False, "fcnet_hiddens": [8]},
-        },
+        pytest.param(
+            {
+                "env": observing(pixels(8, 8, 3)),
+                "model": {"vf_share_layers": False, "fcnet_hiddens": [8]},
+            },
+            marks=pytest.mark.learning,
+        ),
     ],
     ids=["discrete", "continuous", "a2c", "images"],
 )
@@ -191,6 +194,7 @@ def test_what_cannot_be_traced_runs_eagerly_and_says_so_once(policy, reason, cap
     assert "eagerly" in notice and reason in notice
 
 
+@pytest.mark.learning
 def test_without_a_compiler_it_runs_eagerly_and_says_so_once():
     printed = run_python(
         """
@@ -214,6 +218,7 @@ class Tempered(Small):
         return super().forward(batch)[0] / self.temperature, []
 
 
+@pytest.mark.learning
 def test_a_python_value_that_changes_on_a_model_is_not_left_frozen(caplog):
     eager, compiled, batch = eager_and_compiled(model={"custom_model": Tempered})
     for policy in (eager, compiled):

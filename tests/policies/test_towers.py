@@ -48,7 +48,7 @@ def on_towers(towers, state, policy=PerRow, **arguments):
     ("framework", "compile", "env", "counts"),
     [
         *[(f, False, env, (2, 3, 4)) for f in FRAMEWORKS for env in ("CartPole-v1", "Pendulum-v1")],
-        ("tf2", True, "CartPole-v1", (2, 3, 4)),
+        pytest.param("tf2", True, "CartPole-v1", (2, 3, 4), marks=pytest.mark.learning),
         pytest.param("torch", True, "CartPole-v1", (2,), marks=pytest.mark.learning),
     ],
 )
@@ -135,7 +135,9 @@ class Shared(Small):
         self.middle.bias.register_hook(lambda gradient: 0 * gradient)
 
 
-@pytest.mark.parametrize(("towers", "compile"), [(2, False), (1, True)])
+@pytest.mark.parametrize(
+    ("towers", "compile"), [(2, False), pytest.param(1, True, marks=pytest.mark.learning)]
+)
 def test_a_layer_with_several_names_and_a_hook_trains_as_it_does_eagerly_on_one(towers, compile):
     moved = []
     for settings in ({}, {"num_gpus": towers, "_fake_gpus": True, "compile": compile}):

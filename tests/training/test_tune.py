@@ -93,6 +93,7 @@ class Scoring(Callbacks):
         )
 
 
+@pytest.mark.learning
 def test_a_tuner_with_random_search_and_asha_on_reused_actors(ray_cluster, tmp_path):
     gymnasium.register("DriversOwn-v0", lambda: CountingEnv())
     rates = iter([5e-3, 4e-3, 1e-5, 2e-5, 3e-5])

@@ -117,7 +117,8 @@ LEFTOVERS = """
 """
 
 
-@pytest.mark.parametrize("times", [1, pytest.param(10, marks=pytest.mark.learning)])
+@pytest.mark.learning
+@pytest.mark.parametrize("times", [1, 10])
 def test_starts_and_stops_leave_no_thread_actor_process_or_segment(times):
     printed = run_python(
         LEFTOVERS
@@ -141,7 +142,8 @@ def test_starts_and_stops_leave_no_thread_actor_process_or_segment(times):
 
 
 # Ray's two agents take a minute to give up on the processes that have gone.
-@pytest.mark.parametrize("agents_too", [False, pytest.param(True, marks=pytest.mark.learning)])
+@pytest.mark.learning
+@pytest.mark.parametrize("agents_too", [False, True])
 def test_a_killed_driver_leaves_no_process_or_segment(agents_too):
     source = (
         LEFTOVERS

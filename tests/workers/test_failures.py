@@ -120,6 +120,7 @@ def test_a_call_that_waits_behind_slow_fragments_is_no_hang(start):
     assert len(workers.foreach_worker(id)) == 3
 
 
+@pytest.mark.learning
 def test_a_worker_that_keeps_failing_ends_the_run_with_its_cause(start):
     workers, orders = start(recreate_failed_workers=True, max_worker_failures=3)
     for order, cause in [("raise", "OSError: the simulator is on fire"), ("die", "died")]:
@@ -161,13 +162,8 @@ def counting(trainer_class):
 RECREATING = {"env": "CartPole-v1", "seed": 0, "num_workers": 2, "recreate_failed_workers": True}
 
 
-@pytest.mark.parametrize(
-    ("trainer_class", "kills"),
-    [
-        (IMPALATrainer, 2),
-        *(pytest.param(t, 10, marks=pytest.mark.learning) for t in (IMPALATrainer, PPOTrainer)),
-    ],
-)
+@pytest.mark.learning
+@pytest.mark.parametrize(("trainer_class", "kills"), [(IMPALATrainer, 10), (PPOTrainer, 10)])
 def test_training_goes_on_through_kills_and_its_counters_stay_true(trainer_class, kills, tmp_path):
     with counting(trainer_class)(RECREATING) as trainer:
         best = 0
