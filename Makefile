@@ -48,7 +48,7 @@ bench: $(VENV)/.dev .peers/sb3/.ready .peers/sbx/.ready .peers/rllib1/.ready  ##
 	$(BIN)/python benchmarks/speed.py --peers .peers --chart docs/speed.svg
 	$(BIN)/python benchmarks/cold_start.py --peers .peers
 	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/driver.py
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/driver.py
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python benchmarks/link_delay.py

@@ -2,6 +2,7 @@
 
 The workers are Ray actors that hand back one fragment again and again, and drop the weights that
 they are sent. They share the machine's cores, so the driver's own CPU time is what counts.
+Run it with OMP_NUM_THREADS=1, or idle threads that spin would count too.
 """
 
 import time
