@@ -57,16 +57,26 @@ class SpaceLayout:
     def stack(self, values: Sequence[Nest]) -> list[np.ndarray]:
         """New arrays, one per leaf, with a row for each value."""
         parts = zip(*map(self.flatten, values), strict=True) if self.nested else [values]
-        stacked = []
-        for name, leaf, part in zip(self.names, self.leaves, parts, strict=True):
+        return self.cast(list(parts))
+
+    def cast(self, leaves: Sequence[Any], copy: bool = True) -> list[np.ndarray]:
+        """Each leaf's rows as an array of its space's dtype.
+
+        Raises `ConfigError` for a wrong shape, or for a value that the dtype cannot hold. A float
+        may be rounded to a narrower one.
+        """
+        arrays = []
+        for name, leaf, rows in zip(self.names, self.leaves, leaves, strict=True):
             try:
-                array = np.array(part, leaf.dtype)
-            except (ValueError, TypeError) as error:
+                array = np.array(rows) if copy else np.asarray(rows)
+                if array.dtype != leaf.dtype:
+                    array = _without_loss(array, leaf.dtype)
+            except (ValueError, TypeError, OverflowError) as error:
                 raise ConfigError(f"A value of {name} does not fit {leaf}: {error}") from None
-            if array.shape[1:] != leaf.shape:
+            if not array.ndim or array.shape[1:] != leaf.shape:
                 raise ConfigError(f"{name} has shape {array.shape[1:]}, but its space is {leaf}.")
-            stacked.append(array)
-        return stacked
+            arrays.append(array)
+        return arrays
 
     def check_categories(self, leaves: Sequence[np.ndarray]) -> None:
         """A category outside its space would be one-hot in no column, and go unnoticed."""
@@ -90,6 +100,17 @@ class SpaceLayout:
 
     def bytes_per_row(self) -> int:
         return sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in self.leaves)
+
+
+def _without_loss(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if array.dtype.kind not in "biufO":
+        raise TypeError(f"it is of type {array.dtype}, not {dtype}.")
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+    lost = np.isinf(cast) & (cast != array) if dtype.kind == "f" else cast != array
+    if lost.any():
+        raise ValueError(f"{dtype} cannot hold {array[lost][0]}. Correct the space's dtype.")
+    return cast
 
 
 def _as_nest(space: Any, name: str) -> Nest:

@@ -54,7 +54,9 @@ class Curiosity(OnPolicies):
             config["model"] = {"conv_filters": policy.config["model"]["conv_filters"]}
             config["seed"] = derive_seed(policy.config["seed"], "curiosity")
             with generators_kept([policy]):
-                self.modules[name] = module(policy.observation_space, policy.action_space, config)
+                self.modules[name] = module(
+                    policy.observation_space, policy.action_scaling.space, config
+                )
 
     def __call__(self, batch: Batch) -> Batch:
         changed = {

@@ -107,6 +107,9 @@ class PolicyConfig(Section):
     """`MeanStdFilter` standardises Box observations, other than images, and clips them to ±10."""
     normalize_rewards: bool = False
     """Divides rewards by the running standard deviation of the discounted return."""
+    normalize_actions: bool = True
+    """A model's continuous actions span -1 to 1, and are [rescaled](environments.md#spaces) to the
+    action space's bounds for the environment."""
     gamma: Fraction = 0.99
     """The discount."""
     lr: NonNegative = 1e-3

@@ -106,8 +106,14 @@ class _Greedy:
             after += actions  # As they were before clipping, which is what the policy remembers.
         for index, leaf in enumerate(layout.leaves):
             if isinstance(leaf, spaces.Box):
-                low, high = (ops.constant(inputs, bound) for bound in (leaf.low, leaf.high))
-                actions[index] = ops.minimum(ops.maximum(actions[index], low), high)
+                # In doubles, and then in the space's own dtype, so that no bound is rounded.
+                offset, scale = policy.action_scaling.maps[index] or (0.0, 1.0)
+                offset, scale, low, high = (
+                    as_tensor(np.array(x, np.float64)) for x in (offset, scale, leaf.low, leaf.high)
+                )
+                rescaled = offset + scale * actions[index].double()
+                clipped = ops.minimum(ops.maximum(rescaled, low), high)
+                actions[index] = clipped.type_as(as_tensor(leaf.low))
         states = {f"state_out_{index}": part for index, part in enumerate(after)}
         return dict(zip(layout.names, actions, strict=True)) | outputs | states
 
@@ -140,7 +146,7 @@ def _check(policy: ModelPolicy, session: Any, given: Arrays) -> None:
     state, layout = [given[name] for name in _named_state(policy)], policy.action_layout
     obs, names = _obs_in(policy, given), [one.name for one in session.get_outputs()]
     actions, after, extras = policy.compute_actions(obs, state or None, False)
-    wanted = dict(zip(layout.names, layout.clipped(layout.flatten(actions)), strict=True))
+    wanted = dict(zip(layout.names, layout.flatten(actions), strict=True))
     wanted |= {f"state_out_{index}": part for index, part in enumerate(after)}
     if (inputs := extras.get(SampleBatch.ACTION_DIST_INPUTS)) is not None:
         wanted[SampleBatch.ACTION_DIST_INPUTS] = inputs[:, : policy.num_outputs]
@@ -149,8 +155,13 @@ def _check(policy: ModelPolicy, session: Any, given: Arrays) -> None:
     if hasattr(policy, "compute_q_values"):
         wanted["q_values"] = policy.compute_q_values(obs)
     names = [name for name in names if name in wanted]
+    maps = zip(layout.names, policy.action_scaling.maps, strict=True)
+    scales = {name: affine[1] for name, affine in maps if affine}
     for name, found in zip(names, session.run(names, given), strict=True):
-        same = found.shape == wanted[name].shape and np.isclose(found, wanted[name], 1e-3, 1e-3)
+        tolerance = 1e-3 * scales.get(name, 1)
+        same = found.shape == wanted[name].shape and np.isclose(
+            found, wanted[name], 1e-3, tolerance
+        )
         # In a large batch, rounding may settle a near tie between two actions the other way.
         if np.mean(same) < (0.98 if found.dtype.kind != "f" else 1):
             raise ConfigError(

@@ -1,7 +1,7 @@
 """A policy that acts with a model and an action distribution."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import Space
@@ -13,7 +13,7 @@ from rollflow.core.memory import check_fits_in_memory
 from rollflow.core.nests import Nest
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections
-from rollflow.envs.spaces import has_action_mask
+from rollflow.envs.spaces import SpaceLayout, has_action_mask
 from rollflow.policies import checks, features
 from rollflow.policies.backend import (
     FEWEST_WEIGHTS_FOR_THREADS,
@@ -44,6 +44,7 @@ class ModelPolicy(Policy):
     """The half of `GradientPolicy` that makes the model, acts with it and has its weights."""
 
     uses_normalizers = True
+    rescales_actions: ClassVar[bool] = True
     hyper_keys: tuple[str, ...] = ()
     """The config keys besides `lr` that become scalars in `hyper`, unless they are None."""
 
@@ -97,9 +98,9 @@ class ModelPolicy(Policy):
     def _make_distribution(self) -> tuple[Callable[..., Any], int]:
         """`dist_class`, and how many inputs it takes."""
         if self.config["model"]["custom_action_dist"] is not None:
-            return custom_distribution(self.action_space, self.config["model"])
+            return custom_distribution(self.action_scaling.space, self.config["model"])
         size = sum(map(input_size, self.action_layout.leaves))
-        return distribution_for(self.action_layout), size
+        return distribution_for(SpaceLayout(self.action_scaling.space, "actions")), size
 
     def _make_network(self, **options: Any) -> Network:
         layouts = self.observation_layout, self.action_layout
@@ -156,7 +157,7 @@ class ModelPolicy(Policy):
         settings = self.config["model"]
         if settings["custom_model"] is not None:
             return custom_model(
-                self.observation_space, self.action_space, self.num_outputs, settings
+                self.observation_space, self.action_scaling.space, self.num_outputs, settings
             )
         network = self._make_network()
         check_fits_in_memory(

@@ -48,6 +48,10 @@ def numpy_actor(policy: Any, explore: bool) -> FragmentActor:
     return _actor(policy, explore, outputs, values)
 
 
+class RecordingFailed(Exception):
+    """A fragment's actions were not those of the model, so it must be discarded."""
+
+
 class RecordedActing:
     """For a user's model. Running it for the values also shows whether the recording held."""
 
@@ -76,9 +80,11 @@ class RecordedActing:
         if not np.allclose(replayed, outputs, 1e-3, 1e-3):
             self.has_failed = True
             say_once(
-                "The model's outputs depend on more than its weights and one observation, and one "
-                "fragment was sampled as if they did not. To rule that out, set 'compile' to false."
+                "The model's outputs depend on more than its weights and one observation, so it "
+                "acts in its framework from now on, which is slower. The fragment that showed "
+                "this was discarded, and the episodes under way start again."
             )
+            raise RecordingFailed
         return values
 
 

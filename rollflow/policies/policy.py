@@ -14,6 +14,8 @@ from rollflow.core.nests import Nest, map_leaves
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections, merged
 from rollflow.envs.spaces import SpaceLayout, as_gymnasium_space
+from rollflow.policies.acting import for_the_environment, raw_actions_from
+from rollflow.policies.action_scaling import ActionScaling
 from rollflow.policies.config import PolicyConfig
 from rollflow.policies.hyper import Hyper
 from rollflow.policies.minibatches import minibatch_rows
@@ -41,10 +43,17 @@ class Policy:
 
     config_sections: ClassVar[Sections] = (PolicyConfig,)
     uses_normalizers: ClassVar[bool] = False
+    rescales_actions: ClassVar[bool] = False
+    """Whether `normalize_actions` applies. If not, it chooses in the environment's own units."""
     supports_towers: ClassVar[bool] = False
     summed_infos: tuple[str, ...] = ()
     """Keys of `info` that it learns from. It gets an `infos` column, whatever `extra_columns` says,
     and what those keys hold between an agent's turns is added up, as rewards are."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if (wrapped := for_the_environment(cls.compute_actions)) is not cls.compute_actions:
+            cls.compute_actions = wrapped  # type: ignore[method-assign]
 
     def __init__(
         self, observation_space: Space, action_space: Space, config: Config | None = None
@@ -56,6 +65,8 @@ class Policy:
         self.config = merged(self.get_default_config(), config or {})
         for section in self.all_sections():
             self.config.update(section.read(self.config))
+        rescales = self.rescales_actions and self.config["normalize_actions"]
+        self.action_scaling = ActionScaling(self.action_layout, rescales)
         self.normalizers = Normalizers(self.observation_layout, self.config)
         if self.normalizers.moments and not self.uses_normalizers:
             raise ConfigError(
@@ -91,11 +102,23 @@ class Policy:
     def all_sections(cls) -> Sections:
         return cls.config_sections
 
+    @for_the_environment
     def compute_actions(
+        self, obs: Nest, state: Sequence[Any] | None = None, explore: bool | None = None
+    ) -> tuple[Nest, list[Any], dict[str, Any]]:
+        """`(actions, state, extras)` for a batch of observations. Each extra becomes a column.
+
+        A subclass defines it on raw actions. Its callers get them rescaled and clipped, ready for
+        the environment. They may leave `explore` to the config.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define compute_actions.")
+
+    def compute_raw_actions(
         self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
-        """`(actions, state, extras)` for a batch of observations. Each extra becomes a column."""
-        raise NotImplementedError(f"{type(self).__name__} must define compute_actions.")
+        """`compute_actions` with the actions as a batch holds them: not rescaled, and unclipped."""
+        with raw_actions_from(self):
+            return self.compute_actions(obs, state, explore)
 
     def get_initial_state(self) -> list[np.ndarray]:
         """What it remembers at the start of an episode. Empty, unless it has a memory."""
@@ -109,11 +132,11 @@ class Policy:
         self,
         obs: Nest,
         state: Sequence[Any] | None = None,
-        explore: bool = True,
+        explore: bool | None = None,
         *,
         prev_reward: float | None = None,
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
-        """The same for one observation. The action is clipped, ready for the environment."""
+        """`compute_actions` for one observation."""
         batched = self.observation_layout.unflatten(self.observation_layout.stack([obs]))
         if remembers := bool(self.get_initial_state()):
             if state is None:
@@ -126,13 +149,13 @@ class Policy:
         actions, state, extras = self.compute_actions(batched, state, explore)
         state = [part[0] for part in state] if remembers else state
         layout = self.action_layout
-        action = layout.row(layout.clipped([np.asarray(a) for a in layout.flatten(actions)]), 0)
+        action = layout.row(layout.flatten(actions), 0)
         return action, state, {k: map_leaves(lambda x: x[0], v) for k, v in extras.items()}
 
     def fragment_actor(self, explore: bool) -> FragmentActor:
         """How a worker has this policy act during one fragment."""
         return FragmentActor(
-            lambda obs: self.compute_actions(obs, None, explore)[::2], lambda _: {}
+            lambda obs: self.compute_raw_actions(obs, None, explore)[::2], lambda _: {}
         )
 
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:

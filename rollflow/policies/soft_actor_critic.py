@@ -77,6 +77,7 @@ class SACPolicy(OffPolicy):
     config_sections = (*OffPolicy.config_sections, SACPolicyConfig)
     hyper_keys = ("critic_lr", "alpha_lr")
     loss = sac_loss
+    rescales_actions = False  # Its distribution spans the bounds already.
 
     @classmethod
     def get_default_config(cls) -> dict[str, Any]:

@@ -63,6 +63,8 @@ def _as_method(key: str, function: Any, arguments: tuple[str, ...]) -> Callable[
         raise ConfigError(
             f"{key} must be a function of {wanted}, not {describe(function)}."
         ) from None
+    if key == "make_model":
+        return lambda p: function(p, p.observation_space, p.action_scaling.space, p.config)
     if "config" in arguments:
         return lambda policy: function(policy, *(getattr(policy, name) for name in arguments[1:]))
     if inspect.isfunction(function):

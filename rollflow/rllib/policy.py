@@ -13,6 +13,7 @@ from rollflow.core.imports import import_extra
 from rollflow.core.locks import locked
 from rollflow.core.nests import Nest
 from rollflow.policies import Policy
+from rollflow.policies.action_scaling import ActionScaling
 from rollflow.policies.minibatches import minibatch_rows
 from rollflow.policies.policy import Weights
 from rollflow.policies.statistics import CUSTOM_METRICS_KEY, LEARNER_STATS_KEY, TD_ERROR
@@ -35,6 +36,8 @@ class RLlibPolicy(Policy):
         own = {"seed": wrapped.config.get("seed")}
         super().__init__(wrapped.observation_space, wrapped.action_space, own)
         self.config, self.model = wrapped.config, wrapped.model
+        rescales = bool(wrapped.config.get("normalize_actions"))
+        self.action_scaling = ActionScaling(self.action_layout, rescales)
         self._has_list_of_weights = isinstance(wrapped.get_weights(), list)
 
     def __getattr__(self, name: str) -> Any:
@@ -50,9 +53,12 @@ class RLlibPolicy(Policy):
 
     @locked
     def compute_single_action(
-        self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True, **more: Any
+        self, obs: Nest, state: Sequence[Any] | None = None, explore: Any = None, **more: Any
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
-        return self.wrapped.compute_single_action(obs, state, explore=explore, **more)
+        raw, state, extras = self.wrapped.compute_single_action(obs, state, explore=explore, **more)
+        layout = self.action_layout
+        actions = layout.clipped(self.action_scaling.rescaled(layout.stack([raw])))
+        return layout.row(actions, 0), list(state or ()), extras
 
     def get_initial_state(self) -> list[np.ndarray]:
         return self.wrapped.get_initial_state()

@@ -40,7 +40,6 @@ _ADVICE = {
     "use_gae": "GAE is always used. Set 'lambda' to 1 for plain returns.",
     "num_env_runners": "Use 'num_workers'.",
     "evaluation_num_episodes": "Use 'evaluation_duration'.",
-    "normalize_actions": "Only SAC rescales actions. Wrap the environment in RescaleAction.",
     "cost_limit": "Use CPPO.",
     "exploration_config": "Use 'initial_epsilon', 'final_epsilon' and 'epsilon_timesteps'.",
     "replay_buffer_config": "Use 'buffer_size', 'learning_starts' and 'prioritized_replay'.",

@@ -98,6 +98,11 @@ class Trainer(TrainerDefinition, tune.Trainable):
             return True
         given = merged(self._given, new_config)
         self.check_config(given)
+        if new_config.get("normalize_actions") not in (None, self.config["normalize_actions"]):
+            raise ConfigError(
+                "'normalize_actions' says what the weights' outputs mean, so it cannot change "
+                "during a run."
+            )
         old, described = self._given, describe_value(self.config)
         state = trainer_state.copy_trainer_state(self)
         try:
@@ -119,6 +124,10 @@ class Trainer(TrainerDefinition, tune.Trainable):
         if not same_actors:
             self.workers.stop()
         self._start(given, self.workers if same_actors else None)
+
+    def _adopt_settings(self, settings: Config) -> None:
+        """Starts again with settings that a checkpoint's weights depend on."""
+        self._restart(merged(self._given, settings))
 
     def reset(self, *args: Any, **kwargs: Any) -> bool:
         """Tune hands this actor to another trial, which must not inherit the last one's weights."""
@@ -222,7 +231,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
     def compute_single_action(
         self,
         obs: Any,
-        explore: bool = True,
+        explore: bool | None = None,
         policy_id: str = DEFAULT_POLICY_ID,
         *,
         state: Any = None,
@@ -230,6 +239,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
     ) -> Any:
         """An action for the environment, from one raw observation.
 
+        `explore` defaults to the config's.
         A policy with memory needs its `state`, and then this gives `(action, state, extras)`.
         """
         policy = self.get_policy(policy_id)

@@ -71,7 +71,7 @@ class Choices:
         self._size += count
         if isinstance(layout.space, spaces.Discrete):
             return chosen[0].tolist()
-        clipped = layout.clipped(chosen)
+        clipped = layout.clipped(policy.action_scaling.rescaled(chosen))
         return [layout.row(clipped, index) for index in range(count)]
 
     def _states_of(self, agents: Sequence[Agent]) -> list[np.ndarray]:
@@ -84,7 +84,7 @@ class Choices:
         """Every row keeps its state for now, since any may turn out to be the first of a batch."""
         before, rows = self._states_of(agents), range(len(agents))
         column = np.fromiter((state_at(before, row) for row in rows), object)
-        actions, after, extras = self.policy.compute_actions(
+        actions, after, extras = self.policy.compute_raw_actions(
             obs, before, self.policy.config["explore"]
         )
         for row, agent in enumerate(agents):

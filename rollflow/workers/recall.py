@@ -35,7 +35,7 @@ class Recall:
             for env in (self._next_start == self._step).nonzero()[0]:
                 self._before[env, self._step] = state_at(self.state, env)
                 self._next_start[env] += self._longest
-            actions, self.state, extras = self._policy.compute_actions(obs, self.state, explore)
+            actions, self.state, extras = self._policy.compute_raw_actions(obs, self.state, explore)
             return actions, extras
 
         return step

@@ -19,6 +19,7 @@ from rollflow.dataflow.links import ActorRestarted
 from rollflow.envs.creation import EnvContext, env_creator_for
 from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.policies import Policy
+from rollflow.policies.numpy_acting import RecordingFailed
 from rollflow.policies.randomness import get_global_generators, set_global_generators
 from rollflow.workers import opening, policy_setup
 from rollflow.workers.callbacks import Hooks
@@ -155,6 +156,8 @@ class RolloutWorker(PolicyHolder):
             with self.get_policy().lock:
                 batch = self._source.sample(self.get_policy())
                 return postprocess(self, batch, self._sampler.observer) if batch.count else batch
+        except RecordingFailed:
+            return RolloutWorker.sample(self)
         except Exception as error:
             error.add_note(f"While worker {self.worker_index} {WAS_SAMPLING}")
             raise

@@ -67,12 +67,15 @@ class Sampler:
             fragment.store_obs(step, obs)
             actions, extras = actor.step(envs.observations.unflatten(obs))
             chosen = fragment.store_choice(step, actions, extras)
-            steps = envs.step(envs.actions.clipped(chosen), observer is None)
+            rescaled = policy.action_scaling.rescaled(chosen)
+            steps = envs.step(envs.actions.clipped(rescaled), observer is None)
             fragment.store_outcome(step, steps)
             if recall is not None:
                 recall.observe(steps, fragment.rewards[:, step])
             if observer is not None:
-                observer.after_step(chosen, steps, fragment.rewards[:, step])
+                observer.after_step(
+                    envs.actions.clipped(rescaled), steps, fragment.rewards[:, step]
+                )
                 envs.reset_ended(steps)
                 observer.after_resets(steps)
             obs = steps.obs

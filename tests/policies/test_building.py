@@ -122,9 +122,8 @@ def test_a_distribution_in_plain_pytorch():
     assert 0 < batch["actions"].min() < batch["actions"].max() < 1
     assert "policy.log_std" not in policy.get_weights()
     assert abs(policy.learn_on_batch(batch)["learner_stats"]["kl"]) < 1e-5
-    assert policy.compute_single_action(np.zeros(3), explore=False)[0] == pytest.approx(
-        0.5, abs=0.1
-    )
+    # The mean of 0.5 is halfway from the middle of Pendulum's range to its end at 2.
+    assert policy.compute_single_action(np.zeros(3), explore=False)[0] == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize(

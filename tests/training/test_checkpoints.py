@@ -75,7 +75,7 @@ def saved_by(trainer_class, **changes):
         (truncate("state*.safetensors"), "truncated"),
         (flip_last_byte, "altered"),
         (edit(training_iteration=99), "altered"),
-        (edit(version=2), "version, 2, is newer"),
+        (edit(version=99), "version, 99, is newer"),
         (edit(format="other"), "not a Rollflow checkpoint"),
         (lambda folder: (folder / "checkpoint.json").unlink(), "not a Rollflow checkpoint"),
         (lambda folder: file_of(folder, "weights*").unlink(), "cannot be read"),

@@ -10,10 +10,11 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from rollflow.core.errors import CheckpointError, describe
+from rollflow.training.checkpoints.migrations import upgraded_manifest
 
 MANIFEST = "checkpoint.json"
 FORMAT = "rollflow-checkpoint"
-VERSION = 1
+VERSION = 2
 FOLDER_IN_A_RUN = "checkpoint"
 
 _OUR_FILE = re.compile(r"(weights-\d+|state)\.[0-9a-f]{16}\.(safetensors|json)(\.partial)?")
@@ -98,7 +99,7 @@ class CheckpointFiles:
             self.folder = self.folder.parent
         elif not (self.folder / MANIFEST).exists() and (self.folder / FOLDER_IN_A_RUN).is_dir():
             self.folder /= FOLDER_IN_A_RUN
-        self.manifest = self._read_manifest()
+        self.manifest = upgraded_manifest(self._read_manifest())
 
     def refusal(self, reason: str) -> CheckpointError:
         return CheckpointError(f"Cannot use the checkpoint in {self.folder}: {reason}.")

@@ -1,7 +1,8 @@
 """A trainer's state as a checkpoint's contents, and back into a trainer: all of it or none."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from safetensors import numpy as safetensors
 import rollflow
 from rollflow.core.notices import say_once
 from rollflow.policies import Policy
+from rollflow.policies.action_scaling import ActionScaling
 from rollflow.policies.checks import fitting_weights
 from rollflow.training.checkpoints.descriptions import describe_space, describe_value, space_from
 from rollflow.training.checkpoints.encoding import Encoder, decode
@@ -69,13 +71,50 @@ def restore_trainer(trainer: Any, folder: str | Path) -> None:
     data, arrays = json.loads(files.read("state.json")), files.read("state.safetensors")
     weights = {name: read_weights(files, name) for name in _policies(trainer)}
     try:
-        state = decode(data, safetensors.load(arrays), _workers(trainer))
-        for name, saved in weights.items():
-            state["workers"][0]["policies"][name]["weights"] = saved
-        set_trainer_state(trainer, state, files.manifest["config"])
+        with _scaling_actions_as(files.manifest, trainer):
+            state = decode(data, safetensors.load(arrays), _workers(trainer))
+            for name, saved in weights.items():
+                state["workers"][0]["policies"][name]["weights"] = saved
+            set_trainer_state(trainer, state, files.manifest["config"])
     except Exception as error:
         reason = " ".join([str(error).rstrip(".") or repr(error), *getattr(error, "__notes__", ())])
         raise files.refusal(reason) from error
+
+
+@contextlib.contextmanager
+def _scaling_actions_as(manifest: Mapping[str, Any], trainer: Any) -> Iterator[None]:
+    """Gives the trainer the checkpoint's `normalize_actions`, unless the block fails.
+
+    The saved weights would mean other actions without it. A trainer that was told the opposite
+    is refused, but for format 1, whose programs could not say.
+    """
+    key = "normalize_actions"
+    if not _scaled_otherwise(manifest, trainer):
+        yield
+        return
+    saved, own = manifest["config"][key], trainer.config[key]
+    refusal = ValueError(f"its {key!r} differs from this trainer's. Set it as it was then")
+    if key in trainer._given and manifest["version"] > 1:
+        raise refusal
+    before, described = copy_trainer_state(trainer), describe_value(trainer.config)
+    trainer._adopt_settings({key: saved})
+    try:
+        if _scaled_otherwise(manifest, trainer):  # A policy has a setting of its own.
+            raise refusal
+        yield
+    except BaseException:
+        trainer._adopt_settings({key: own})
+        set_trainer_state(trainer, before, described)
+        raise
+
+
+def _scaled_otherwise(manifest: Mapping[str, Any], trainer: Any) -> bool:
+    for name, policy in _policies(trainer).items():
+        enabled = manifest["policies"][name]["config"]["normalize_actions"]
+        saved = ActionScaling(policy.action_layout, enabled and policy.rescales_actions)
+        if saved.is_identity != policy.action_scaling.is_identity:
+            return True
+    return False
 
 
 def _misfit(saved: Mapping[str, Any], policies: Mapping[str, Policy]) -> str | None:
