@@ -14,6 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 from rollflow.core.errors import ConfigError, describe, suggest
 from rollflow.core.imports import import_extra, import_object
 from rollflow.core.registry import Registry
+from rollflow.envs.atari import is_ale_id, make_atari
 
 # No prefix, so that names given to Tune's own `register_env` are found too.
 ENVS = Registry("environment", shared_prefix="")
@@ -56,7 +57,10 @@ def register_env(name: str, creator: EnvCreator) -> None:
 
 
 def is_atari(env: Any) -> bool:
-    return isinstance(env, str) and env.startswith("ALE/")
+    if not isinstance(env, str):
+        return False
+    name = env.rpartition(":")[2]
+    return not ENVS.find(name) and is_ale_id(name)
 
 
 def env_creator_for(env: Any) -> EnvCreator:
@@ -156,9 +160,7 @@ def _make_old_gym(spec: Any, context: EnvContext) -> Any:
 
 
 def _make_atari(spec: EnvSpec, context: EnvContext) -> Any:
-    make = functools.partial(gymnasium.make_vec, spec, context.num_envs)
-    # Rewards are clipped later, by `clip_rewards`, so that reported returns are the game's score.
-    return _made_by(make, spec.id, context, reward_clipping=False, autoreset_mode="SameStep")
+    return _made_by(functools.partial(make_atari, spec, context.num_envs), spec.id, context)
 
 
 def _make_envpool(env_id: str, context: EnvContext) -> Any:
