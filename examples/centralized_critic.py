@@ -6,8 +6,9 @@ from gymnasium import spaces
 from torch import nn
 
 from rollflow.algorithms import PPOTrainer
+from rollflow.batches import SampleBatch, compute_advantages
 from rollflow.envs import MultiAgentEnv
-from rollflow.policies import PPOPolicy, add_advantages
+from rollflow.policies import PPOPolicy
 from rollflow.policies.torch import TorchModel
 
 KEYS = 3
@@ -55,13 +56,36 @@ class CentralCriticModel(TorchModel):
 
 class CentralCriticPolicy(PPOPolicy):
     def postprocess_trajectory(self, batch, other_agent_batches=None, episode=None):
-        [(_, partner)] = other_agent_batches.values()
-        actions = np.eye(KEYS, dtype=np.float32)[partner["actions"]]
-        batch["partner"] = np.hstack([partner["obs"], actions])
-        with torch.no_grad():
-            self.model({name: torch.tensor(batch[name]) for name in ("obs", "partner")})
-            batch["vf_preds"] = self.model.value_function().numpy()
-        return add_advantages(self, batch)
+        [(partners_policy, partner)] = other_agent_batches.values()
+        batch["partner"] = partner_inputs(partner["obs"], partner["actions"])
+        batch["vf_preds"] = self.central_values(batch["obs"], batch["partner"])
+        last_value = 0.0
+        if not batch["terminateds"][-1]:  # A time limit or the fragment's end cut it short.
+            last_value = self.value_after(batch, partners_policy, partner)
+        batch["next_vf_preds"] = np.append(batch["vf_preds"][1:], np.float32(last_value))
+        batch["advantages"], batch["value_targets"] = compute_advantages(
+            batch, self.config["gamma"], self.config["lambda"]
+        )
+        return batch
+
+    def central_values(self, obs, partner):
+        # The learner filters `obs` before the model sees it, and no other column.
+        columns = {"obs": self.normalizers.normalize(obs), "partner": partner}
+        with self.backend.acting(self.model):
+            self.model(self.backend.to_tensors(columns, self.model))
+            return self.backend.to_arrays(self.model.value_function())
+
+    def value_after(self, batch, partners_policy, partner):
+        """The partner has yet to pick its next key, so this is the mean over its policy."""
+        obs, partners_obs = (rows["new_obs"][[-1] * KEYS] for rows in (batch, partner))
+        keys = np.arange(KEYS)
+        logits, _ = partners_policy.compute_outputs(SampleBatch(obs=partners_obs))
+        chances = np.exp(partners_policy.logp_of(logits, keys))
+        return chances @ self.central_values(obs, partner_inputs(partners_obs, keys))
+
+
+def partner_inputs(obs, actions):
+    return np.hstack([obs, np.eye(KEYS, dtype=np.float32)[actions]])
 
 
 CentralCriticTrainer = PPOTrainer.with_updates("CentralCritic", default_policy=CentralCriticPolicy)
@@ -71,8 +95,6 @@ if __name__ == "__main__":
         "env": TwoLocks,
         "seed": 0,
         "model": {"custom_model": CentralCriticModel},
-        # Whole episodes need no bootstrap, for which the partner's next action would be missing.
-        "batch_mode": "complete_episodes",
         "train_batch_size": 400,
         "gamma": 0.5,
         "lr": 0.02,
