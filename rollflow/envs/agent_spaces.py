@@ -8,6 +8,7 @@ from gymnasium import Space, spaces
 
 from rollflow.envs.multi_agent import AgentEnv, AgentID, declared_agents
 from rollflow.envs.spaces import ACTION_MASK, SpaceLayout, as_gymnasium_space, has_action_mask
+from rollflow.envs.wrappers import flat_mask
 
 _UNMASKED = "observations"
 
@@ -79,9 +80,14 @@ def masked_observation(obs: Any, info: Any, space: Any) -> Any:
     """`obs` as a value of `with_mask`'s space. Without a mask, every action is legal."""
     if isinstance(obs, dict | Mapping) and ACTION_MASK in obs:
         return obs
-    mask = mask_in(info)
-    mask = np.ones(space[ACTION_MASK].shape, np.int8) if mask is None else np.hstack(mask)
-    return {_UNMASKED: obs, ACTION_MASK: mask}
+    mask, room = mask_in(info), space[ACTION_MASK]
+    mask = np.ones(room.shape, np.int8) if mask is None else flat_mask(mask)
+    return {_unmasked_key(space): obs, ACTION_MASK: mask}
+
+
+def _unmasked_key(space: Any) -> str:
+    """The one beside the mask. PettingZoo's name for it is not RLlib's."""
+    return "observation" if "observation" in space.spaces else _UNMASKED
 
 
 def fits(own: Space | None, policys: Space) -> bool:
@@ -89,7 +95,7 @@ def fits(own: Space | None, policys: Space) -> bool:
     if own is None or own is policys:
         return True
     if has_action_mask(policys) and not has_action_mask(own):
-        policys = getattr(policys, "spaces", {}).get(_UNMASKED, policys)
+        policys = getattr(policys, "spaces", {}).get(_unmasked_key(policys), policys)
     return _outline(own) == _outline(policys)
 
 

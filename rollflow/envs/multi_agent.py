@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium
+import numpy as np
 from gymnasium import Space
 
 from rollflow.core.errors import ConfigError, describe
@@ -109,7 +110,26 @@ def as_agent_env(env: Any) -> AgentEnv:
         raise ConfigError(f"{describe(env)} is not an environment: it has no {', '.join(missing)}.")
     if not _is_pettingzoo(env):
         return DictionaryEnv(env)
-    return TurnBasedEnv(env) if hasattr(env, "last") else ParallelEnv(env)
+    turns = _converted_turns(env)
+    if not hasattr(env, "last"):
+        return ParallelEnv(env) if turns is None else TurnBasedParallelEnv(env, turns)
+    if turns is not None:
+        raise ConfigError(
+            f"{env} is a turn-based environment that was made parallel and then AEC again, so it "
+            "asks for actions that it ignores. Give the AEC environment as it was."
+        )
+    return TurnBasedEnv(env)
+
+
+def _converted_turns(env: Any) -> Any:
+    """The AEC environment inside PettingZoo's `turn_based_aec_to_parallel`, under any wrappers."""
+    while env is not None:
+        if any(cls.__name__ == "turn_based_aec_to_parallel_wrapper" for cls in type(env).__mro__):
+            return env.aec_env
+        own = getattr(env, "__dict__", {})
+        inner = own.get("env", own.get("aec_env"))
+        env = None if inner is env else inner
+    return None
 
 
 class DictionaryEnv:
@@ -146,8 +166,19 @@ class DictionaryEnv:
             ended |= {agent: over._replace(obs=value) for agent, value in acting.items()}
             acting = {}
         if ALL in rewards:
-            rewards = {agent: reward for agent, reward in rewards.items() if agent != ALL}
+            rewards = self._without_total(rewards)
         return Turn(acting, rewards, ended, infos, over)
+
+    def _without_total(self, rewards: Mapping[Any, Any]) -> dict[AgentID, Any]:
+        """Some environments add the agents' sum or mean. Any other team reward would be lost."""
+        own = {agent: reward for agent, reward in rewards.items() if agent != ALL}
+        total, team = sum(own.values()), rewards[ALL]
+        if team and not np.isclose(team, [total, total / max(len(own), 1)], 1e-4, 1e-6).any():
+            raise ConfigError(
+                f"{type(self.env).__name__}.step gave {ALL!r} the reward {team}, which no agent "
+                "would learn from. Give a team's reward to each of its agents."
+            )
+        return own
 
     def _acting(self, obs: Mapping[Any, Any], ended: Mapping[Any, Ending]) -> dict[AgentID, Any]:
         return {a: value for a, value in obs.items() if a not in ended and a not in _NOT_AGENTS}
@@ -202,6 +233,18 @@ class ParallelEnv(DictionaryEnv):
         return _last_ending(ended) if all(agent in ended for agent in self.env.agents) else None
 
 
+class TurnBasedParallelEnv(ParallelEnv):
+    """`turn_based_aec_to_parallel` observes all agents, but uses only the selected one's action."""
+
+    def __init__(self, env: Any, turns: Any) -> None:
+        super().__init__(env)
+        self._turns = turns
+
+    def _acting(self, obs: Mapping[Any, Any], ended: Mapping[Any, Ending]) -> dict[AgentID, Any]:
+        present, selected = super()._acting(obs, ended), self._turns.agent_selection
+        return {selected: present[selected]} if present else {}
+
+
 class TurnBasedEnv:
     """PettingZoo's AEC interface. A step is one move; the turns that retire agents are not."""
 
@@ -210,16 +253,20 @@ class TurnBasedEnv:
 
     def reset(self, seed: int | None) -> Turn:
         seeded_reset(self.env, seed)
-        return self._next_turn()
+        return self._next_turn({})
 
     def step(self, actions: dict[AgentID, Any]) -> Turn:
         [action] = actions.values()
         self.env.step(action)
-        return self._next_turn()
+        # An agent that has been retired gets no further turn, so `last` never gives its rewards.
+        paid = {
+            agent: reward for agent, reward in getattr(self.env, "rewards", {}).items() if reward
+        }
+        agents = set(self.env.agents) if paid else ()
+        return self._next_turn({a: reward for a, reward in paid.items() if a not in agents})
 
-    def _next_turn(self) -> Turn:
+    def _next_turn(self, rewards: dict[AgentID, Any]) -> Turn:
         env = self.env
-        rewards: dict[AgentID, Any] = {}
         ended: dict[AgentID, Ending] = {}
         infos = {}
         while env.agents:

@@ -33,7 +33,7 @@ class SpaceLayout:
         with_paths = tree.flatten_with_path(self.nest)
         self.paths: list[tuple[Any, ...]] = [path for path, _ in with_paths]
         self.leaves: list[Any] = [leaf for _, leaf in with_paths]
-        self._kinds = [(leaf.shape, leaf.dtype) for leaf in self.leaves]
+        self.kinds = [(leaf.shape, leaf.dtype) for leaf in self.leaves]
         self._bounds = [(s.low, s.high) if isinstance(s, spaces.Box) else None for s in self.leaves]
         self.names = [".".join([name, *map(str, path)]) for path in self.paths]
 
@@ -52,7 +52,7 @@ class SpaceLayout:
         return with_leaves(self.nest, leaves) if self.nested else leaves[0]
 
     def empty(self, *rows: int) -> list[np.ndarray]:
-        return [np.empty(rows + shape, dtype) for shape, dtype in self._kinds]
+        return [np.empty(rows + shape, dtype) for shape, dtype in self.kinds]
 
     def stack(self, values: Sequence[Nest]) -> list[np.ndarray]:
         """New arrays, one per leaf, with a row for each value."""
@@ -65,18 +65,19 @@ class SpaceLayout:
         Raises `ConfigError` for a wrong shape, or for a value that the dtype cannot hold. A float
         may be rounded to a narrower one.
         """
-        arrays = []
-        for name, leaf, rows in zip(self.names, self.leaves, leaves, strict=True):
-            try:
-                array = np.array(rows) if copy else np.asarray(rows)
-                if array.dtype != leaf.dtype:
-                    array = _without_loss(array, leaf.dtype)
-            except (ValueError, TypeError, OverflowError) as error:
-                raise ConfigError(f"A value of {name} does not fit {leaf}: {error}") from None
-            if not array.ndim or array.shape[1:] != leaf.shape:
-                raise ConfigError(f"{name} has shape {array.shape[1:]}, but its space is {leaf}.")
-            arrays.append(array)
-        return arrays
+        return [self.cast_leaf(index, rows, copy) for index, rows in enumerate(leaves)]
+
+    def cast_leaf(self, index: int, rows: Any, copy: bool = True) -> np.ndarray:
+        name, leaf, (shape, dtype) = self.names[index], self.leaves[index], self.kinds[index]
+        try:
+            array = np.array(rows) if copy else np.asarray(rows)
+            if array.dtype != dtype:
+                array = _without_loss(array, dtype)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise ConfigError(f"A value of {name} does not fit {leaf}: {error}") from None
+        if not array.ndim or array.shape[1:] != shape:
+            raise ConfigError(f"{name} has shape {array.shape[1:]}, but its space is {leaf}.")
+        return array
 
     def check_categories(self, leaves: Sequence[np.ndarray]) -> None:
         """A category outside its space would be one-hot in no column, and go unnoticed."""
@@ -85,6 +86,16 @@ class SpaceLayout:
                 size: Any = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
                 if (outside := (array < leaf.start) | (array >= leaf.start + size)).any():
                     raise ConfigError(f"{name} holds {array[outside][0]}, which is outside {leaf}.")
+
+    def check_choices(self, leaves: Sequence[np.ndarray]) -> None:
+        """For actions. Only a Box can be clipped into its space."""
+        self.check_categories(leaves)
+        for name, leaf, array in zip(self.names, self.leaves, leaves, strict=True):
+            if (
+                isinstance(leaf, spaces.MultiBinary)
+                and (outside := (array < 0) | (array > 1)).any()
+            ):
+                raise ConfigError(f"{name} holds {array[outside][0]}, which is outside {leaf}.")
 
     def row(self, leaves: Sequence[np.ndarray], index: int) -> Nest:
         return self.unflatten([leaf[index] for leaf in leaves])
@@ -95,7 +106,7 @@ class SpaceLayout:
             np.minimum(np.maximum(array, bounds[0]), bounds[1]).astype(dtype, copy=False)
             if bounds
             else array.copy()
-            for array, bounds, (_, dtype) in zip(leaves, self._bounds, self._kinds, strict=True)
+            for array, bounds, (_, dtype) in zip(leaves, self._bounds, self.kinds, strict=True)
         ]
 
     def bytes_per_row(self) -> int:
@@ -105,10 +116,12 @@ class SpaceLayout:
 def _without_loss(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if array.dtype.kind not in "biufO":
         raise TypeError(f"it is of type {array.dtype}, not {dtype}.")
+    if array.dtype.kind == "b" or (array.dtype == np.float32 and dtype == np.float64):
+        return array.astype(dtype)
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
-    lost = np.isinf(cast) & (cast != array) if dtype.kind == "f" else cast != array
-    if lost.any():
+    lost = np.isinf(cast) if dtype.kind == "f" else cast != array
+    if np.count_nonzero(lost) and (lost := lost & (cast != array)).any():
         raise ValueError(f"{dtype} cannot hold {array[lost][0]}. Correct the space's dtype.")
     return cast
 

@@ -16,6 +16,7 @@ from rollflow.envs.spaces import SpaceLayout
 from rollflow.envs.wrappers import as_gymnasium_env
 
 Leaves = list[np.ndarray]
+_ENDING_KEYS = ("final_obs", "final_info")
 
 
 class Steps(NamedTuple):
@@ -85,6 +86,7 @@ class SerialEnvs:
         self.observations = SpaceLayout(self._envs[0].observation_space, "obs")
         self.actions = SpaceLayout(self._envs[0].action_space, "actions")
         self._discrete = isinstance(self.actions.space, gymnasium.spaces.Discrete)
+        self._plain_dtypes = _plain_dtypes(self.observations)
 
     def reset(self, seed: int | None) -> Leaves:
         obs = self.observations.empty(self.num_envs)
@@ -100,7 +102,7 @@ class SerialEnvs:
         else:
             each_action = actions[0].tolist() if self._discrete else actions[0]
         obs = self.observations.empty(count)
-        only, shape = (None, None) if self.observations.nested else (obs[0], obs[0].shape[1:])
+        only, shape, plain = obs[0], obs[0].shape[1:], self._plain_dtypes
         rewards, terminateds, truncateds, infos = [], [False] * count, [False] * count, []
         last_obs = {}
         for index, env in enumerate(self._envs):
@@ -118,7 +120,7 @@ class SerialEnvs:
                 last_obs[index] = self.observations.stack([value])
                 value = _first_obs(env, None) if resetting else value
             # Stored at once, since environments may all return one and the same array.
-            if only is not None and getattr(value, "shape", None) == shape:
+            if type(value) is np.ndarray and value.shape == shape and value.dtype in plain:
                 only[index] = value
             else:
                 self._store(obs, index, value)
@@ -144,6 +146,14 @@ class SerialEnvs:
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+
+def _plain_dtypes(layout: SpaceLayout) -> tuple[np.dtype, ...]:
+    """Those in which an observation is stored unchecked. An overflow shows as an infinity."""
+    if layout.nested:
+        return ()
+    dtype = layout.leaves[0].dtype
+    return (dtype, np.dtype(np.float64)) if dtype == np.float32 else (dtype,)
 
 
 def copied(info: Any) -> Any:
@@ -176,11 +186,13 @@ class NativeEnvs:
         self._mode = _autoreset_mode(env)
         self.spends_rows_on_resets = self._mode is AutoresetMode.NEXT_STEP
         self._ended = np.zeros(self.num_envs, bool)
+        self._reset_keys: set[Any] = set()
 
     def reset(self, seed: int | None) -> Leaves:
         self._ended[:] = False
         is_envpool = hasattr(self._env, "async_reset")  # It is seeded when it is made.
-        obs, _ = self._env.reset(seed=None if is_envpool else seed)
+        obs, infos = self._env.reset(seed=None if is_envpool else seed)
+        self._reset_keys = set().union(*self._rows(infos))
         return self._leaves(obs)
 
     def step(self, actions: Leaves, resetting: bool = True) -> Steps:
@@ -188,6 +200,9 @@ class NativeEnvs:
             self.actions.unflatten(actions)
         )
         obs, resets = self._leaves(value), None
+        rewards = self._one_each("rewards", rewards)
+        terminateds = self._one_each("terminateds", terminateds)
+        truncateds = self._one_each("truncateds", truncateds)
         infos = copied(infos) if self.copies_infos else infos
         ended = np.logical_or(terminateds, truncateds)
         if self.spends_rows_on_resets:
@@ -202,20 +217,49 @@ class NativeEnvs:
         """A vector environment does not let its resets be put off."""
 
     def get_state(self) -> dict[str, Any]:
-        return {"snapshot": self._snapshots.take(), "ended": self._ended.copy()}
+        return {
+            "snapshot": self._snapshots.take(),
+            "ended": self._ended.copy(),
+            "reset_keys": sorted(self._reset_keys, key=str),
+        }
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._snapshots.restore(state["snapshot"])
         self._ended = state["ended"].copy()
+        self._reset_keys = set(state.get("reset_keys", ()))
 
     def _leaves(self, value: Any) -> Leaves:
-        parts = zip(self.observations.flatten(value), self.observations.leaves, strict=True)
-        return [np.asarray(part, leaf.dtype) for part, leaf in parts]
+        leaves = self.observations.cast(self.observations.flatten(value), copy=False)
+        for name, leaf in zip(self.observations.names, leaves, strict=True):
+            if len(leaf) != self.num_envs:
+                raise self._misshapen(name, leaf)
+        return leaves
 
-    def _last_obs(self, obs: Leaves, infos: dict[str, Any], index: int) -> Leaves:
+    def _one_each(self, name: str, values: Any) -> np.ndarray:
+        values = np.asarray(values)
+        if values.size != self.num_envs:
+            raise self._misshapen(name, values)
+        return values if values.ndim == 1 else values.ravel()
+
+    def _misshapen(self, name: str, values: np.ndarray) -> ConfigError:
+        return ConfigError(
+            f"{self._env} gave {name} of shape {values.shape}, but must give one for each of its "
+            f"{self.num_envs} environments."
+        )
+
+    def _last_obs(self, obs: Leaves, infos: Any, index: int) -> Leaves:
         if self._mode is not AutoresetMode.SAME_STEP:
             return [leaf[index : index + 1].copy() for leaf in obs]
-        return self.observations.stack([infos["final_obs"][index]])
+        try:
+            last = (
+                infos["final_obs"][index] if isinstance(infos, dict) else infos[index]["final_obs"]
+            )
+        except KeyError:
+            raise ConfigError(
+                f"{self._env} resets in the same step, so its info must hold each episode's last "
+                "observation as 'final_obs'."
+            ) from None
+        return self.observations.stack([last])
 
     def _reset_only(self, ended: np.ndarray, obs: Leaves) -> Leaves:
         going_on = [leaf[~ended] for leaf in obs]
@@ -230,24 +274,42 @@ class NativeEnvs:
         return obs
 
     def infos_by_env(self, steps: Steps) -> list[dict[str, Any]]:
-        final = steps.infos.get("final_info")
-        return [
-            _info_row(final if final is not None and i in steps.last_obs else steps.infos, i)
-            for i in range(self.num_envs)
-        ]
+        rows = self._rows(steps.infos)
+        if self._mode is not AutoresetMode.SAME_STEP:
+            return rows
+        return [self._own_info(row, i in steps.last_obs) for i, row in enumerate(rows)]
+
+    def _rows(self, infos: Any) -> list[dict[str, Any]]:
+        if isinstance(infos, dict):
+            return [_info_row(infos, index) for index in range(self.num_envs)]
+        return list(infos)  # As Gymnasium's DictInfoToList gives them.
+
+    def _own_info(self, row: dict[str, Any], ended: bool) -> dict[str, Any]:
+        """Beside `final_info` stand the next episode's first info, and what wrappers added."""
+        others = {key: value for key, value in row.items() if key not in _ENDING_KEYS}
+        if not ended or "final_info" not in row:
+            return others
+        if getattr(self._env, "unwrapped", self._env) is self._env:
+            return row["final_info"]
+        added = {key: value for key, value in others.items() if key not in self._reset_keys}
+        return added | row["final_info"]
 
     def close(self) -> None:
         self._env.close()
 
 
-def _info_row(infos: dict[str, Any], index: int) -> dict[str, Any]:
+def _info_row(infos: dict[Any, Any], index: int) -> dict[Any, Any]:
     """A vector environment's info has an array per key, and under `_key` which rows have it."""
-    return {
-        key: _info_row(value, index) if isinstance(value, dict) else value[index]
-        for key, value in infos.items()
-        if not key.startswith(("_", "final_"))
-        and (f"_{key}" not in infos or infos[f"_{key}"][index])
-    }
+    row, masks = {}, {f"_{key}" for key in infos}
+    for key, value in infos.items():
+        if key in masks or (f"_{key}" in infos and not infos[f"_{key}"][index]):
+            continue
+        if isinstance(value, dict):
+            row[key] = _info_row(value, index)
+        else:
+            has_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+            row[key] = value[index] if has_rows else value
+    return row
 
 
 def _autoreset_mode(env: Any) -> AutoresetMode:

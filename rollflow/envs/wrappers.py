@@ -5,9 +5,10 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import tree
 from gymnasium import spaces
 
-from rollflow.core.errors import ConfigError, describe
+from rollflow.core.errors import ConfigError, NonFiniteError, describe
 from rollflow.envs.spaces import ACTION_MASK, as_gymnasium_space
 
 
@@ -80,6 +81,11 @@ class WithActionMask(gymnasium.Wrapper):
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            raise ConfigError(
+                "WithActionMask wraps a single environment. Wrap each member of the vector "
+                "environment, as make_vec's 'wrappers' does."
+            )
         super().__init__(env)
         actions = env.action_space
         if not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
@@ -103,4 +109,13 @@ class WithActionMask(gymnasium.Wrapper):
             if not self.env.has_wrapper_attr("action_masks"):
                 raise ConfigError(f"{self.env} gives no info['action_mask'] or action_masks().")
             mask = self.env.get_wrapper_attr("action_masks")()
-        return {"observations": obs, ACTION_MASK: np.hstack(mask).astype(np.int8)}
+        return {"observations": obs, ACTION_MASK: flat_mask(mask)}
+
+
+def flat_mask(mask: Any) -> np.ndarray:
+    """A mask's parts end to end, with 1 for each positive entry, as policies read a mask."""
+    if not isinstance(mask, np.ndarray) or mask.dtype == object:
+        mask = np.concatenate([np.ravel(part) for part in tree.flatten(list(mask))])
+    if mask.dtype.kind == "f" and np.isnan(mask).any():
+        raise NonFiniteError(f"The environment gave a NaN in {ACTION_MASK!r}.")
+    return (mask.ravel() > 0).astype(np.int8)

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from dataclasses import field
 from typing import Any
 
+import numpy as np
+
+from rollflow.core.errors import ConfigError
 from rollflow.envs.multi_agent import AgentID
 from rollflow.envs.vector import Leaves
 from rollflow.workers.observer import Episode
@@ -14,7 +17,8 @@ from rollflow.workers.observer import Episode
 class Agent:
     """An agent's stay in an episode, with the rows of it that have not been handed out.
 
-    A row opens when the agent acts. It gathers rewards until the next observation closes it.
+    A row opens when the agent acts. It gathers rewards until the next observation closes it. The
+    last row stays open for as long as the episode may still reward the agent.
     """
 
     agent_id: AgentID
@@ -39,6 +43,11 @@ class Agent:
     sums: dict[str, Any] = field(default_factory=dict)
     """Of its policy's `summed_infos`, since its last row closed."""
 
+    ending: tuple[bool, bool, Leaves | None, Any] | None = None
+    """While its last row is kept open: terminated, truncated, the last observation and its info."""
+    scaled_rewards: list[float] = field(default_factory=list)
+    """Those of its closed rows, if its policy scales rewards."""
+
     def add_up(self, numbers: dict[str, Any]) -> None:
         self.sums |= {key: self.sums.get(key, 0) + value for key, value in numbers.items()}
 
@@ -60,6 +69,21 @@ class Agent:
             self.last_reward = self.rewards[-1]
         self.obs, self.is_open = obs, False
 
+    def end(self) -> None:
+        """Closes its last row, after which nothing can be credited to it."""
+        assert self.ending is not None
+        (self.terminated, self.truncated, obs, info), self.ending = self.ending, None
+        if obs is not None or self.terminated:
+            self.observe(self.obs if obs is None else obs, info)
+        elif self.is_open and (self.rewards[-1] or any(map(np.any, self.sums.values()))):
+            raise ConfigError(
+                f"The agent {self.agent_id!r} was truncated without a last observation, so what "
+                "it earned since its last move has no state to bootstrap from. Give every agent "
+                "an observation at a time limit, or else terminate it."
+            )
+        # Otherwise the row, which holds no reward, stays open and is never handed out. The one
+        # before it leads to a known state, and ends the segment.
+
     @property
     def has_left(self) -> bool:
         return self.terminated or self.truncated
@@ -71,6 +95,7 @@ class Agent:
     def drop_closed_rows(self) -> None:
         count = self.closed_rows
         del self.rows[:count], self.rewards[:count], self.infos[:count]
+        self.scaled_rewards.clear()
 
 
 @dataclasses.dataclass

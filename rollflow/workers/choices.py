@@ -1,25 +1,33 @@
 """What one policy chose for its agents, and how that becomes its batch."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from rollflow.batches import SampleBatch, discounted_sums
-from rollflow.batches.columns import concat_columns, non_finite_rows, take_rows
+from rollflow.batches import SampleBatch
+from rollflow.batches.columns import non_finite_rows, take_rows
 from rollflow.core.errors import NonFiniteError
 from rollflow.core.nests import Nest, leaves, map_leaves
+from rollflow.envs.multi_agent import AgentID
 from rollflow.envs.spaces import SpaceLayout, has_action_mask
 from rollflow.envs.vector import Leaves
 from rollflow.policies import Policy
 from rollflow.policies.features import check_something_is_legal
+from rollflow.policies.model_policy import ModelPolicy
 from rollflow.policies.policy import FragmentActor
 from rollflow.policies.sequences import stacked_states
 from rollflow.workers.agents import Agent, MultiAgentEpisode
+from rollflow.workers.extras import Extras, copied_extras, joined_extras
+from rollflow.workers.fragment import cast_actions
 from rollflow.workers.recall import state_at
 
 Seat = tuple[MultiAgentEpisode, Agent]
+
+# Of agents that are not playing now. Ids may be new for ever.
+_MOST_IDLE_RETURNS = 10_000
 
 
 class Choices:
@@ -29,14 +37,16 @@ class Choices:
         self.policy = policy
         self._worker_index = worker_index
         self.table: dict[str, Nest] = {}
-        self.discounted_return = 0.0
+        self.running_returns: dict[tuple[int, AgentID], float] = {}
+        """The discounted returns that scale rewards, by environment and agent, stalest first."""
         self._actor: FragmentActor | None = None
-        self._calls: list[tuple[Leaves, Leaves, Mapping[str, Nest]]] = []
+        self._calls: list[tuple[Leaves, Leaves, Extras]] = []
+        self._finished: list[SampleBatch] = []
         self._size = 0
         self._initial = tuple(np.asarray(part) for part in policy.get_initial_state())
 
     def reset(self, table: dict[str, Nest]) -> None:
-        self.table, self._actor, self._calls = table, None, []
+        self.table, self._actor, self._calls, self._finished = table, None, [], []
         self._size = len(table.get(SampleBatch.WEIGHTS_VERSION, ()))
 
     def choose(self, seats: Sequence[Seat]) -> Sequence[Any]:
@@ -53,15 +63,10 @@ class Choices:
             actions, extras, states = self._step_with_memory(given, [agent for _, agent in seats])
         else:
             actions, extras = self._actor.step(given)
-        pairs = zip(layout.flatten(actions), layout.leaves, strict=True)
-        chosen = [np.array(part, leaf.dtype) for part, leaf in pairs]
-        extras = {name: _own_column(name, value, count) for name, value in extras.items()}
-        for name, leaf, array in zip(layout.names, layout.leaves, chosen, strict=True):
-            if array.shape != (count, *leaf.shape):
-                raise ValueError(
-                    f"compute_actions gave {name} of shape {array.shape}, but "
-                    f"{count} observations need {(count, *leaf.shape)}."
-                )
+        chosen = [leaf.copy() for leaf in cast_actions(layout, actions, count)]
+        extras = copied_extras(extras, count)
+        if not isinstance(policy, ModelPolicy):
+            layout.check_choices(chosen)
         self._check_finite("The policy", layout, chosen, seats)
         if SampleBatch.ACTION_DIST_INPUTS in extras and has_action_mask(observations.space):
             check_something_is_legal(extras[SampleBatch.ACTION_DIST_INPUTS], layout)
@@ -125,17 +130,23 @@ class Choices:
             return
         policy, (obs, actions, extras) = self.policy, zip(*self._calls, strict=True)
         policy.observation_layout.check_categories(all_obs := _joined(obs))
+        policy.action_layout.check_choices(all_actions := _joined(actions))
         new = SampleBatch(
             {
                 SampleBatch.OBS: policy.observation_layout.unflatten(all_obs),
-                SampleBatch.ACTIONS: policy.action_layout.unflatten(_joined(actions)),
+                SampleBatch.ACTIONS: policy.action_layout.unflatten(all_actions),
                 SampleBatch.WEIGHTS_VERSION: np.full(len(all_obs[0]), policy.weights_version),
-                **{name: concat_columns([call[name] for call in extras]) for name in extras[0]},
+                **joined_extras(extras, np.concatenate),
             }
         )
         new.update({} if self._initial else self._actor.finish(new))
         policy.normalizers.record_observations(new[SampleBatch.OBS])
-        self.reset(dict(SampleBatch(self.table).concat(new)))
+        self._finished.append(new)
+        self._actor, self._calls = None, []
+
+    def update_table(self) -> None:
+        """Adds the finished rows, all at once however many fragments an episode has taken."""
+        self.reset(dict(SampleBatch.concat_samples([SampleBatch(self.table), *self._finished])))
 
     def keep_rows_of(self, agents: Sequence[Agent]) -> None:
         kept: list[int] = []
@@ -155,7 +166,7 @@ class Choices:
         lengths = np.array([agent.closed_rows for agent in agents])
         last_rows = np.cumsum(lengths) - 1
         columns = self._take([row for a in agents for row in a.rows[: a.closed_rows]])
-        rewards = np.array([reward for a in agents for reward in a.rewards[: a.closed_rows]])
+        rewards = self._rewards_to_learn_from(agents)
 
         def at_ends(flags: Any) -> np.ndarray:
             column = np.zeros(len(rewards), bool)
@@ -163,7 +174,7 @@ class Choices:
             return column
 
         columns |= {
-            SampleBatch.REWARDS: self._rewards_to_learn_from(rewards),
+            SampleBatch.REWARDS: rewards,
             SampleBatch.TERMINATEDS: at_ends([agent.terminated for agent in agents]),
             SampleBatch.TRUNCATEDS: at_ends([agent.truncated for agent in agents]),
             SampleBatch.DONES: at_ends([agent.has_left for agent in agents]),
@@ -183,35 +194,45 @@ class Choices:
         for name in (SampleBatch.ACTIONS, SampleBatch.REWARDS):
             if f"prev_{name}" in wanted and f"prev_{name}" not in columns:
                 columns[f"prev_{name}"] = _delayed(name, columns[name], agents, last_rows)
-        final_obs = self.policy.observation_layout.unflatten(self._latest_obs(seats))
-        return SampleBatch(columns, final_obs=final_obs)
+        layout = self.policy.observation_layout
+        layout.check_categories(final_obs := self._latest_obs(seats))
+        return SampleBatch(columns, final_obs=layout.unflatten(final_obs))
 
-    def _rewards_to_learn_from(self, rewards: np.ndarray) -> np.ndarray:
-        config, normalizers = self.policy.config, self.policy.normalizers
-        if clip := config["clip_rewards"]:
-            rewards = np.sign(rewards) if clip is True else rewards.clip(-clip, clip)
-        if normalizers.scales_rewards:
+    def scale_rewards(self, seats: Sequence[Seat]) -> None:
+        """Scales the rewards of the rows that have closed since the last call."""
+        new = [agent.rewards[len(agent.scaled_rewards) : agent.closed_rows] for _, agent in seats]
+        if not any(new):
+            return
+        rewards = self._clipped(np.concatenate(new))
+        gamma, each, returns = self.policy.config["gamma"], iter(rewards.tolist()), []
+        for (episode, agent), own in zip(seats, new, strict=True):
             # As with one agent, the return runs on from one episode into the next.
-            backwards = np.append(rewards[::-1], self.discounted_return)
-            returns = discounted_sums(backwards, np.full(len(backwards), config["gamma"]))[:-1]
-            self.discounted_return = float(returns[0])
-            rewards = normalizers.scale_rewards(rewards, returns)
-        return rewards.astype(np.float32)
+            running = self.running_returns.pop((episode.env_index, agent.agent_id), 0.0)
+            for reward in itertools.islice(each, len(own)):
+                running = gamma * running + reward
+                returns.append(running)
+            self.running_returns[episode.env_index, agent.agent_id] = running
+        surplus = max(len(self.running_returns) - len(seats) - _MOST_IDLE_RETURNS, 0)
+        for key in list(itertools.islice(self.running_returns, surplus)):
+            del self.running_returns[key]
+        scaled = iter(self.policy.normalizers.scale_rewards(rewards, np.array(returns)).tolist())
+        for (_, agent), own in zip(seats, new, strict=True):
+            agent.scaled_rewards += itertools.islice(scaled, len(own))
+
+    def _rewards_to_learn_from(self, agents: Sequence[Agent]) -> np.ndarray:
+        if self.policy.normalizers.scales_rewards:
+            return np.array([r for agent in agents for r in agent.scaled_rewards], np.float32)
+        rewards = np.array([r for agent in agents for r in agent.rewards[: agent.closed_rows]])
+        return self._clipped(rewards).astype(np.float32)
+
+    def _clipped(self, rewards: np.ndarray) -> np.ndarray:
+        if clip := self.policy.config["clip_rewards"]:
+            return np.sign(rewards) if clip is True else rewards.clip(-clip, clip)
+        return rewards
 
 
 def _joined(parts: Sequence[Leaves]) -> Leaves:
     return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
-
-
-def _own_column(name: str, value: Nest, rows: int) -> Nest:
-    column = np.array(value) if isinstance(value, list) else map_leaves(np.array, value)
-    for leaf in leaves(column):
-        if leaf.shape[:1] != (rows,):
-            raise ValueError(
-                f"compute_actions gave the extra {name!r} with shape {leaf.shape}, "
-                f"but it needs a row for each of {rows} observations."
-            )
-    return column
 
 
 def _delayed(name: str, column: Nest, agents: Sequence[Agent], last_rows: np.ndarray) -> Nest:

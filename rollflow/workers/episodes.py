@@ -70,6 +70,9 @@ class EpisodeTracker:
     def current_ids(self) -> np.ndarray:
         return self._first_ids + len(self._numbers) * self._numbers
 
+    def current_lengths(self) -> np.ndarray:
+        return self._lengths
+
     def advance(
         self,
         rewards: np.ndarray,

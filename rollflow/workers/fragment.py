@@ -1,12 +1,14 @@
 """The arrays that one call of the sampler fills, as [envs, steps, ...]."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rollflow.core.nests import Nest, is_nested, map_leaves
+from rollflow.core.nests import Nest, map_leaves
+from rollflow.envs.spaces import SpaceLayout
 from rollflow.envs.vector import Envs, Leaves, Steps
+from rollflow.workers.extras import Extras, copied_extras, joined_extras
 
 
 class Fragment:
@@ -19,7 +21,7 @@ class Fragment:
         self.terminateds = np.zeros(shape, bool)
         self.truncateds = np.zeros(shape, bool)
         self.valid = np.ones(shape, bool)
-        self.extras: dict[str, Nest] = {}
+        self._extras: list[Extras] = []
         self._last_obs: dict[tuple[int, int], Leaves] = {}
 
     def store_obs(self, step: int, obs: Leaves) -> None:
@@ -28,41 +30,14 @@ class Fragment:
 
     def store_choice(self, step: int, actions: Nest, extras: Mapping[str, Nest]) -> Leaves:
         """Stores what the policy returned, and gives the actions back in the space's types."""
-        action_leaves = self._envs.actions.flatten(actions)
-        if step == 0:
-            self._check_actions(action_leaves)
-            self.extras = {name: self._room_for(name, value) for name, value in extras.items()}
-        for name, column in self.extras.items():
-            if is_nested(column):
-                map_leaves(lambda c, leaf: np.copyto(c[:, step], leaf), column, extras[name])
-            else:
-                column[:, step] = extras[name]
-        if len(action_leaves) == 1:
-            self.actions[0][:, step] = action_leaves[0]
-            return [self.actions[0][:, step]]
-        for column, leaf in zip(self.actions, action_leaves, strict=True):
-            column[:, step] = leaf
-        return [column[:, step] for column in self.actions]
+        chosen = cast_actions(self._envs.actions, actions, self.shape[0])
+        self._extras.append(copied_extras(extras, self.shape[0]))
+        for index, column in enumerate(self.actions):
+            column[:, step] = chosen[index]
+        return chosen
 
-    def _check_actions(self, leaves: list[Any]) -> None:
-        for name, column, leaf in zip(self._envs.actions.names, self.actions, leaves, strict=True):
-            if np.shape(leaf) != column[:, 0].shape:
-                raise ValueError(
-                    f"compute_actions gave {name} of shape {np.shape(leaf)}, but "
-                    f"{len(column)} observations need {column[:, 0].shape}."
-                )
-
-    def _room_for(self, name: str, value: Nest) -> Nest:
-        def room(leaf: Any) -> np.ndarray:
-            leaf = np.asarray(leaf)
-            if leaf.shape[:1] != self.shape[:1]:
-                raise ValueError(
-                    f"compute_actions gave the extra {name!r} with shape {leaf.shape}, "
-                    f"but it needs a row for each of {self.shape[0]} observations."
-                )
-            return np.empty((*self.shape, *leaf.shape[1:]), leaf.dtype)
-
-        return room(value) if isinstance(value, list) else map_leaves(room, value)
+    def extras(self) -> Extras:
+        return joined_extras(self._extras, _by_env_and_step)
 
     def store_outcome(self, step: int, steps: Steps) -> None:
         try:
@@ -90,6 +65,26 @@ class Fragment:
         if self.valid.all():
             return map_leaves(lambda grid: grid.reshape(self.valid.size, *grid.shape[2:]), columns)
         return map_leaves(lambda grid: grid[self.valid], columns)
+
+
+def _by_env_and_step(steps: Sequence[np.ndarray]) -> np.ndarray:
+    return np.ascontiguousarray(np.array(steps).swapaxes(0, 1))  # Faster than np.stack.
+
+
+def cast_actions(layout: SpaceLayout, actions: Nest, rows: int) -> Leaves:
+    """A policy's actions in the space's dtypes, which must hold them. They are not copied."""
+    chosen = layout.flatten(actions)
+    for index, (shape, dtype) in enumerate(layout.kinds):
+        part = chosen[index]
+        if type(part) is np.ndarray and part.dtype == dtype and part.shape == (rows, *shape):
+            continue
+        if (given := np.shape(part)) != (rows, *shape):
+            raise ValueError(
+                f"compute_actions gave {layout.names[index]} of shape {given}, but "
+                f"{rows} observations need {(rows, *shape)}."
+            )
+        chosen[index] = layout.cast_leaf(index, part)
+    return chosen
 
 
 def as_reward(reward: Any) -> float:

@@ -8,7 +8,6 @@ from typing import Any
 
 from rollflow.batches import SampleBatch
 from rollflow.core.errors import ConfigError, NonFiniteError
-from rollflow.core.notices import say_once
 from rollflow.envs.agent_spaces import mask_in, masked_observation, spaces_of
 from rollflow.envs.multi_agent import AgentEnvs, AgentID, Ending, Turn
 from rollflow.envs.spaces import has_action_mask
@@ -16,7 +15,7 @@ from rollflow.envs.vector import Leaves, copied
 from rollflow.workers.agents import Agent, MultiAgentEpisode
 from rollflow.workers.episodes import AgentsSummary
 from rollflow.workers.fragment import as_reward
-from rollflow.workers.policy_setup import check_agent_fits
+from rollflow.workers.policy_setup import check_actions_within, check_agent_fits
 
 # Of agents that have left, and of checks that have passed. Ids may be new for ever.
 _MOST_REMEMBERED = 1000
@@ -29,6 +28,7 @@ class Casting:
         self.envs, self.worker = envs, worker
         self.copy = copied if copies else lambda value: value
         self.indices = {agent: index for index, agent in enumerate(envs.declared_agents)}
+        self.most_departed = max(_MOST_REMEMBERED, len(self.indices))
         self._checked: set[tuple[AgentID, str]] = set()
 
     def policy_for(self, agent: AgentID, episode: MultiAgentEpisode) -> str:
@@ -36,19 +36,27 @@ class Casting:
         if (agent, name) not in self._checked:
             spaces = spaces_of(self.envs.members[episode.env_index], agent)
             check_agent_fits(agent, spaces, name, self.worker.policy_map[name])
+            check_actions_within(agent, spaces, name, self.worker.policy_map[name])
             if len(self._checked) >= _MOST_REMEMBERED:
                 self._checked.clear()
             self._checked.add((agent, name))
         return name
 
-    def show(self, agent: Agent, obs: Any, info: Any) -> None:
-        """Copies at once, since the environment may reuse its arrays. None repeats the last."""
+    def read(self, agent: Agent, obs: Any, info: Any) -> tuple[Leaves, Any]:
+        """Copies at once, since the environment may reuse its arrays."""
         policy = self.worker.policy_map[agent.policy_id]
-        row = agent.obs if obs is None and agent.has_left else self._row(agent, policy, obs, info)
-        keeps_info = info and (
+        return self._row(agent, policy, obs, info), self._kept_info(policy, info)
+
+    def read_ending(self, agent: Agent, ending: Ending, info: Any) -> tuple[Leaves | None, Any]:
+        if ending.obs is not None:
+            return self.read(agent, ending.obs, info)
+        return None, self._kept_info(self.worker.policy_map[agent.policy_id], info)
+
+    def _kept_info(self, policy: Any, info: Any) -> Any:
+        keeps = info and (
             policy.summed_infos or SampleBatch.INFOS in policy.config["extra_columns"]
         )
-        agent.observe(row, copied(info) if keeps_info else {})
+        return copied(info) if keeps else {}
 
     def _row(self, agent: Agent, policy: Any, obs: Any, info: Any) -> Leaves:
         layout = policy.observation_layout
@@ -79,7 +87,8 @@ class Game:
         self.unsent_steps = 0
         self._present: dict[AgentID, Agent] = {}
         self._roles: dict[AgentID, tuple[int, str]] = {}
-        self._departed: dict[AgentID, None] = {}
+        self._departed: dict[AgentID, Agent | None] = {}
+        """Oldest first, each with its stay if that has a last row for late rewards."""
         self._next_index = len(casting.indices)
         self._by_policy: dict[str, list[float]] = {}
 
@@ -95,7 +104,8 @@ class Game:
 
     def _join(self, agent_id: AgentID) -> Agent:
         agent = self._present[agent_id] = Agent(agent_id, *self._role_of(agent_id))
-        self._departed.pop(agent_id, None)
+        if (earlier := self._departed.pop(agent_id, None)) is not None:
+            earlier.end()
         self.agents.append(agent)
         return agent
 
@@ -112,17 +122,19 @@ class Game:
         for agent_id, reward in turn.rewards.items():
             self._credit(agent_id, as_reward(reward), agent_id in turn.obs)
         for agent_id, info in turn.infos.items() if self.episode.length else ():
-            if (agent := self._present.get(agent_id)) is not None and info:
+            if info and (agent := self._present.get(agent_id) or self._departed.get(agent_id)):
                 keys = self._casting.worker.policy_map[agent.policy_id].summed_infos
                 agent.add_up({key: info[key] for key in keys if key in info})
         for agent_id, ending in turn.ended.items():
             self._leave(agent_id, ending, turn.infos.get(agent_id))
         if turn.over:
-            for agent_id in list(self._present):
-                self._leave(agent_id, turn.over, turn.infos.get(agent_id))
+            self._finish(turn.over, turn.infos)
         self.acting = [self._present.get(a) or self._join(a) for a in turn.obs]
         for agent in self.acting:
-            self._casting.show(agent, turn.obs[agent.agent_id], turn.infos.get(agent.agent_id))
+            obs, info = turn.obs[agent.agent_id], turn.infos.get(agent.agent_id)
+            agent.observe(*self._casting.read(agent, obs, info))
+        while len(self._departed) > self._casting.most_departed:
+            self._forget(next(iter(self._departed)))
 
     def _credit(self, agent_id: AgentID, reward: float, acts_next: bool) -> None:
         episode = self.episode
@@ -135,44 +147,62 @@ class Game:
         agent = self._present.get(agent_id)
         if agent is None and not (reward or acts_next):
             return  # Some environments list every agent that could be there.
-        if agent is None and (acts_next or agent_id not in self._departed):
+        if agent is None and not acts_next and agent_id in self._departed:
+            agent = self._departed[agent_id]
+        elif agent is None:
+            if not acts_next:
+                self._check_is_not_forgotten(agent_id)
             agent = self._join(agent_id)
         if agent is not None:
             agent.earn(reward)
-        else:
-            say_once(
-                "An agent was rewarded after it had ended. That counts in the results, but no row "
-                "is left to learn it from. Let the agent end with its last reward instead."
-            )
         name = self._roles[agent_id][1]
         self._by_policy[name][0] += reward
         episode.agent_rewards[agent_id, name] += reward
         episode.last_reward[agent_id] = reward
         episode.total_reward += reward
 
+    def _check_is_not_forgotten(self, agent_id: AgentID) -> None:
+        forgot_some = sum(count for _, count in self._by_policy.values()) > len(self._roles)
+        if forgot_some and agent_id not in self._roles:
+            raise ConfigError(
+                f"The agent {agent_id!r} was rewarded, but is neither present nor among the last "
+                f"{self._casting.most_departed:,} that left, so no row can take the reward. Reward "
+                "an agent sooner, or list every agent in 'possible_agents'."
+            )
+
     def _leave(self, agent_id: AgentID, ending: Ending, info: Any) -> None:
         if (agent := self._present.pop(agent_id, None)) is None:
             return
-        agent.terminated, agent.truncated = ending.terminated, ending.truncated
         if agent.is_open:
-            if ending.obs is None and not ending.terminated:
-                say_once(
-                    "An agent was truncated without a last observation, so it bootstraps from the "
-                    "one it last acted on. Give every agent an observation at a time limit."
+            last = self._casting.read_ending(agent, ending, info)
+            agent.ending = ending.terminated, ending.truncated, *last
+        else:  # It never moved, so no action of its own earned what it was given.
+            agent.terminated, agent.truncated = ending.terminated, ending.truncated
+        self._departed[agent_id] = agent if agent.is_open else None
+
+    def _finish(self, over: Ending, infos: Mapping[AgentID, Any]) -> None:
+        for agent_id, agent in list(self._present.items()):
+            if agent.early_reward and agent_id not in self._casting.indices:
+                raise ConfigError(
+                    f"The environment rewarded {agent_id!r}, which it never observed or ended, so "
+                    "no row can take the reward. Give a team's reward to each of its agents. If "
+                    "this is an agent that had no turn, list it in 'possible_agents'."
                 )
-            self._casting.show(agent, ending.obs, info)
-        self._departed[agent_id] = None
-        if len(self._departed) > _MOST_REMEMBERED:
-            self._forget(next(iter(self._departed)))
+            self._leave(agent_id, over, infos.get(agent_id))
+        for departed in filter(None, self._departed.values()):
+            departed.end()
+        self._departed.clear()
 
     def _forget(self, agent_id: AgentID) -> None:
         episode = self.episode
-        del self._departed[agent_id], episode.agent_rewards[agent_id, self._roles.pop(agent_id)[1]]
+        if (agent := self._departed.pop(agent_id)) is not None:
+            agent.end()
+        del episode.agent_rewards[agent_id, self._roles.pop(agent_id)[1]]
         for last in (episode.last_obs, episode.last_action, episode.last_reward, episode.last_info):
             last.pop(agent_id, None)
 
     def drop_closed_rows(self) -> None:
-        self.agents, self.unsent_steps = list(self._present.values()), 0
+        self.agents, self.unsent_steps = [a for a in self.agents if not a.has_left], 0
         for agent in self.agents:
             agent.drop_closed_rows()
 
@@ -204,9 +234,10 @@ class Game:
     def from_state(cls, casting: Casting, state: Mapping[str, Any]) -> "Game":
         game = cls(casting, MultiAgentEpisode(**state["episode"]))
         game.agents = [Agent(**fields) for fields in state["agents"]]
-        game._present = {agent.agent_id: agent for agent in game.agents if not agent.has_left}
+        staying = {agent.agent_id: agent for agent in game.agents if not agent.has_left}
+        game._departed = {agent_id: staying.pop(agent_id, None) for agent_id in state["departed"]}
+        game._present = staying
         game.acting = [game._present[agent_id] for agent_id in state["acting"]]
         game.unsent_steps, game._next_index = state["unsent_steps"], state["next_index"]
         game._roles, game._by_policy = state["roles"], state["by_policy"]
-        game._departed = dict.fromkeys(state["departed"])
         return game

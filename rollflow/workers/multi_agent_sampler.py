@@ -40,20 +40,37 @@ class MultiAgentSampler:
         """`length` steps of every environment. After an error, all start new episodes."""
         games = self._games or self._reset()
         self._games = None
-        ended: list[Game] = []
+        ended = self._play_fragment(games)
         if self._whole_episodes:
-            steps = 0
-            while steps < self.length * len(games):
-                ended += (just_ended := self._step(games))
-                steps += sum(game.unsent_steps for game in just_ended)
-                self._check_episodes_end(games)
-        else:
-            for _ in range(self.length):
-                ended += self._step(games)
-        sent = ended if self._whole_episodes else ended + games
-        batch = self._hand_out(sorted(sent, key=lambda game: game.episode.env_index), games)
+            while sum(game.unsent_steps for game in ended) < self.length * len(games):
+                ended += self._play_fragment(games)
+        batch = self._hand_out(ended if self._whole_episodes else ended + games, games)
         self._games = games
         return batch
+
+    def _play_fragment(self, games: list[Game]) -> list[Game]:
+        """Returns the games that ended. As with one agent, each fragment's moments are recorded."""
+        ended: list[Game] = []
+        for _ in range(self.length):
+            ended += self._step(games)
+            if self._whole_episodes:
+                self._check_episodes_end(games)
+        for choices in self._choices.values():
+            choices.finish()
+        if scaling := [n for n, c in self._choices.items() if c.policy.normalizers.scales_rewards]:
+            seats = self._seats(ended + games)
+            for name in scaling:
+                self._choices[name].scale_rewards(seats[name])
+        return ended
+
+    def _seats(self, games: list[Game]) -> dict[str, list[Seat]]:
+        """Each policy's agents that have closed rows, in order of environment, then time."""
+        seats: dict[str, list[Seat]] = {name: [] for name in self._choices}
+        for game in sorted(games, key=lambda game: game.episode.env_index):
+            for agent in game.agents:
+                if agent.closed_rows:
+                    seats[agent.policy_id].append((game.episode, agent))
+        return seats
 
     def _reset(self) -> list[Game]:
         seed, self._next_seed = self._next_seed, None
@@ -123,13 +140,9 @@ class MultiAgentSampler:
             )
 
     def _hand_out(self, sent: list[Game], going_on: list[Game]) -> MultiAgentBatch:
-        seats: dict[str, list[Seat]] = {name: [] for name in self._choices}
-        for game in sent:
-            for agent in game.agents:
-                if agent.closed_rows:
-                    seats[agent.policy_id].append((game.episode, agent))
+        seats = self._seats(sent)
         for choices in self._choices.values():
-            choices.finish()
+            choices.update_table()
         batches = {name: self._choices[name].batch_of(own) for name, own in seats.items() if own}
         steps = sum(game.unsent_steps for game in sent)
         batch = postprocess_agents(self._worker, MultiAgentBatch(batches, steps), seats)
@@ -151,7 +164,10 @@ class MultiAgentSampler:
             "episodes": self.episodes.get_state(),
             "games": [game.get_state() for game in games or ()],
             "tables": {n: copy.deepcopy(c.table) for n, c in self._choices.items() if games},
-            "running_returns": {n: c.discounted_return for n, c in self._choices.items()},
+            "agents_returns": {
+                name: [(*key, value) for key, value in choices.running_returns.items()]
+                for name, choices in self._choices.items()
+            },
         }
 
     def set_state(self, state: Mapping[str, Any]) -> str | None:
@@ -164,7 +180,9 @@ class MultiAgentSampler:
         if "games" not in state:
             return "they now have many agents"
         for name, choices in self._choices.items():
-            choices.discounted_return = state["running_returns"][name]
+            # An older state has one return for all of a policy's agents, which suits none of them.
+            saved = state.get("agents_returns", {}).get(name, ())
+            choices.running_returns = {(env, agent): value for env, agent, value in saved}
         if not isinstance(envs, dict):
             return envs
         if len(state["games"]) != self.envs.num_envs:

@@ -4,6 +4,9 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from gymnasium.spaces import Box
+
 from rollflow.batches import DEFAULT_POLICY_ID
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.seeding import derive_seed, global_generators_kept
@@ -11,6 +14,7 @@ from rollflow.core.settings import Config, merged
 from rollflow.envs.agent_spaces import AgentSpaces, Survey, fits, with_mask
 from rollflow.envs.creation import is_atari
 from rollflow.envs.multi_agent import AgentID
+from rollflow.envs.spaces import SpaceLayout
 from rollflow.policies import Policy
 from rollflow.workers.agents import MultiAgentEpisode
 from rollflow.workers.config import SamplingConfig
@@ -143,4 +147,20 @@ def check_agent_fits(agent: AgentID, spaces: AgentSpaces, name: str, policy: Any
             raise ConfigError(
                 f"The agent {agent!r} is mapped to policy {name!r}, but its {key} is {own} and "
                 f"the policy's is {getattr(policy, key)}."
+            )
+
+
+def check_actions_within(agent: AgentID, spaces: AgentSpaces, name: str, policy: Policy) -> None:
+    """With many agents, actions are clipped to the policy's bounds alone."""
+    if spaces.action_space is None:
+        return
+    own_leaves = SpaceLayout(spaces.action_space, "actions").leaves
+    for own, policys in zip(own_leaves, policy.action_layout.leaves, strict=True):
+        if not (isinstance(own, Box) and isinstance(policys, Box)):
+            continue
+        low, high = policys.low.astype(own.dtype), policys.high.astype(own.dtype)
+        if np.any(low < own.low) or np.any(high > own.high):
+            raise ConfigError(
+                f"The agent {agent!r} is mapped to policy {name!r}, whose actions in {policys} "
+                f"may lie outside its own {own}. Give it a policy with its bounds."
             )

@@ -16,10 +16,18 @@ def state_at(state: Sequence[np.ndarray], row: int) -> tuple[np.ndarray, ...]:
 
 
 class Recall:
-    """For one fragment. A sequence begins with it, with each episode, and after `max_seq_len`."""
+    """For one fragment. A sequence begins with it, with each episode, and after `max_seq_len`.
+
+    Fragments that will be joined into whole episodes give each episode's `steps_so_far`. Their
+    sequences run on from one fragment into the next.
+    """
 
     def __init__(
-        self, policy: Policy, state: list[np.ndarray] | None, shape: tuple[int, int]
+        self,
+        policy: Policy,
+        state: list[np.ndarray] | None,
+        shape: tuple[int, int],
+        steps_so_far: np.ndarray | None = None,
     ) -> None:
         self._policy = policy
         self._initial = [np.asarray(part) for part in policy.get_initial_state()]
@@ -28,6 +36,8 @@ class Recall:
         self._longest = policy.config["model"]["max_seq_len"]
         self._next_start = np.zeros(shape[0], np.int64)
         self._step, self._last = 0, shape[1] - 1
+        if steps_so_far is not None:
+            self._next_start, self._last = -steps_so_far % self._longest, -1
         self._before, self._after = np.full(shape, None), np.full(shape, None)
 
     def actor(self, explore: bool) -> Callable[[Nest], Any]:

@@ -16,8 +16,10 @@ from rollflow.envs.spaces import has_action_mask
 from rollflow.envs.vector import Envs, Leaves
 from rollflow.policies import Policy
 from rollflow.policies.features import check_something_is_legal
+from rollflow.policies.model_policy import ModelPolicy
 from rollflow.policies.policy import FragmentActor
 from rollflow.workers.episodes import EpisodeTracker
+from rollflow.workers.extras import Extras
 from rollflow.workers.fragment import Fragment
 from rollflow.workers.observer import EpisodeObserver
 from rollflow.workers.recall import Recall
@@ -61,12 +63,17 @@ class Sampler:
         observer, actor = self.observer, policy.fragment_actor(self._config["explore"])
         recall = None
         if policy.get_initial_state():
-            recall = Recall(policy, self._memory, fragment.shape)
+            whole = self._config["batch_mode"] == "complete_episodes"
+            steps_so_far = self.episodes.current_lengths() if whole else None
+            recall = Recall(policy, self._memory, fragment.shape, steps_so_far)
             actor = FragmentActor(recall.actor(self._config["explore"]), lambda _: {})
+        is_scripted = not isinstance(policy, ModelPolicy)
         for step in range(self.length):
             fragment.store_obs(step, obs)
             actions, extras = actor.step(envs.observations.unflatten(obs))
             chosen = fragment.store_choice(step, actions, extras)
+            if is_scripted:
+                envs.actions.check_choices(chosen)
             rescaled = policy.action_scaling.rescaled(chosen)
             steps = envs.step(envs.actions.clipped(rescaled), observer is None)
             fragment.store_outcome(step, steps)
@@ -86,12 +93,13 @@ class Sampler:
                     self._check_finite("The environment", envs.observations.names, obs)
             if infos is not None:
                 infos[:, step] = envs.infos_by_env(steps)
+        extras = fragment.extras()
         if infos is not None:
-            fragment.extras[SampleBatch.INFOS] = infos
+            extras[SampleBatch.INFOS] = infos
         if recall is not None:
-            fragment.extras |= recall.columns()
+            extras |= recall.columns()
             self._memory = recall.state
-        batch = self._as_batch(fragment, obs, policy)
+        batch = self._as_batch(fragment, extras, obs, policy)
         if batch.count:
             batch.update(actor.finish(batch))
         self._obs = obs
@@ -163,7 +171,9 @@ class Sampler:
                     f"(worker {self._worker_index}, environment {env})."
                 )
 
-    def _as_batch(self, fragment: Fragment, next_obs: Leaves, policy: Policy) -> SampleBatch:
+    def _as_batch(
+        self, fragment: Fragment, extras: Extras, next_obs: Leaves, policy: Policy
+    ) -> SampleBatch:
         observations, shape = self.envs.observations, fragment.shape
         dones = fragment.terminateds | fragment.truncateds
         ends = dones.copy()
@@ -174,6 +184,8 @@ class Sampler:
         ending_envs = np.nonzero(ends & fragment.valid)[0]
         self._check_finite("The environment", observations.names, final_obs, ending_envs)
         observations.check_categories(fragment.obs)
+        observations.check_categories(final_obs)
+        self.envs.actions.check_choices(fragment.actions)
         custom = self.observer.take_custom_metrics() if self.observer else None
         grids = {
             SampleBatch.OBS: observations.unflatten(fragment.obs),
@@ -189,7 +201,7 @@ class Sampler:
             SampleBatch.ENV_ID: self._env_ids.copy(),
             SampleBatch.WORKER_INDEX: self._worker_ids.copy(),
             SampleBatch.WEIGHTS_VERSION: np.full(shape, policy.weights_version),
-            **fragment.extras,
+            **extras,
         }
         for column in (SampleBatch.ACTIONS, SampleBatch.REWARDS):
             if self._wants(f"prev_{column}") and f"prev_{column}" not in grids:

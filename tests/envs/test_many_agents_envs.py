@@ -49,7 +49,7 @@ def turn_based_relay(env_config):
     from pettingzoo import AECEnv
 
     class TurnBased(AECEnv):
-        possible_agents = ["a", "b"]
+        possible_agents, metadata, render_mode = ["a", "b"], {}, None
 
         def observation_space(self, agent):
             return CLOCK

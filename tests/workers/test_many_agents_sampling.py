@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from rollflow import Callbacks, ConfigError, MultiAgentBatch
-from rollflow.core import notices
 from rollflow.policies import PPOPolicy
 from tests.helpers import ZeroPolicy, assert_same, flat
 from tests.many_agents import Relay, Unlike, Visitors, worker_for
@@ -143,18 +142,6 @@ def test_an_unknown_policy_names_the_agent_and_the_known_ones():
 def test_policies_start_from_different_weights():
     weights = worker_for(Relay, 5).get_weights()
     assert not np.array_equal(flat(weights["a"]), flat(weights["b"]))
-
-
-def test_a_reward_after_leaving_is_reported_but_not_learned_from():
-    class Late(Visitors):
-        def step(self, actions):
-            obs, rewards, *rest = super().step(actions)
-            return obs, rewards | ({self.newest - 3: 10} if self.time == 3 else {}), *rest
-
-    worker = worker_for(Late, 4, ZeroPolicy, ids=None)
-    assert worker.sample()["default_policy"]["rewards"].sum() == 7
-    assert worker.take_episodes().latest[0].reward == 17
-    assert any("after it had ended" in notice for notice in notices._said)
 
 
 def test_a_revived_worker_starts_new_episodes():
