@@ -11,12 +11,6 @@ from tests.helpers import ROOT
 
 FOLDER = ROOT / "tests/fixtures/format-1"
 OF_SAMPLING = ("episode", "policy_reward_mean", "timesteps", "agent_timesteps")
-    "episode",
-    "policy_reward_mean",
-    "timesteps",
-    "agent_timesteps",
-    "training_iteration",
-)
 
 
 def expected_of(name):
