@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from rollflow.batches import Batch, per_policy
 from rollflow.core.errors import ConfigError, NonFiniteError, check_count, describe
-from rollflow.core.notices import say_once
 from rollflow.core.ray_runtime import is_actor
 from rollflow.dataflow import LocalIterator, ParallelIterator
 from rollflow.dataflow.links import link_of
@@ -25,7 +24,7 @@ from rollflow.execution.multi_gpu import LearnerInfoBuilder
 from rollflow.execution.protocols import Workers
 from rollflow.execution.train_ops import Info, OnPolicies
 from rollflow.policies import GradientPolicy
-from rollflow.policies.backend import PeerLost
+from rollflow.policies.backend import NonFiniteGradient, PeerLost
 from rollflow.policies.normalizers import PREFIX
 from rollflow.policies.statistics import with_custom_metrics
 from rollflow.workers import RolloutWorker, get_global_worker
@@ -101,12 +100,12 @@ class LearnWithPeers:
             batch.count if info else 0,
             {name: per_policy(batch)[name].count for name in info},
             time.perf_counter() - started,
-            _checksum(weights),
+            _checksum(worker, weights),
             weights if is_first else None,
         )
 
     def _learn(self, worker: RolloutWorker, name: str, batch: Batch) -> dict[str, Any] | None:
-        """None if some worker has no rows for the policy, and so cannot share its steps."""
+        """None if this worker has no rows for the policy. It still takes the others' steps."""
         policy: Any = worker.get_policy(name)
         if policy.learner.peers is None:
             raise PeerLost("this worker has been brought back, and has no peers yet")
@@ -114,26 +113,31 @@ class LearnWithPeers:
         if rows := per_policy(batch).get(name):
             rows, custom = worker.before_learning(name, rows)
             count = policy.load_batch_into_buffer(rows)
-        if not min(counts := policy.learner.peers.gather(count)):
-            if count:
-                say_once(f"A worker had no rows for policy {name!r}, so all skipped its update.")
+        if not (counts := [rows for rows in policy.learner.peers.gather(count) if rows]):
             return None
         # Batches may differ in size, yet each worker must take the same number of steps.
         parts = min(math.ceil(max(counts) / (self.minibatch_size or max(counts))), *counts)
         try:
+            if not count:
+                policy.learner.follow_peers(self.num_sgd_iter * parts)
+                policy.weights_version += 1
+                return None
             info = policy.learn_epochs(self.num_sgd_iter, 0, parts=parts)
-        except NonFiniteError as error:
+        except (NonFiniteError, NonFiniteGradient) as error:
             if policy.learner.peers.own_were_finite():
                 raise PeerLost("the mean gradient is not finite") from error
             raise
         return with_custom_metrics(info, custom)
 
 
-def _checksum(weights: Mapping[str, PackedWeights]) -> int:
+def _checksum(worker: RolloutWorker, weights: Mapping[str, PackedWeights]) -> int:
+    """Of what the gradients move. The rest comes from the driver after each round."""
     checksum = 0
-    for packed in weights.values():
+    for policy_id, packed in weights.items():
+        buffers = worker.get_policy(policy_id).buffers
+        untrained = buffers.get() if buffers else {}
         for name, array in packed.unpacked().items():
-            if not name.startswith(PREFIX):
+            if not name.startswith(PREFIX) and name not in untrained:
                 checksum = zlib.crc32(array.tobytes(), checksum)
     return checksum
 
@@ -220,8 +224,12 @@ class CollectFromPeers(OnPolicies):
             [weights] = (one.weights for one in done if one.weights is not None)
             self.workers.local_worker().set_weights(weights)
             self._versions = self._local_versions()
-            # Normalisers are merged here and travel with the weights. Otherwise none need be sent.
-            merged = [name for name, policy in self.chosen().items() if policy.normalizers.moments]
+            # What no gradient moves is merged here. Without any, no weights need be sent.
+            merged = [
+                name
+                for name, policy in self.chosen().items()
+                if policy.normalizers.moments or (policy.buffers and policy.buffers.get())
+            ]
             self.workers.sync_weights(merged, get_global_vars())
         record_learner_info(info := builder.finalize())
         return [info]

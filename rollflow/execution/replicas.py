@@ -12,12 +12,17 @@ from rollflow.policies.update_rules import FlatLayout
 
 
 class ExchangedWeights:
-    """A policy's weights as one vector, less its normalisers and any whole numbers."""
+    """A policy's weights as one vector, less its normalisers, buffers and any whole numbers.
+
+    Running statistics are not sums of changes: added up, a variance could fall below 0.
+    """
 
     def __init__(self, policy: Any) -> None:
         self._policy = policy
         weights = {n: np.asarray(w) for n, w in policy.get_weights().items()}
-        kept = (n for n, w in weights.items() if w.dtype.kind == "f" and not n.startswith(PREFIX))
+        buffers = policy.buffers.get() if policy.buffers else {}
+        floats = (n for n, w in weights.items() if w.dtype.kind == "f" and not n.startswith(PREFIX))
+        kept = (name for name in floats if name not in buffers)
         self.layout = FlatLayout({name: weights[name].shape for name in kept})
 
     def get(self) -> np.ndarray:

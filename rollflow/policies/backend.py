@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, cast
 
@@ -16,6 +16,7 @@ from rollflow.core.registry import Registry
 from rollflow.core.settings import Config
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.policies.hyper import Hyper
+from rollflow.policies.model_attributes import Slot
 from rollflow.policies.ops import Tensor
 from rollflow.policies.placement import Placement
 from rollflow.policies.statistics import Updates
@@ -153,7 +154,38 @@ class Backend(Protocol):
     def weight_shapes(self, model: Any) -> Mapping[str, Any]:
         """For each of those, something with its `shape`."""
 
-    def set_weights(self, model: Any, weights: Mapping[str, np.ndarray]) -> None: ...
+    def set_weights(self, model: Any, weights: Mapping[str, np.ndarray]) -> None:
+        """Takes those that it has. A user's model may be given only some."""
+
+    def as_weights(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The framework's own form of a model's state, in the form of `get_weights`."""
+
+    def has_buffers(self, model: Any) -> bool: ...
+
+    def get_buffers(self, model: Any) -> Arrays:
+        """Copies of the weights that a layer may move itself, such as running moments."""
+
+    def get_trainable(self, model: Any) -> dict[str, bool]: ...
+
+    def set_trainable(self, model: Any, trainable: Mapping[str, bool]) -> None: ...
+
+    def attribute_holders(self, model: Any) -> dict[str, dict[str, Any]]:
+        """The attributes of each module, by its path."""
+
+    def attribute_slots(self, model: Any, only_users: bool = False) -> Iterator[Slot]:
+        """Those that the framework does not keep for itself."""
+
+    def is_plain_tensor(self, value: Any) -> bool:
+        """Whether it is a tensor with values, which no gradient reaches."""
+
+    def assigned(self, old: Any, array: np.ndarray, model: Any) -> Tensor:
+        """A tensor with these values: `old` itself, if that has them or can take them."""
+
+    def eval_mode(self, model: Any) -> None:
+        """Ends any training mode that the model was left in."""
+
+    def training_mode(self, model: Any) -> AbstractContextManager[None]:
+        """Within it, running the model moves its running statistics."""
 
     def add_weights(self, model: Any, weights: Mapping[str, np.ndarray], trained: bool) -> None:
         """Makes these part of any model, so that they are saved, sent and put on each tower."""

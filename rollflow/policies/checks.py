@@ -8,29 +8,35 @@ import numpy as np
 from rollflow.batches import SampleBatch
 from rollflow.batches.columns import non_finite_rows
 from rollflow.core.errors import ConfigError, describe
-from rollflow.core.nests import named_leaves
+from rollflow.core.nests import Nest, named_leaves
+from rollflow.envs.spaces import SpaceLayout
+from rollflow.policies.model_attributes import ATTRIBUTE
 from rollflow.policies.statistics import GRADIENT_NORM
 
-_TRIAL_ROWS = 3
+TRIAL_ROWS = 3
 _BATCH_COUNT = "num_batches_tracked"
+
+
+def trial_observations(layout: SpaceLayout) -> Nest:
+    """`TRIAL_ROWS` blank observations, to try a model on."""
+    blank = layout.empty(TRIAL_ROWS)
+    for array, leaf in zip(blank, layout.leaves, strict=True):
+        array[...] = getattr(leaf, "start", 0)
+    return layout.unflatten(blank)
 
 
 def check_model_outputs(policy: Any, run_model: Callable[[Any], Any]) -> None:
     """A value of shape [rows, 1] would broadcast against [rows] and train on nonsense."""
-    layout = policy.observation_layout
-    blank = layout.empty(_TRIAL_ROWS)
-    for array, leaf in zip(blank, layout.leaves, strict=True):
-        array[...] = getattr(leaf, "start", 0)
-    inputs, values, *_ = run_model(layout.unflatten(blank))
+    inputs, values, *_ = run_model(trial_observations(policy.observation_layout))
     name = type(policy.model).__name__
-    if np.shape(inputs) != (_TRIAL_ROWS, policy.num_outputs):
+    if np.shape(inputs) != (TRIAL_ROWS, policy.num_outputs):
         raise ConfigError(
-            f"For {_TRIAL_ROWS} rows, {name} gave outputs of shape {np.shape(inputs)}. "
+            f"For {TRIAL_ROWS} rows, {name} gave outputs of shape {np.shape(inputs)}. "
             f"{policy.action_space} needs [rows, {policy.num_outputs}]."
         )
-    if values is not None and np.shape(values) != (_TRIAL_ROWS,):
+    if values is not None and np.shape(values) != (TRIAL_ROWS,):
         raise ConfigError(
-            f"For {_TRIAL_ROWS} rows, {name}.value_function() gave shape {np.shape(values)}. "
+            f"For {TRIAL_ROWS} rows, {name}.value_function() gave shape {np.shape(values)}. "
             "It must be [rows]."
         )
 
@@ -63,7 +69,11 @@ def fitting_weights(
     """`given` as numeric arrays under the names of `own`.
 
     PyTorch's data-parallel wrappers put `module.` before each name that they save.
+    A model's attributes are left out, since they may come and go.
     """
+    own = {name: weight for name, weight in own.items() if not name.startswith(ATTRIBUTE)}
+    if isinstance(given, Mapping):
+        given = {name: w for name, w in given.items() if not str(name).startswith(ATTRIBUTE)}
     if isinstance(given, Mapping) and given.keys() != own.keys():
         renamed = {str(name).removeprefix("module."): array for name, array in given.items()}
         if len(renamed) == len(given) and len(renamed.keys() & own) > len(given.keys() & own):

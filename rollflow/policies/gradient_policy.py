@@ -43,19 +43,22 @@ class GradientPolicy(ModelPolicy):
 
     def _finish_init(self) -> None:
         impure = [hook.__name__ for hook in (self.loss, self.stats) if not is_pure(hook)]
+        untraceable = self.buffers and self.buffers.attributes.untraceable
+        if impure:
+            untraceable = f"{type(self).__name__}'s {impure[0]} is not marked @pure"
         optimizer, groups = self.make_optimizer(), self.weight_groups()
         names = list(self.backend.weight_shapes(self.model))
         check_groups(groups, names, self.hyper, optimizer is not None)
         self.learner = self.backend.make_learner(
             self.model,
             self._objective,
-            f"{type(self).__name__}'s {impure[0]} is not marked @pure" if impure else None,
+            untraceable,
             self.hyper,
             self.config,
             optimizer,
             groups,
         )
-        may_trace = not impure and self.config["compile"] is not False
+        may_trace = not untraceable and self.config["compile"] is not False
         self._runner = self._make_runner(self.model, may_trace)
         # Callbacks may look at what the model keeps of each step.
         is_own = type(self.model) is not self.backend.DefaultModel
@@ -65,6 +68,9 @@ class GradientPolicy(ModelPolicy):
         self._beside: dict[int, dict[str, Nest]] = {}
         """What is loaded with each buffer's batch, but has no row for each of its own."""
         self._sequences: dict[int, Sequences] = {}
+        self._unobserved: tuple[SampleBatch, int] | None = None
+        """A batch that the running statistics have yet to see, and the size of its minibatches."""
+        self._is_in_epochs = False
 
     @locked
     def _move_to(self, placement: Placement) -> None:
@@ -156,8 +162,57 @@ class GradientPolicy(ModelPolicy):
     def learn_on_batch(self, batch: SampleBatch) -> dict[str, Any]:
         rows = [np.arange(self.load_batch_into_buffer(batch, _OWN_BUFFER))]
         info = self._train(rows, _OWN_BUFFER)
-        self.weights_version += 1
+        self.weights_version = self.learned_version = self.weights_version + 1
+        if not self._is_in_epochs:
+            self._update_statistics(self._loaded[_OWN_BUFFER], len(rows[0]))
         return info
+
+    @locked
+    def learn_epochs(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        info = super().learn_epochs(*arguments, **keywords)
+        self.finish_learning()
+        return info
+
+    @locked
+    def _learn(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
+        """The running statistics wait, so that every minibatch is seen as it was sampled."""
+        batch = self._loaded[buffer_index]
+        if self._unobserved is not None and self._unobserved[0] is not batch:
+            self.finish_learning()
+        self._is_in_epochs = True
+        try:
+            info = super()._learn(minibatches, buffer_index)
+        finally:
+            self._is_in_epochs = False
+        if self.buffers is not None:
+            self._unobserved = self._unobserved or (batch, len(minibatches[0]))
+        return info
+
+    def finish_learning(self) -> None:
+        if self.buffers is not None:
+            with self.lock:
+                self.backend.eval_mode(self.model)
+                if self._unobserved is not None:
+                    unobserved, self._unobserved = self._unobserved, None
+                    self._update_statistics(*unobserved)
+
+    def _update_statistics(self, batch: SampleBatch, minibatch_size: int) -> None:
+        """Shows the model each row once in training mode. One row alone has no variance."""
+        if self.buffers is None or batch.count < 2 or not self.buffers.may_move():
+            return
+        run = self._make_runner(self.model, may_trace=False)
+        obs = self._normalized(batch[SampleBatch.OBS])
+        # Neighbouring rows are alike, so each part takes its rows from all over the batch.
+        parts = max(batch.count // max(minibatch_size, 2), 1)
+
+        def forward() -> None:
+            if self.recurrence is not None:
+                self.compute_outputs(batch)
+                return
+            for first in range(parts):
+                run(take_rows(obs, slice(first, None, parts)))
+
+        self.buffers.update(forward)
 
     def _update_on(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
         if type(self).learn_on_batch is not GradientPolicy.learn_on_batch:
@@ -190,6 +245,7 @@ class GradientPolicy(ModelPolicy):
         gradients, updates = self.learner.host_gradients(rows, _OWN_BUFFER)
         if not all(np.isfinite(gradient).all() for gradient in gradients.values()):
             raise self._non_finite(updates.non_finite(), _OWN_BUFFER)
+        self._update_statistics(self._loaded[_OWN_BUFFER], len(rows))
         return gradients, updates.info([rows], self._current_hyper())
 
     @locked
@@ -203,15 +259,21 @@ class GradientPolicy(ModelPolicy):
                 f"The gradient given for {', '.join(bad) or 'the weights'} has no finite norm. "
                 "The weights and the optimizer are as they were."
             ) from None
-        self.weights_version += 1
+        self.weights_version = self.learned_version = self.weights_version + 1
 
     @locked
     def get_state(self) -> dict[str, Any]:
-        return {**super().get_state(), "learner": self.learner.get_state()}
+        self.finish_learning()
+        trainable = {} if self.buffers is None else self.buffers.get_trainable()
+        return {**super().get_state(), "learner": self.learner.get_state(), "trainable": trainable}
 
     @locked
     def set_state(self, state: Mapping[str, Any]) -> None:
         super().set_state(state)
+        if self.buffers is not None:
+            self.buffers.attributes.reset(keeping=state["weights"])
+            self.buffers.set_trainable(state.get("trainable", {}))
+            self._unobserved = None
         if state["learner"] is not None:
             self.learner.set_state(state["learner"])
 

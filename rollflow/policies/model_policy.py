@@ -11,7 +11,7 @@ from rollflow.core.errors import ConfigError
 from rollflow.core.locks import locked
 from rollflow.core.memory import check_fits_in_memory
 from rollflow.core.nests import Nest
-from rollflow.core.seeding import derive_seed
+from rollflow.core.seeding import derive_seed, global_generators_kept, global_random_state
 from rollflow.core.settings import Config, Sections
 from rollflow.envs.spaces import SpaceLayout, has_action_mask
 from rollflow.policies import checks, features
@@ -27,6 +27,8 @@ from rollflow.policies.distributions import (
     distribution_for,
     input_size,
 )
+from rollflow.policies.model_attributes import ModelAttributes, generators_moved
+from rollflow.policies.model_buffers import ModelBuffers
 from rollflow.policies.network import Network, resolve_model_config
 from rollflow.policies.numpy_acting import RecordedActing, in_pieces, numpy_actor
 from rollflow.policies.ops import Tensor
@@ -70,9 +72,11 @@ class ModelPolicy(Policy):
         seed = self.config["seed"]
         self.backend.seed_generator(derive_seed(seed, "weights"))
         self.before_init()
+        generators = global_random_state()
         self.model = self.backend.make_model(
             self.make_model, self.observation_layout, self.placement
         )
+        drew_in_python, drew_in_numpy = generators_moved(generators)
         self._in_numpy = False
         self._recorded: RecordedActing | None = None
         self.recurrence: Recurrence | None = Recurrence.of(
@@ -80,6 +84,10 @@ class ModelPolicy(Policy):
         )
         self._runner = self._make_runner(self.model, may_trace=False)
         self._check_model()
+        if type(self.model) is not self.backend.DefaultModel:
+            # Keras draws its own seeds from Python's generator.
+            is_random = drew_in_numpy or (drew_in_python and self.config["framework"] == "torch")
+            self.buffers = self._find_buffers(is_random)
         self.reseed(self.config.get("worker_index", 0))
         self.add_parts(np.random.default_rng(derive_seed(seed, "parts")))
         self._finish_init()
@@ -114,6 +122,16 @@ class ModelPolicy(Policy):
     def _check_model(self) -> None:
         """Lazy layers make their weights here."""
         checks.check_model_outputs(self, self._run_model)
+
+    def _find_buffers(self, is_random: bool) -> ModelBuffers:
+        def forward() -> None:
+            self._run_model(checks.trial_observations(self.observation_layout))
+
+        with global_generators_kept():
+            attributes = ModelAttributes(
+                self.model, self.backend, forward, checks.TRIAL_ROWS, is_random
+            )
+            return ModelBuffers(self.model, self.backend, attributes, forward)
 
     def _finish_init(self) -> None:
         """Called when the model has all its weights."""
@@ -176,6 +194,9 @@ class ModelPolicy(Policy):
             self, lambda obs: run(memory.given(obs, None) if memory else obs)
         )
         self.backend.set_weights(copy, self.backend.get_weights(self.model))
+        if self.buffers is not None:
+            attributes = ModelAttributes(copy, self.backend, lambda: None, 0, is_random=False)
+            attributes.set(self.buffers.attributes.get())
         return copy
 
     def get_initial_state(self) -> list[np.ndarray]:
@@ -218,6 +239,7 @@ class ModelPolicy(Policy):
         return to_arrays(actions), to_arrays(after), to_arrays(extras)
 
     def fragment_actor(self, explore: bool) -> FragmentActor:
+        self.finish_learning()
         is_stock = getattr(self.compute_actions, "__func__", None) is ModelPolicy.compute_actions
         if is_stock and not (self._acts_in_backend or self.recurrence):
             if self._in_numpy:
@@ -235,10 +257,14 @@ class ModelPolicy(Policy):
     @locked
     def compute_values(self, obs: Nest, state: Sequence[Any] | None = None) -> np.ndarray:
         if self._in_numpy and not self.recurrence:
-            return self.model.network.values_alone(self.model.arrays(), self._normalized(obs))
-        values = self._run_model(obs, state)[1]
+            values = self.model.network.values_alone(self.model.arrays(), self._normalized(obs))
+        else:
+            values = self._run_model(obs, state)[1]
         if values is None:
-            raise ConfigError(f"{type(self.model).__name__} needs a value_function() method.")
+            raise ConfigError(
+                f"{type(self).__name__}'s model gives no values. "
+                "A model of your own needs a value_function() method."
+            )
         return values
 
     @locked
@@ -301,16 +327,21 @@ class ModelPolicy(Policy):
 
     @locked
     def get_weights(self) -> Weights:
-        """A copy of each of the model's weights and buffers, and of the normalisers' moments."""
-        return self.backend.get_weights(self.model) | self.normalizers.get_weights()
+        """A copy of the model's weights, buffers and attributes, and the normalisers' moments."""
+        attributes = {} if self.buffers is None else self.buffers.attributes.get()
+        return self.backend.get_weights(self.model) | attributes | self.normalizers.get_weights()
 
     @locked
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Takes all of them, or raises and takes none. A leading `module.` is dropped."""
         own = {**self.backend.weight_shapes(self.model), **self.normalizers.get_weights()}
-        weights = checks.fitting_weights(weights, own, self.backend.to_arrays)
-        self.backend.set_weights(self.model, weights)
-        self.normalizers.set_weights(weights)
+        if self.buffers is not None and isinstance(weights, Mapping):
+            weights = self.backend.as_weights(weights)
+        fitting = checks.fitting_weights(weights, own, self.backend.to_arrays)
+        if self.buffers is not None:
+            self.buffers.attributes.set(weights)
+        self.backend.set_weights(self.model, fitting)
+        self.normalizers.set_weights(fitting)
         self.weights_version += 1
 
 

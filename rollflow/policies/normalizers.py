@@ -106,8 +106,11 @@ class Normalizers:
         return rewards * scale
 
     def _record(self, name: str, values: np.ndarray) -> None:
-        new = Moments.of(values)
-        self._pending[name] = self._pending[name].merged(new) if name in self._pending else new
+        self.add_pending({name: Moments.of(values)})
+
+    def add_pending(self, seen: Mapping[str, Moments]) -> None:
+        for name, new in seen.items():
+            self._pending[name] = self._pending[name].merged(new) if name in self._pending else new
 
     def take_pending(self) -> dict[str, Moments]:
         """What was recorded since the last call."""

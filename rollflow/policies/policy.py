@@ -16,9 +16,10 @@ from rollflow.core.settings import Config, Sections, merged
 from rollflow.envs.spaces import SpaceLayout, as_gymnasium_space
 from rollflow.policies.acting import for_the_environment, raw_actions_from
 from rollflow.policies.action_scaling import ActionScaling
-from rollflow.policies.config import PolicyConfig
+from rollflow.policies.config import ModelConfig, PolicyConfig
 from rollflow.policies.hyper import Hyper
 from rollflow.policies.minibatches import minibatch_rows
+from rollflow.policies.model_buffers import ModelBuffers
 from rollflow.policies.normalizers import Normalizers
 from rollflow.policies.placement import Placement
 from rollflow.policies.schedules import scheduled_value
@@ -54,6 +55,9 @@ class Policy:
         super().__init_subclass__(**options)
         if (wrapped := for_the_environment(cls.compute_actions)) is not cls.compute_actions:
             cls.compute_actions = wrapped  # type: ignore[method-assign]
+        if "default_config" in vars(cls):  # As a trainer spells it.
+            inherited, own = cls.get_default_config, vars(cls)["default_config"]
+            cls.get_default_config = staticmethod(lambda: merged(inherited(), own))  # type: ignore[method-assign]
 
     def __init__(
         self, observation_space: Space, action_space: Space, config: Config | None = None
@@ -63,6 +67,8 @@ class Policy:
         self.observation_layout = SpaceLayout(self.observation_space, "obs")
         self.action_layout = SpaceLayout(self.action_space, "actions")
         self.config = merged(self.get_default_config(), config or {})
+        if "worker_index" not in self.config:  # A trainer has checked its keys, and may add any.
+            self._refuse_misplaced_keys(config or {})
         for section in self.all_sections():
             self.config.update(section.read(self.config))
         rescales = self.rescales_actions and self.config["normalize_actions"]
@@ -76,6 +82,8 @@ class Policy:
         self.placement = Placement.for_policy(self.config)
         self._check_placement(self.placement)
         self.model: Any = None
+        self.buffers: ModelBuffers | None = None
+        """What a user's model keeps that no gradient moves."""
         self.backend: Any = None
         self.reseed(self.config.get("worker_index", 0))
         self.lock = CopyableLock()
@@ -83,8 +91,16 @@ class Policy:
         self.hyper = Hyper()
         self.hyper.lock = self.lock
         self.weights_version = 0
+        self.learned_version: int | None = None
+        """The `weights_version` after its last update. None until it has learned."""
         self.global_timestep = 0
         self._loaded: dict[int, SampleBatch] = {}
+
+    def _refuse_misplaced_keys(self, config: Config) -> None:
+        own = [key for section in self.all_sections() for key in section.fields_by_key()]
+        for key in config.keys() & ModelConfig.fields_by_key().keys():
+            if key not in own and key not in self.get_default_config():
+                raise ConfigError(f"{key!r} is a setting of the model. Put it under 'model'.")
 
     def reseed(self, *stream: int) -> None:
         seed = self.config["seed"]
@@ -244,13 +260,16 @@ class Policy:
         with self.lock:
             version = self.weights_version
             info = self._update_on(minibatches, buffer_index)
-            self.weights_version = version + 1
+            self.weights_version = self.learned_version = version + 1
         return info
 
     def _update_on(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
         batch = self._loaded[buffer_index]
         parts = (batch if len(rows) == batch.count else batch.take(rows) for rows in minibatches)
         return learner_info([self.learn_on_batch(part) or {} for part in parts], minibatches)
+
+    def finish_learning(self) -> None:
+        """Completes what updates left undone. It is called before sampling or sending weights."""
 
     def update_target(self) -> None:
         raise NotImplementedError(f"{type(self).__name__} has no target network to update.")
@@ -289,6 +308,7 @@ class Policy:
             },
             "pending_moments": self.normalizers.get_pending(),
             "weights_version": self.weights_version,
+            "learned_version": self.learned_version,
             "global_timestep": self.global_timestep,
             "generators": [rng.bit_generator.state for rng in (self.rng, self._shuffling)],
         }
@@ -298,6 +318,7 @@ class Policy:
         turned_off = {key for key, value in self.config.items() if value is None} - set(self.hyper)
         self.hyper.set_state({k: v for k, v in state["hyper"].items() if k not in turned_off})
         self.weights_version = state["weights_version"]
+        self.learned_version = state.get("learned_version")
         self.normalizers.set_pending(state["pending_moments"])
         for rng, saved in zip((self.rng, self._shuffling), state["generators"], strict=False):
             rng.bit_generator.state = saved

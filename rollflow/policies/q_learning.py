@@ -117,6 +117,16 @@ class DQNPolicy(OffPolicy):
         outputs, values = self._run_model(obs)
         return q_values(outputs, values, self.config["dueling"])
 
+    def _with_distributions(self, function: Callable[..., Tensor], *arrays: Nest) -> np.ndarray:
+        raise ConfigError(
+            f"{type(self).__name__} draws from no distribution, so it has no log-probabilities "
+            "or KL. Use compute_q_values."
+        )
+
+    def compute_values(self, obs: Nest, state: Sequence[Any] | None = None) -> np.ndarray:
+        """The largest Q of each row."""
+        return self.compute_q_values(obs).max(1)
+
     def greedy_outputs(self, obs: Nest, inputs: Tensor, values: Any) -> dict[str, Nest]:
         q = q_values(inputs, values, self.config["dueling"])
         return {SampleBatch.ACTIONS: ops.argmax(inputs) + self._first_action, "q_values": q}
@@ -172,6 +182,7 @@ class DQNPolicy(OffPolicy):
     def fragment_actor(self, explore: bool) -> FragmentActor:
         if getattr(self.compute_actions, "__func__", None) is not DQNPolicy.compute_actions:
             return super().fragment_actor(explore)
+        self.finish_learning()
         choose = self._chooser(explore)
         return FragmentActor(lambda obs: (choose(obs), {}), lambda _: {})
 

@@ -99,6 +99,8 @@ class Updates:
             self._add(name, merged.tolist(), total)
         for name, of_group in zip(self._norm_names, norms.T.tolist(), strict=True):
             self._add(name, of_group, sum(rows))
+        if GRADIENT_NORM not in self._norm_names:
+            self._add(GRADIENT_NORM, np.hypot.reduce(norms, 1).tolist(), sum(rows))
         errors = [tower.td_error for tower in towers if tower.td_error is not None]
         self._td_errors += list(np.concatenate(errors, 1)) if len(errors) == len(towers) else [None]
 

@@ -9,7 +9,6 @@ from pydantic import Field
 from rollflow.batches import SampleBatch
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
-from rollflow.core.notices import say_once
 from rollflow.core.settings import Fraction, NonNegative, Positive, Section
 from rollflow.policies import ops, pop_art
 from rollflow.policies.actor_critic import EpochsConfig, add_advantages
@@ -136,8 +135,10 @@ class VMPOPolicy(GradientPolicy):
         return add_advantages(self, batch)
 
     def apply_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
-        say_once("V-MPO's PopArt moves only when the policy learns from a batch, not a gradient.")
-        super().apply_gradients(gradients)
+        raise ConfigError(
+            "V-MPO rescales its values by each batch's returns, which a gradient does not carry. "
+            "Train it on batches, as TrainOneStep does."
+        )
 
     def _prepare(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> None:
         [rows], batch = minibatches, self._loaded[buffer_index]

@@ -46,7 +46,9 @@ class Groups:
             self._runs.append((group, slice(start, stop)))
             start = stop
         self._groups = [g for g in (rest, *groups) if any(g is own for own, _ in self._runs)]
-        self.norm_names = [f"{g.name}_{GRADIENT_NORM}".lstrip("_") for g in self._groups]
+        self.norm_names = [f"{g.name or 'ungrouped'}_{GRADIENT_NORM}" for g in self._groups]
+        if not groups:
+            self.norm_names = [GRADIENT_NORM]
 
     def _each(self, function: Callable[[WeightGroup, slice], Tensor]) -> Tensor:
         return ops.concat([function(group, run) for group, run in self._runs])

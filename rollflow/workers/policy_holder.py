@@ -37,9 +37,22 @@ class PolicyHolder:
     def become_global_worker(self) -> None:
         set_global_worker(self)
 
-    def take_moments(self) -> dict[str, dict[str, Moments]]:
-        """What each policy's normalisers have seen since the last call."""
-        return {name: policy.normalizers.take_pending() for name, policy in self.policy_map.items()}
+    def take_statistics(self) -> dict[str, tuple[dict[str, Moments], dict[str, Any]]]:
+        """For each policy, since the last call: what its normalisers have seen, and the running
+        statistics of its model that have moved.
+        """
+        return {
+            name: (p.normalizers.take_pending(), p.buffers.take_moved() if p.buffers else {})
+            for name, p in self.policy_map.items()
+        }
+
+    def receive_statistics(self, statistics: Mapping[str, Mapping[str, Any]]) -> None:
+        """Takes the normalisers' moments, and those buffers that its own learning does not move."""
+        for name, given in statistics.items():
+            policy = self.get_policy(name)
+            policy.normalizers.set_weights(given)
+            if (buffers := policy.buffers) is not None:
+                buffers.set({n: w for n, w in given.items() if n not in buffers.ever_moved})
 
     def learn_on_batch(self, samples: Batch) -> dict[str, Any]:
         info = {}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from rollflow.workers.config import RemoteConfig
 from rollflow.workers.episodes import FinishedEpisodes
 from rollflow.workers.health import LARGEST_INLINE_BYTES, WorkerLink
 from rollflow.workers.rollout_worker import RolloutWorker
+from rollflow.workers.sent_weights import SentWeights, apply_settings, is_trained
 from rollflow.workers.weights import Snapshot, WeightsBuffer
 
 T = TypeVar("T")
@@ -40,6 +42,7 @@ class WorkerSet:
         self._links: list[Any] = []
         self._awaited: dict[tuple[Any, str], Answer] = {}
         self._weights_buffer = WeightsBuffer()
+        self._sent = SentWeights(local_worker)
         self._last_sent: dict[Any, int] = {}
         self._settings = RemoteConfig.read(getattr(local_worker, "config", {}))
         self._rebuilt_with: dict[str, Any] = {}
@@ -129,21 +132,53 @@ class WorkerSet:
         """Sends the local weights to the remote workers, or to those in `to`, without waiting.
 
         An actor takes calls in order, so whatever it is asked next it does with these weights.
-        First, what those workers' normalisers have seen is merged into the local ones.
+        First, what those workers' normalisers have seen is merged into the trained policies'.
         """
         targets = [w for w in (self._remotes if to is None else to) if w is not self._local]
         if global_vars is not None:
             self._local.set_global_vars(global_vars)
-        self._merge(self._collect_moments(targets))
+        self._merge(self._collect_statistics(targets), policies)
         if targets:
+            if replaced := self._sent.replaced():
+                self.send_unmerged(replaced)
             self.send_weights(Snapshot(self._local.packed_weights(policies)), global_vars, targets)
+
+    def send_unmerged(self, policies: Collection[str]) -> None:
+        """Sends these policies' weights to every remote worker, just as they are."""
+        if self._remotes:
+            self.send_weights(Snapshot(self._local.packed_weights(policies)), None, self._remotes)
+
+    def send_changes(self) -> None:
+        """Sends what was changed on the local policies other than by the plan's updates."""
+        # A learner thread's snapshots carry every policy, and only the learner needs settings.
+        if not self._remotes or self._local.learner_threads:
+            return
+        if changed := self._sent.changed():
+            self._local.settle()
+            self.send_unmerged(changed)
+        if settings := self._sent.take_changed_settings():
+            for worker in self._remotes:
+                Answer(worker, "apply", apply_settings, settings)
+
+    @contextlib.contextmanager
+    def following_changes(self) -> Iterator[None]:
+        """For a block that runs the plan. The workers get what was changed by hand before it."""
+        self.send_changes()
+        yield
+        if self._remotes and not self._local.learner_threads:
+            self._sent.note_learned()
+
+    def forget_changes(self) -> None:
+        """Says that each worker has the weights that it should have, as after a restore."""
+        if self._remotes:
+            self._sent.forget_changes()
 
     def request_snapshot(self) -> Future[Snapshot]:
         """The local weights, with what all the normalisers have seen.
 
         It does not wait for a learner thread, which takes the snapshot when its update ends.
         """
-        collected, future = self._collect_moments(self._remotes), Future[Snapshot]()
+        collected, future = self._collect_statistics(self._remotes), Future[Snapshot]()
 
         def take(policies: list[Any]) -> None:
             if policies:
@@ -151,7 +186,7 @@ class WorkerSet:
                 return
             try:
                 with self._local.policies_locked():
-                    self._merge(collected)
+                    self._merge(collected, None)
                     future.set_result(Snapshot(self._local.packed_weights()))
             except Exception as error:
                 future.set_exception(error)
@@ -163,6 +198,7 @@ class WorkerSet:
         self, snapshot: Snapshot, global_vars: Mapping[str, Any] | None, to: Sequence[Any]
     ) -> None:
         """A worker that has been sent a later snapshot is left with that."""
+        self._sent.note(snapshot.weights)
         for worker in to:
             if snapshot.number < self._last_sent.get(worker, 0):
                 continue
@@ -181,22 +217,41 @@ class WorkerSet:
                     worker.receive_weights.remote(weights, global_vars)
 
     def sync_normalizers(self, worker: Any) -> None:
-        """For a worker with weights of its own: merges what it has seen, and sends the result."""
-        if collected := self._collect_moments([worker]):
-            self._merge(collected)
-            moments = {n: p.normalizers.get_weights() for n, p in self._local.policy_map.items()}
-            Answer(worker, "foreach_policy", lambda p, n: p.normalizers.set_weights(moments[n]))
+        """For a worker with weights of its own: exchanges what no gradient moves.
 
-    def _collect_moments(self, workers: Sequence[Any]) -> list[Any]:
-        if not any(policy.normalizers.moments for policy in self._local.policy_map.values()):
-            return []
-        return self._collect([self._local, *workers], "take_moments")
+        That is the normalisers' moments, and a model's running statistics and attributes.
+        """
+        policies = self._local.policy_map
+        if any(policy.normalizers.moments or policy.buffers for policy in policies.values()):
+            self._merge(self._collect_statistics([worker]), None)
+            statistics = {
+                name: p.normalizers.get_weights() | (p.buffers.get() if p.buffers else {})
+                for name, p in policies.items()
+            }
+            Answer(worker, "receive_statistics", statistics)
 
-    def _merge(self, collected: Sequence[Any]) -> None:
+    def _collect_statistics(self, workers: Sequence[Any]) -> list[Any]:
+        for policy in self._local.policy_map.values():
+            # Where it learns here, the workers' running statistics do not move.
+            moves = policy.buffers is not None and policy.buffers.may_move()
+            if policy.normalizers.moments or (moves and not policy.buffers.ever_moved):
+                return self._collect(workers, "take_statistics")
+        return []
+
+    def _merge(self, collected: Sequence[Any], policies: Collection[str] | None) -> None:
+        """A policy that is not being trained stays as it is. What it saw waits until it is."""
+        local = self._local
         for seen in collected:
-            for policy_id, moments in seen.items():
-                with self._local.policy_map[policy_id].lock:
-                    self._local.policy_map[policy_id].normalizers.merge(moments)
+            for name, (moments, buffers) in seen.items():
+                with (policy := local.policy_map[name]).lock:
+                    policy.normalizers.add_pending(moments)
+                    if buffers:
+                        policy.buffers.set(buffers)
+        for name in local.policies_to_train if policies is None else policies:
+            (policy := local.get_policy(name)).finish_learning()
+            if policy.normalizers.moments and is_trained(local, name):
+                with policy.lock:
+                    policy.normalizers.merge(policy.normalizers.take_pending())
 
     def share_learner_state(self, to: Sequence[Any], source: Any = None) -> None:
         """Gives these the weights and optimizers of `source`, or of the first remote worker."""
@@ -272,6 +327,7 @@ class WorkerSet:
     def rebuild(self, **arguments: Any) -> None:
         """Makes every worker a new one with these arguments, on the actors that are running."""
         self._awaited.clear()
+        self._sent = SentWeights(self._local)
         self._rebuilt_with.update(arguments)  # Ray would restart an actor with its first ones.
         self.foreach_worker(lambda worker: worker.rebuild(**arguments))
         self._settings.update(RemoteConfig.read(self._local.config))

@@ -75,7 +75,10 @@ def test_complete_episodes_are_whole_segments():
 def test_rewards_are_clipped_and_normalisers_are_each_policys_own():
     worker = worker_for(Relay, 5, clip_rewards=1.5, observation_filter="MeanStdFilter")
     assert worker.sample()["a"]["rewards"].tolist() == [1.5, 1.5, 1]
-    assert {n: float(m["obs"].rows) for n, m in worker.take_moments().items()} == {"a": 3, "b": 2}
+    assert {n: float(m["obs"].rows) for n, (m, _) in worker.take_statistics().items()} == {
+        "a": 3,
+        "b": 2,
+    }
     worker = worker_for(Relay, 5, normalize_rewards=True, gamma=0.5)
     np.testing.assert_allclose(worker.sample()["b"]["rewards"], np.array([3, 2]) / np.std([3, 3.5]))
 

@@ -35,12 +35,8 @@ def run_with(model: PolicyModel, weights: Mapping[str, tf.Tensor], obs: Nest) ->
     values = {id(variable): tf.convert_to_tensor(variable) for variable in model.variables}
     named = model.named_weights()
     values |= {id(named[name].variable): named[name].to_own(w) for name, w in weights.items()}
-    was_training, model.__dict__["_training"] = model._training, False
-    try:
-        with keras.StatelessScope([(v, values[id(v)]) for v in model.variables]):
-            outputs = run_once(model, obs)
-    finally:
-        model.__dict__["_training"] = was_training
+    with keras.StatelessScope([(v, values[id(v)]) for v in model.variables]):
+        outputs = run_once(model, obs)
     return tuple(None if output is None else tf.stop_gradient(output) for output in outputs)
 
 
@@ -50,7 +46,7 @@ def make_blender(model: PolicyModel, sources: Mapping[str, str]) -> Callable[[fl
 
     def move(share: tf.Tensor) -> None:
         for target, source in pairs:
-            goal = source.to_shared(source.variable)
+            goal = tf.cast(source.to_shared(source.variable), tf.float32)
             target.value.assign((1 - share) * target.value + share * goal)
 
     traced = tf.function(move, autograph=False).get_concrete_function(tf.TensorSpec(()))

@@ -7,7 +7,7 @@ import tensorflow as tf
 from rollflow.core.settings import Config
 from rollflow.policies.hyper import Hyper
 from rollflow.policies.placement import Placement
-from rollflow.policies.tf2 import added, devices, models, randomness, running, weights
+from rollflow.policies.tf2 import added, devices, models, randomness, running, state, weights
 from rollflow.policies.tf2.learner import TFLearner
 
 DefaultModel = models.DefaultModel
@@ -31,6 +31,17 @@ set_random_state = randomness.set_random_state
 get_weights = weights.get_weights
 weight_shapes = weights.weight_shapes
 set_weights = weights.set_weights
+as_weights = state.as_weights
+has_buffers = state.has_buffers
+get_buffers = state.get_buffers
+get_trainable = state.get_trainable
+set_trainable = state.set_trainable
+attribute_holders = state.attribute_holders
+attribute_slots = state.attribute_slots
+is_plain_tensor = state.is_plain_tensor
+assigned = state.assigned
+eval_mode = state.eval_mode
+training_mode = state.training_mode
 
 
 def start(config: Config, model_is_small: bool) -> None:

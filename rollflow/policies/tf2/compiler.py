@@ -14,7 +14,7 @@ from rollflow.policies.compile_schedule import (
 )
 from rollflow.policies.statistics import Layout
 from rollflow.policies.tf2.models import PolicyModel
-from rollflow.policies.tf2.naming import PythonState
+from rollflow.policies.tf2.running import watch_values
 from rollflow.policies.tf2.steps import Parts, State, Work
 
 
@@ -56,7 +56,17 @@ class Compiler:
 
     def follow_model(self) -> None:
         """Users change a model between updates, and a compiled step would not notice."""
-        if self._programs and (changed := self._traced_state.changed()):
+        if self._programs:
+            self._check_values()
+
+    def watch(self, run_loss: Callable[[], Any]) -> bool:
+        """Finds the Python values that a trace freezes. False if the loss itself changes one."""
+        self._traced_values = watch_values(self._model, run_loss)
+        self._check_values()
+        return self.may_compile()
+
+    def _check_values(self) -> None:
+        if changed := self._traced_values.changed():
             self._untraceable = f"the model's {changed} changes; keep it in a variable"
             self._programs.clear()
 
@@ -81,7 +91,6 @@ class Compiler:
         """None if it has to run eagerly."""
         rows = sum(work.rows.shape[1] for work in works)
         logger.info("Compiling the learner for minibatches of %d rows.", rows)
-        self._traced_state = PythonState(self._model)
         examples = state, list(works), tf.zeros((), tf.int64)
         try:
             with tf.device(self._parts.devices[0]):

@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
-from rollflow.core.notices import say_once
 from rollflow.core.settings import Config
 from rollflow.policies.backend import Arrays, NonFiniteGradient, Objective, restore_optimizer
 from rollflow.policies.compile_schedule import CompileSchedule
@@ -67,8 +66,6 @@ class TFLearner:
                 if optimizer is None
                 else UsersOptimizer(self._weights, hyper, optimizer, config["lr"])
             )
-        if model.losses:
-            say_once("A Keras model's regularisers count only if the loss adds up model.losses.")
         self._buffers: dict[int, DeviceBuffer] = {}
         self._schedule = CompileSchedule(config)
         self._compiler = compiler.Compiler(model, untraceable)
@@ -203,9 +200,9 @@ class TFLearner:
 
         if (found := self._compiler.find(key())) is not None or not self._compiler.may_compile():
             return found
-        self._step(
-            None, None, state, buffer, works, 0, []
-        )  # Loads the columns that the loss reads.
+        # It also loads the columns that the loss reads.
+        if not self._compiler.watch(lambda: self._step(None, None, state, buffer, works, 0, [])):
+            return None
         found = self._compiler.find(key())
         return found or self._compiler.compile(key(), kind, buffer.names, state, works)
 

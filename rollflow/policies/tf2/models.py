@@ -62,6 +62,12 @@ class PolicyModel(keras.Model):
         self._calling()
         return nothing
 
+    @property
+    def losses(self) -> list[tf.Tensor]:
+        """Its layers' regularisers and added losses. A loss that reads them adds them itself."""
+        self.__dict__["_training_read_losses"] = True
+        return super().losses
+
     def named_weights(self) -> dict[str, NamedWeight]:
         added = {id(variable) for variable in self._added.values()}
         own = {n: w for n, w in self._own_weights().items() if id(w.variable) not in added}

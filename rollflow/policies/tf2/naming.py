@@ -102,13 +102,15 @@ def _members(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
             yield name, value
 
     for name, value in vars(layer).items():
-        if not _is_bookkeeping(name):
+        if not is_bookkeeping(name):
             yield from within(name, value)
 
 
-def _is_bookkeeping(name: str) -> bool:
+def is_bookkeeping(name: str) -> bool:
     """Whether it is an attribute that Keras, TensorFlow's tracking or our base class keeps."""
-    return name in _blank_attributes() or name.startswith(("_self_", "_training", "_call"))
+    return name in _blank_attributes() or name.startswith(
+        ("_self_", "_training", "_call", "_added")
+    )
 
 
 @functools.cache
@@ -125,23 +127,6 @@ def refuse_untracked_variables(model: keras.Layer) -> None:
                     f"{type(model).__name__}'s {path}{name} holds a tf.Variable, which Keras 3 "
                     "does not track, so it would never be trained. Make it with self.add_weight."
                 )
-
-
-class PythonState:
-    """The plain values on a model's layers, as they are now. Tracing freezes them."""
-
-    def __init__(self, model: keras.Layer) -> None:
-        self._values = [
-            (vars(layer), name, value, path + name)
-            for path, layer in layers_of(model)
-            for name, value in vars(layer).items()
-            if isinstance(value, int | float | str | np.generic) and not _is_bookkeeping(name)
-        ]
-
-    def changed(self) -> str | None:
-        """The name of one that has another value by now."""
-        found = (path for holder, name, old, path in self._values if holder.get(name) != old)
-        return next(found, None)
 
 
 class Tables:

@@ -71,7 +71,9 @@ class UsersOptimizer:
     def step(
         self, flat: tf.Tensor, tensors: Sequence[tf.Tensor], gradient: tf.Tensor, lr: tf.Tensor
     ) -> list[tf.Tensor]:
-        """It works on the variables themselves, which hold the same values as `flat`."""
+        """It works on the variables themselves."""
+        for variable, value in zip(self._variables(), self._weights.split(flat), strict=True):
+            variable.assign(value)
         self._optimizer.apply(self._weights.split(gradient), self._variables())
         return [self._weights.join(self._variables())]
 

@@ -10,9 +10,11 @@ from rollflow.core.nests import Nest, leaves, map_leaves
 from rollflow.core.notices import say_once
 from rollflow.policies.compile_schedule import why_compiling_failed
 from rollflow.policies.minibatches import capacity_for, tensor_dtype
+from rollflow.policies.python_values import PythonValues
 from rollflow.policies.tf2 import randomness
-from rollflow.policies.tf2.models import PolicyModel
-from rollflow.policies.tf2.naming import PythonState, Tables
+from rollflow.policies.tf2.models import DefaultModel, PolicyModel
+from rollflow.policies.tf2.naming import Tables
+from rollflow.policies.tf2.state import traced_values
 
 
 def acting(model: PolicyModel) -> Any:
@@ -25,7 +27,26 @@ def to_tensors(arrays: Nest, model: PolicyModel) -> Nest:
 
 
 def to_arrays(tensors: Nest) -> Nest:
-    return map_leaves(lambda t: np.asarray(t.numpy()) if tf.is_tensor(t) else t, tensors)
+    return map_leaves(lambda t: _to_array(t) if tf.is_tensor(t) else t, tensors)
+
+
+def _to_array(tensor: tf.Tensor) -> np.ndarray:
+    return np.asarray(
+        (tf.cast(tensor, tf.float32) if tensor.dtype == "bfloat16" else tensor).numpy()
+    )
+
+
+def watch_values(model: PolicyModel, run: Callable[[], Any]) -> PythonValues:
+    """The Python values that tracing `run` would freeze. Trying it changes no variable."""
+    if isinstance(model, DefaultModel):
+        return PythonValues(lambda: ([], []), run)
+    untrained = [(v, tf.convert_to_tensor(v)) for v in model.non_trainable_variables]
+    generators = randomness.get_random_state()
+    values = PythonValues(lambda: traced_values(model), run)
+    randomness.set_random_state(generators)
+    for variable, value in untrained:
+        variable.assign(value)
+    return values
 
 
 class Runner:
@@ -36,7 +57,7 @@ class Runner:
         self._model = model
         self._traces = may_trace
         self._graphs: dict[Hashable, Any] = {}
-        self._python_state: PythonState | None = None
+        self._python_state: PythonValues | None = None
         self._tables = Tables(model)
 
     def __call__(self, obs: Nest) -> tuple[Any, ...]:
@@ -57,7 +78,11 @@ class Runner:
         given = padded, tf.constant(randomness.new_seed())
         key = tuple((*leaf.shape, leaf.dtype) for leaf in leaves(padded))
         if key not in self._graphs:
-            self._python_state, self._tables = PythonState(self._model), Tables(self._model)
+            self._python_state = watch_values(self._model, lambda: self._seeded(*given))
+            self._tables = Tables(self._model)
+            if changed := self._python_state.changed():
+                self._stop_tracing(f"its {changed} changes; keep it in a variable")
+                return None
             try:
                 function = tf.function(self._seeded, autograph=False)
                 self._graphs[key] = function.get_concrete_function(*given)

@@ -115,7 +115,7 @@ class Parts:
         gradient = tf.where(go, self.groups.clipped(state.flat, gradient, norm), 0.0)
         rates = self.groups.rates(dict(zip(self._hyper, tf.unstack(scalars), strict=True)))
         stepped = self.optimizer.step(state.flat, state.moments, gradient, rates)
-        stepped[0] = self.groups.bounded(stepped[0])
+        stepped[0] = self._weights.constrained(self.groups.bounded(stepped[0]))
         pairs = zip(stepped, (state.flat, *state.moments), strict=True)
         flat, *moments = (tf.where(go, new, old) for new, old in pairs)
         return State(flat, state.untrained, moments, ~go), norm

@@ -11,8 +11,10 @@ import tensorflow as tf
 from keras.src.random.seed_generator import global_seed_generator
 
 from rollflow.core.errors import ConfigError
+from rollflow.policies.tf2.constraints import constrained, constraints_of
 from rollflow.policies.tf2.models import DefaultModel, PolicyModel
 from rollflow.policies.tf2.naming import Tables, refuse_untracked_variables
+from rollflow.policies.tf2.state import as_array
 from rollflow.policies.update_rules import FlatLayout
 
 
@@ -30,9 +32,8 @@ class FlatWeights:
         refuse_untracked_variables(model)  # Again, now that its layers have been built.
         self._variables = variables_of(model)
         self._tables = Tables(model)
-        # Keras forgets the training flag and the added losses when its outermost layer returns.
+        # Keras forgets the added losses when its outermost layer returns.
         self._around = model if isinstance(model, DefaultModel) else PolicyModel("loss")
-        self._around.__dict__["_training"] = self._around is not model
         is_trained, named = dict(self._variables), model.named_weights()
         self.trained = {n: weight for n, weight in named.items() if is_trained[id(weight.variable)]}
         if not self.trained:
@@ -47,6 +48,10 @@ class FlatWeights:
         # One call each, in place of one for every variable.
         self.read: Callable[[], tuple[tf.Tensor, list[tf.Tensor]]] = _graph(self._read)
         self._write_at_once = _graph(self._write, *self.read())
+        self._constraints = constraints_of(model)
+        if self._constraints:  # Or the first step would change the outputs, whatever its size.
+            flat, untrained = self.read()
+            self.write(self.constrained(flat), untrained)
 
     def are_current(self) -> bool:
         return variables_of(self._model) == self._variables and not self._tables.have_changed()
@@ -59,6 +64,14 @@ class FlatWeights:
     def join(self, tensors: Sequence[Any]) -> tf.Tensor:
         parts = zip(self.trained.values(), tensors, strict=True)
         return tf.concat([tf.reshape(weight.to_shared(part), [-1]) for weight, part in parts], 0)
+
+    def constrained(self, flat: tf.Tensor) -> tf.Tensor:
+        if not self._constraints:
+            return flat
+        pairs = zip(self.trained.values(), self.split(flat), strict=True)
+        return self.join(
+            [constrained(value, self._constraints.get(id(w.variable), [])) for w, value in pairs]
+        )
 
     def _read(self) -> tuple[tf.Tensor, list[tf.Tensor]]:
         flat = self.join([weight.variable for weight in self.trained.values()])
@@ -90,17 +103,23 @@ class FlatWeights:
         with tf.init_scope():
             global_seed_generator()  # Made within the scope, it would have no value.
         scope = _ScopeOfOneModel(mapping, collect_losses=True)
-        self._model.__dict__["_training"] = True
-        try:
-            with scope, _functions_inlined():
-                self._model._clear_losses()
-                result = self._around.in_keras(function)
-            if len(self._model.variables) != len(self._variables):
-                self._refuse_new_weights()
-        finally:
-            self._model.__dict__["_training"] = False
+        with scope, _functions_inlined():
+            self._model._clear_losses()
+            result = self._around.in_keras(lambda: self._regularized(function))
+        if len(self._model.variables) != len(self._variables):
+            self._refuse_new_weights()
         untrained[:] = [scope.get_current_value(variable) for variable in self.untrained]
         return result
+
+    def _regularized(self, function: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
+        """Adds the layers' own losses, unless the function has read them itself."""
+        self._model.__dict__["_training_read_losses"] = False
+        loss, statistics = function()
+        if self._model._training_read_losses or not (terms := self._model.losses):
+            return loss, statistics
+        penalty = tf.add_n([tf.cast(tf.reduce_sum(term), tf.float32) for term in terms])
+        total = {"total_loss": loss + penalty, "regularization_loss": penalty}
+        return loss + penalty, statistics | total
 
     def _refuse_new_weights(self) -> None:
         known, named = dict(self._variables), self._model.named_weights()
@@ -145,7 +164,7 @@ def get_weights(model: PolicyModel) -> dict[str, np.ndarray]:
         arrays = model.arrays()
         return {name: arrays[name].copy() for name in model.by_name}
     named = model.named_weights().items()
-    return {name: np.array(weight.to_shared(weight.variable)) for name, weight in named}
+    return {name: as_array(weight) for name, weight in named}
 
 
 def weight_shapes(model: PolicyModel) -> Mapping[str, Any]:
@@ -156,7 +175,7 @@ def set_weights(model: PolicyModel, weights: Mapping[str, np.ndarray]) -> None:
     if isinstance(model, DefaultModel):
         model.assign_all(weights)
         return
-    named = model.named_weights()
+    named = {name: weight for name, weight in model.named_weights().items() if name in weights}
     arrays = {name: np.array(weights[name], w.variable.dtype) for name, w in named.items()}
     with Tables(model).following_the_weights():
         for name, weight in named.items():

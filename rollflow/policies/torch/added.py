@@ -14,10 +14,7 @@ from rollflow.policies.torch import tracing
 
 
 class _Holder(nn.Module):
-    """A step on the way to a weight. It computes nothing, so it has no mode to change."""
-
-    def train(self, mode: bool = True) -> "_Holder":
-        return self
+    """A step on the way to a weight. It computes nothing."""
 
 
 def holders(model: nn.Module) -> dict[str, tuple[Any, str]]:
@@ -48,12 +45,8 @@ def added_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def run_with(model: nn.Module, weights: Mapping[str, Tensor], obs: Nest) -> Any:
-    was_training = model.training
-    try:
-        with torch.no_grad():
-            return tracing.call_with(model.eval(), weights, lambda: run_once(model, obs))[0]
-    finally:
-        model.train(was_training)
+    with torch.no_grad():
+        return tracing.call_with(model, weights, lambda: run_once(model, obs))[0]
 
 
 def make_blender(model: nn.Module, sources: Mapping[str, str]) -> Callable[[float], None]:
@@ -65,7 +58,7 @@ def make_blender(model: nn.Module, sources: Mapping[str, str]) -> Callable[[floa
 
     @torch.no_grad()
     def blend(share: float) -> None:
-        targets, goals = [*map(tensor, sources)], [*map(tensor, sources.values())]
+        targets, goals = [*map(tensor, sources)], [tensor(n).float() for n in sources.values()]
         if share == 1:
             torch._foreach_copy_(targets, goals)
         else:

@@ -1,7 +1,7 @@
 """PyTorch's side of the `Backend` protocol."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,16 @@ from torch import Tensor, nn
 
 from rollflow.core.nests import Nest, map_leaves
 from rollflow.core.settings import Config
-from rollflow.policies.backend import Arrays, Runner
+from rollflow.policies.backend import Runner
 from rollflow.policies.hyper import Hyper
 from rollflow.policies.minibatches import tensor_dtype
 from rollflow.policies.placement import Placement
-from rollflow.policies.torch import added, devices
+from rollflow.policies.torch import added, devices, state
 from rollflow.policies.torch.learner import TorchLearner, scalar_on
 from rollflow.policies.torch.models import DefaultModel as DefaultModel
 from rollflow.policies.torch.models import make_model as make_model
 from rollflow.policies.torch.peers import Peers as Peers
 from rollflow.policies.torch.recording import Recorder
-from rollflow.policies.torch.towers import to_host
 
 make_learner = TorchLearner
 make_recorder = Recorder
@@ -29,6 +28,20 @@ add_weights = added.add_weights
 added_weights = added.added_weights
 run_with = added.run_with
 make_blender = added.make_blender
+get_weights = state.get_weights
+weight_shapes = state.weight_shapes
+set_weights = state.set_weights
+as_weights = state.as_weights
+has_buffers = state.has_buffers
+get_buffers = state.get_buffers
+get_trainable = state.get_trainable
+set_trainable = state.set_trainable
+attribute_holders = state.attribute_holders
+attribute_slots = state.attribute_slots
+is_plain_tensor = state.is_plain_tensor
+assigned = state.assigned
+eval_mode = state.eval_mode
+training_mode = state.training_mode
 
 
 def start(config: Config, model_is_small: bool) -> None:
@@ -50,7 +63,7 @@ def to_tensors(arrays: Nest, model: nn.Module) -> Nest:
 
 
 def to_arrays(tensors: Nest) -> Nest:
-    return map_leaves(lambda t: t.numpy(force=True) if isinstance(t, Tensor) else t, tensors)
+    return map_leaves(lambda t: state.to_array(t) if isinstance(t, Tensor) else t, tensors)
 
 
 def acting(model: nn.Module) -> Any:
@@ -78,26 +91,11 @@ def get_random_state() -> Any:
     on_cpu = torch.get_rng_state().numpy()
     if not torch.cuda.is_initialized():
         return on_cpu
-    return [on_cpu, *(state.numpy() for state in torch.cuda.get_rng_state_all())]
+    return [on_cpu, *(one.numpy() for one in torch.cuda.get_rng_state_all())]
 
 
-def set_random_state(state: Any) -> None:
-    on_cpu, *on_gpus = map(torch.tensor, state if isinstance(state, list) else [state])
+def set_random_state(saved: Any) -> None:
+    on_cpu, *on_gpus = map(torch.tensor, saved if isinstance(saved, list) else [saved])
     torch.set_rng_state(on_cpu)
     if torch.cuda.is_initialized():
         torch.cuda.set_rng_state_all(on_gpus[: torch.cuda.device_count()])
-
-
-def get_weights(model: nn.Module) -> Arrays:
-    return {name: to_host(tensor) for name, tensor in model.state_dict().items()}
-
-
-def weight_shapes(model: nn.Module) -> Mapping[str, Any]:
-    return model.state_dict()
-
-
-def set_weights(model: nn.Module, weights: Mapping[str, np.ndarray]) -> None:
-    own = model.state_dict()
-    given = {name: torch.from_numpy(np.array(weights[name], order="C")) for name in own}
-    for name, tensor in own.items():
-        tensor.copy_(given[name])

@@ -16,11 +16,11 @@ from rollflow.policies.compile_schedule import (
 )
 from rollflow.policies.hyper import Hyper
 from rollflow.policies.minibatches import Minibatch
+from rollflow.policies.python_values import PythonValues
 from rollflow.policies.statistics import Layout, Packed
-from rollflow.policies.torch import devices, tracing
+from rollflow.policies.torch import devices, state, tracing
 from rollflow.policies.torch.buffers import DeviceBuffer
 from rollflow.policies.torch.towers import FlatWeights, Tower
-from rollflow.policies.torch.watching import PythonState
 
 Part = Callable[[Sequence[Tensor], Sequence[Tensor], Minibatch], tuple[Tensor, Packed]]
 """Takes the tensors that it updates (the flat weights first), the weights, and a minibatch."""
@@ -77,7 +77,11 @@ class Compiler:
 
     def follow_model(self) -> None:
         """Users change a model between updates, and a compiled step would not notice."""
-        if self._steps and (changed := self._traced_state.changed()):
+        if self._steps:
+            self._check_values()
+
+    def _check_values(self) -> None:
+        if changed := self._traced_values.changed():
             self._untraceable = f"the model's {changed} changes; keep it in a buffer"
             self._steps.clear()
 
@@ -87,8 +91,7 @@ class Compiler:
             return found
         done = self._compiled_per_tower.get(job.tower.index, 0)
         if self._untraceable is None:
-            self._traced_state = PythonState(self._model)
-            self._load_what_the_loss_reads(job)
+            self._try_the_loss(job)
             if job.key() in self._steps:
                 return self._steps[job.key()]
             if not tracing.has_cpp_compiler():
@@ -106,11 +109,17 @@ class Compiler:
         say_it_runs_eagerly(self._untraceable)
         return None
 
-    def _load_what_the_loss_reads(self, job: Job) -> None:
-        self._model.eval()
-        with devices.generators_kept([job.tower.device]):
+    def _try_the_loss(self, job: Job) -> None:
+        """Loads the columns that it reads, and finds the Python values that a trace freezes."""
+
+        def run() -> None:
             job.tower.run(lambda: self._objective(job.minibatch()))
-        self._model.train()
+
+        buffers = state.get_buffers(self._model)
+        with devices.generators_kept([job.tower.device]):
+            self._traced_values = PythonValues(lambda: state.traced_values(self._model), run)
+        state.set_weights(self._model, buffers)
+        self._check_values()
 
     def _compile(self, job: Job) -> CompiledStep:
         layouts: list[Layout] = []

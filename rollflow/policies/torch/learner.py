@@ -29,8 +29,10 @@ from rollflow.policies.statistics import Packed, Updates, pack
 from rollflow.policies.torch import devices
 from rollflow.policies.torch.buffers import DeviceBuffer
 from rollflow.policies.torch.compiler import Compiler, Job
+from rollflow.policies.torch.models import DefaultModel
 from rollflow.policies.torch.optimizers import BuiltInOptimizer, UsersOptimizer
 from rollflow.policies.torch.peers import Peers
+from rollflow.policies.torch.state import eval_mode
 from rollflow.policies.torch.towers import (
     FlatWeights,
     Replica,
@@ -185,9 +187,16 @@ class TorchLearner:
             updates = _on_host(steps, self._groups)
             if self._halted:
                 raise NonFiniteGradient(updates.non_finite())
-            if self.peers is not None:
-                self.peers.take_the_firsts(list(self._towers[0].untrained.values()))
         return updates
+
+    def follow_peers(self, steps: int) -> None:
+        """Takes the steps that the peers take, with no rows of its own."""
+        assert self.peers is not None
+        with self._training(), self._all_or_nothing():
+            for _ in range(steps):
+                self.apply(self._updated, self.peers.mean(torch.zeros_like(self._weights.flat), 0))
+            if self._halted:
+                raise NonFiniteGradient
 
     def _is_due(self, rows: np.ndarray, full_size: int) -> bool:
         return self._schedule.is_due(len(rows), len(rows) < full_size)
@@ -302,11 +311,16 @@ class TorchLearner:
                 self._halted.fill_(False)
                 for tower in self._towers:
                     tower.follow(self._towers[0])
-                self._model.train()
+                self._eval_mode()
                 yield pool
         finally:
-            self._model.eval()
+            if self._model.training:  # A loss may have asked for it.
+                self._model.eval()
             torch.set_num_threads(num_threads)
+
+    def _eval_mode(self) -> None:
+        if type(self._model) is not DefaultModel:
+            eval_mode(self._model)
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ from rollflow.policies.network import Network
 from rollflow.policies.placement import Placement
 from rollflow.policies.torch import devices
 from rollflow.policies.torch.added import add_weights, added_weights, holders
+from rollflow.policies.torch.state import adopt_modes, check_extra_state
 
 
 class TorchModel(nn.Module):
@@ -50,15 +51,7 @@ class DefaultModel(nn.Module):
         self.network = network
         add_weights(self, weights, trained=True)
         self._values = torch.empty(0)
-        self._addresses: list[int] = []
-
-    def train(self, mode: bool = True) -> "DefaultModel":
-        """Its own layers have no modes, and `nn.Module`'s way takes longer than a small update."""
-        vars(self)["training"] = mode
-        for child in self._modules.values():
-            if child is not None:
-                child.train(mode)
-        return self
+        self._rollflow_views: tuple[list[int], dict[str, np.ndarray]] = [], {}
 
     def acts_in_numpy(self) -> bool:
         return not self.network.has_images and next(self.parameters()).is_cpu
@@ -66,10 +59,10 @@ class DefaultModel(nn.Module):
     def arrays(self) -> dict[str, np.ndarray]:
         """NumPy views of the weights, made anew if any weight has been given other memory."""
         weights = [holder[key] for holder, key in holders(self).values()]
-        if (addresses := [weight.data_ptr() for weight in weights]) != self._addresses:
-            self._arrays = {name: tensor.numpy() for name, tensor in self.state_dict().items()}
-            self._addresses = addresses
-        return self._arrays
+        if (addresses := [weight.data_ptr() for weight in weights]) != self._rollflow_views[0]:
+            views = {name: tensor.numpy() for name, tensor in self.state_dict().items()}
+            self._rollflow_views = addresses, views
+        return self._rollflow_views[1]
 
     def get_initial_state(self) -> list[np.ndarray]:
         return [np.zeros(shape, np.float32) for shape in self.network.state_shapes]
@@ -77,15 +70,15 @@ class DefaultModel(nn.Module):
     def forward(
         self, batch: Mapping[str, Any], state: Any = (), seq_lens: Any = None
     ) -> tuple[Tensor, list[Tensor]]:
-        outputs, self._values, state = self.network.run(added_weights(self), batch, state)
-        return outputs, state
+        outputs, self._values, after = self.network.run(added_weights(self), batch, state)
+        return outputs, after
 
     def value_function(self) -> Tensor:
         return self._values
 
     def __getstate__(self) -> dict[str, Any]:
         # The last values belong to a graph, and `deepcopy` refuses those.
-        return {**super().__getstate__(), "_values": torch.empty(0), "_addresses": []}
+        return {**super().__getstate__(), "_values": torch.empty(0), "_rollflow_views": ([], {})}
 
 
 def make_model(make: Callable[[], Any], observations: SpaceLayout, placement: Placement) -> Any:
@@ -94,7 +87,8 @@ def make_model(make: Callable[[], Any], observations: SpaceLayout, placement: Pl
         raise ConfigError(
             f"With framework='torch', a model must be a torch.nn.Module, not {describe(model)}."
         )
-    model.eval()
+    adopt_modes(model)
+    check_extra_state(model)
     calls = ModelCalls(observations, model.forward)
     if type(model) is not DefaultModel:
         model.register_forward_pre_hook(calls.before)

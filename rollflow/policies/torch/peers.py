@@ -82,12 +82,6 @@ class Peers:
     def own_were_finite(self) -> bool:
         return bool(self._own_were_finite)
 
-    def take_the_firsts(self, tensors: Sequence[Tensor]) -> None:
-        """For what no gradient moves, such as a batch norm's running moments."""
-        with self._talking():
-            for tensor in tensors:
-                self._group.broadcast([tensor.detach()]).wait()
-
     def leave(self) -> None:
         """A peer that is waiting for this one gets `PeerLost`, instead of waiting on."""
         if self._group is not None:

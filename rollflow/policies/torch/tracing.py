@@ -84,6 +84,11 @@ def _with_captured_tensors_as_inputs(module: GraphModule) -> tuple[GraphModule, 
     return GraphModule(module, graph), [tensor for _, tensor in inputs.values()]
 
 
+def _typed_like(original: Tensor, stand_in: Tensor) -> Tensor:
+    """A target network keeps every weight in single precision."""
+    return stand_in if stand_in.dtype == original.dtype else stand_in.to(original.dtype)
+
+
 def call_with(
     model: nn.Module, stand_ins: Mapping[str, Tensor], function: Callable[[], Any]
 ) -> tuple[Any, bool]:
@@ -98,7 +103,7 @@ def call_with(
     by_original = {id(originals[name]): tensor for name, tensor in stand_ins.items()}
     # Each module once. `functional_call` swaps one that has two names twice, and leaves it swapped.
     swaps: list[tuple[Any, str, Tensor, Tensor]] = [
-        (holder, name, original, by_original[id(original)])
+        (holder, name, original, _typed_like(original, by_original[id(original)]))
         for module in model.modules()
         for holder in (module._parameters, module._buffers)
         for name, original in holder.items()
