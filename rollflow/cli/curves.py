@@ -18,6 +18,11 @@ from rollflow.core.notices import say_once
 _ITERATION = "training_iteration"
 _MOST_POINTS = 2000
 _MOST_KEYS_IN_A_LABEL = 3
+# What a trainer says of itself in each result under Tune.
+_TRAINER, _DIGEST = "trainer", "settings_digest"
+_FOLDER_OF_A_TRIAL = re.compile(r"(.+?)_(?:[0-9a-f]{5}_\d{5}|[0-9a-f]{8})_")
+_ADDRESS = " at 0x[0-9a-f]+"
+_NAMELESS = re.compile("<lambda>|<locals>| object at 0x")
 
 
 class Run(NamedTuple):
@@ -46,7 +51,8 @@ def find_runs(folders: Sequence[Path], keys: Sequence[str]) -> list[Run]:
             raise ConfigError(f"{folder} holds no run: there is no {RESULTS} in it.")
         files |= {file.resolve(): file for file in found}
     known: set[str] = set()
-    runs = [Run(f.parent, _settings(f.parent), _results(f, keys, known)) for f in files.values()]
+    results = {file.parent: _results(file, keys, known) for file in files.values()}
+    runs = [Run(folder, _settings(folder, own), own) for folder, own in results.items()]
     for key in keys:
         if key not in known:
             raise ConfigError(f"No run has a number under {key!r}. {suggest(key, sorted(known))}")
@@ -82,21 +88,41 @@ def _results(file: Path, keys: Sequence[str], known: set[str]) -> list[dict[str,
                         raise ConfigError(f"{file}, line {number}, is not a result.") from None
                     continue
                 known.update(k for k, v in flat.items() if isinstance(v, int | float | None))
-                results.append({key: flat.get(key) for key in (*keys, _ITERATION)})
+                results.append(
+                    {key: flat.get(key) for key in (*keys, _ITERATION, _TRAINER, _DIGEST)}
+                )
     except OSError as error:
         raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
     return results
 
 
-def _settings(folder: Path) -> dict[str, str]:
+def _settings(folder: Path, results: list[dict[str, Any]]) -> dict[str, str]:
     try:
         params = json.loads((folder / PARAMS).read_bytes())
-        is_ours = params.keys() == {"run", "stop", "config"}
-        flat = flattened({"run": params["run"].upper(), **params["config"]} if is_ours else params)
+        if params.keys() - {"earlier"} == {"run", "stop", "config"}:
+            earlier = {"earlier": params.get("earlier", {})}
+            flat = flattened({"run": params["run"].upper(), **params["config"], **earlier})
+        else:
+            flat = flattened(params) | _of_a_trial(folder, results)
     except (OSError, ValueError, AttributeError, TypeError):
         return {}
-    # A function's text has its address, which differs from run to run.
-    return {key: re.sub(" at 0x[0-9a-f]+", "", str(flat[key])) for key in sorted(flat)}
+    return {key: _as_text(flat[key], _DIGEST in flat) for key in sorted(flat)}
+
+
+def _of_a_trial(folder: Path, results: list[dict[str, Any]]) -> dict[str, str]:
+    """Tune's `params.json` has only the last config, and not the trainer or its defaults."""
+    if results and all(result[_DIGEST] for result in results):
+        digests = (digest for digest, _ in itertools.groupby(r[_DIGEST] for r in results))
+        return {"run": results[-1][_TRAINER], _DIGEST: " ".join(digests)}
+    if named := _FOLDER_OF_A_TRIAL.match(folder.name):
+        return {"run": named[1]}
+    return {_DIGEST + "/experiment": str(folder.absolute().parent)}  # One has one trainer.
+
+
+def _as_text(value: Any, has_digest: bool) -> str:
+    """An address differs from run to run, but may be all that tells two lambdas apart."""
+    text = str(value)
+    return text if _NAMELESS.search(text) and not has_digest else re.sub(_ADDRESS, "", text)
 
 
 def _is_seed(key: str) -> bool:
@@ -132,6 +158,7 @@ def _label(group: Sequence[Run], groups: Sequence[Sequence[Run]]) -> str:
         if other[0].settings and all(other[0].settings.get(k) == own.get(k) for k in ("run", "env"))
     ]
     differing = [key for key in own if any(rival.get(key) != own[key] for rival in rivals)]
+    differing = [key for key in differing if not key.startswith(_DIGEST)]
     shown = [f"{key}={own[key][:30]}" for key in differing[:_MOST_KEYS_IN_A_LABEL]]
     return ", ".join(name + shown) or _place(group)
 

@@ -97,9 +97,11 @@ class RunFolder:
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-        params = {"run": experiment.run, "stop": experiment.stop, "config": config}
+        params = as_json_data({"run": experiment.run, "stop": experiment.stop, "config": config})
+        if iteration and (earlier := self._earlier_configs(params["config"], iteration)):
+            params["earlier"] = earlier
         write_atomically(self.path / EXPERIMENT, format_document(experiment.as_document()).encode())
-        write_atomically(self.path / PARAMS, json.dumps(as_json_data(params), indent=2).encode())
+        write_atomically(self.path / PARAMS, json.dumps(params, indent=2).encode())
         last = self._rewind(iteration)
         # An absolute path, or tensorboardX would take a name like `s3:...` for a bucket.
         self._events = EventsWriter(
@@ -112,6 +114,18 @@ class RunFolder:
                 Event(wall_time=time.time(), step=_step(last) + 1, session_log=restart)
             )
         return last
+
+    def _earlier_configs(self, config: Mapping[str, Any], iteration: int) -> dict[str, Any]:
+        """The values that a resumed run has left behind, by the last iteration that had them."""
+        try:
+            before = json.loads((self.path / PARAMS).read_bytes())
+        except (OSError, ValueError):
+            return {}
+        left = {key: old for key, old in before["config"].items() if config.get(key) != old}
+        earlier = before.get("earlier", {})
+        if left:
+            earlier[str(iteration)] = left | earlier.get(str(iteration), {})
+        return earlier
 
     def _rewind(self, iteration: int) -> Any:
         """Results from after the checkpoint are about to be had again, so they are set aside."""
