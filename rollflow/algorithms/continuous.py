@@ -131,10 +131,24 @@ class ContinuousTrainer(Trainer):
         "beta_annealing_batches": 10_000,
     }
 
+    _is_stopping = _has_unsaved = _owns_the_folder = False
+    _given_folder: str | None = None
+    _folder: str | None = None
+
+    def reset(self, new_config: dict[str, Any], storage: Any = None) -> bool:
+        self._publish_checkpoint()
+        self._is_stopping = self._owns_the_folder = False
+        self._given_folder = self._folder = None
+        return super().reset(new_config, storage)
+
     def _build_plan(self, workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        # A new config builds the plan again, in the middle of a run.
         self.stop_requests: queue.Queue[None] = queue.Queue()
-        self._is_stopping = self._has_unsaved = self._owns_the_folder = False
-        self._folder = config["checkpoint_dir"] and os.path.abspath(config["checkpoint_dir"])
+        if self._is_stopping:
+            self.stop_requests.put(None)
+        if config["checkpoint_dir"] != self._given_folder:
+            self._given_folder, self._owns_the_folder = config["checkpoint_dir"], False
+            self._folder = self._given_folder and os.path.abspath(self._given_folder)
         return super()._build_plan(workers, config)
 
     @staticmethod
@@ -165,6 +179,7 @@ class ContinuousTrainer(Trainer):
         self._owns_the_folder = True
 
     def train(self) -> dict[str, Any]:
+        self._apply_assignments()
         if self._folder and not self._owns_the_folder and Path(self._folder, MANIFEST).exists():
             raise ConfigError(
                 f"'checkpoint_dir' holds another run's checkpoint. Go on from it with "

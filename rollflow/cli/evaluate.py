@@ -12,6 +12,7 @@ from rollflow.core.notices import say_once
 from rollflow.training.checkpoints.descriptions import value_from
 from rollflow.training.checkpoints.files import CheckpointFiles
 from rollflow.training.checkpoints.policies import load_policy
+from rollflow.training.checkpoints.wrappers import saved_statistics
 from rollflow.training.evaluation import evaluate_policies
 
 
@@ -26,7 +27,8 @@ def evaluate_checkpoint(
     video: Path | None = None,
 ) -> None:
     """Prints the episode keys of a result, as one line of JSON."""
-    manifest = CheckpointFiles(folder).manifest
+    files = CheckpointFiles(folder)
+    manifest = files.manifest
     saved = manifest["config"]
     policies = {n: load_policy(folder, n, framework=framework) for n in manifest["policies"]}
     config: dict[str, Any] = dict(next(iter(policies.values())).config)
@@ -51,7 +53,9 @@ def evaluate_checkpoint(
     episodes = config["evaluation_duration"] if episodes is None else episodes
     seed = None if seed is None else check_count("--seed", seed, least=0)
     with notices_shown(), recording(video) as show:
-        measured = evaluate_policies(policies, config["env"], config, episodes, seed, show)
+        measured = evaluate_policies(
+            policies, config["env"], config, episodes, seed, lambda: saved_statistics(files), show
+        )
     say(json.dumps(as_json_data(measured)))
 
 

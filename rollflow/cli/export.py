@@ -7,10 +7,14 @@ from rollflow.core.errors import ConfigError
 from rollflow.policies.exporting import export_onnx
 from rollflow.training.checkpoints.files import CheckpointFiles
 from rollflow.training.checkpoints.policies import load_policy
+from rollflow.training.checkpoints.wrappers import observation_normalizers
+from rollflow.training.exports import refuse_export_through
 
 
 def export_checkpoint(folder: Path, out: Path | None, policy_id: str | None) -> None:
-    saved = list(CheckpointFiles(folder).manifest["policies"])
+    files = CheckpointFiles(folder)
+    refuse_export_through(observation_normalizers(files))
+    saved = list(files.manifest["policies"])
     if policy_id is None and len(saved) > 1:
         raise ConfigError(f"Choose one with --policy: {', '.join(map(repr, saved))}.")
     if out is None:

@@ -1,5 +1,6 @@
 """When a run ends."""
 
+import difflib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from rollflow.cli.results import flattened, numbers
 from rollflow.core.errors import ConfigError, suggest
 from rollflow.core.notices import say_once
+from rollflow.training.late_keys import awaited_groups
 
 _STANDARD_KEYS = (
     "episode_reward_mean",
@@ -30,7 +32,7 @@ _STANDARD_KEYS = (
     "info/num_agent_steps_sampled",
     "info/num_agent_steps_trained",
 )
-# Which keys lie under these depends on the plan and the loss, so the first result decides.
+# Which keys lie under these depends on the plan and the loss, so the results decide.
 _OPEN_GROUPS = (
     "info/learner/",
     "info/cost/",
@@ -38,10 +40,18 @@ _OPEN_GROUPS = (
     "info/training_step",
     "timers/",
     "evaluation/",
+    "latest_evaluation/",
     "policy_reward_mean/",
 )
-# These may first turn up at any time.
-_LATE_GROUPS = ("custom_metrics/", "evaluation/custom_metrics/")
+# These may first turn up at any time, like a user's own keys.
+_LATE_GROUPS = (
+    "custom_metrics/",
+    "evaluation/custom_metrics/",
+    "latest_evaluation/custom_metrics/",
+)
+# These turn up when learning starts.
+_LEARNING_GROUPS = ("info/", "timers/")
+_RESULTS_TO_WAIT = 100
 
 
 class StopCriteria:
@@ -49,7 +59,9 @@ class StopCriteria:
 
     def __init__(self, criteria: Mapping[str, Any], has_own_keys: bool) -> None:
         self.goals = {key: _as_goal(key, value) for key, value in flattened(criteria).items()}
+        self._has_own_keys = has_own_keys
         self._seen: set[str] = set()
+        self._results = 0
         for key in self.goals:
             known = key in _STANDARD_KEYS or key.startswith(_OPEN_GROUPS + _LATE_GROUPS)
             if not known and not has_own_keys:
@@ -62,17 +74,29 @@ class StopCriteria:
         reached = (key for key, goal in self.goals.items() if values.get(key, math.nan) >= goal)
         return next((f"{key} reached {self.goals[key]:,.10g}" for key in reached), None)
 
-    def met_by(self, result: Mapping[str, Any]) -> str | None:
-        """Why to stop, if there is a reason."""
+    def met_by(self, result: Mapping[str, Any], trained: list[str]) -> str | None:
+        """Why to stop, if there is a reason. `trained` are the ids of the policies that learn."""
         if reason := self.reached_by(result):
             return reason
         values = numbers(result)
         self._seen |= values.keys()
+        self._results += 1
         for key in self.goals.keys() - self._seen:
-            if not key.startswith(_LATE_GROUPS):
-                raise ConfigError(f"No result has the stop key {key!r}. {suggest(key, values)}")
+            if not self._may_come(key, awaited_groups(result, trained)):
+                raise ConfigError(f"No result has the stop key {key!r}. {suggest(key, self._seen)}")
             say_once(f"No result has had the stop key {key!r} so far.")
         return "the plan reported done" if result.get("done") else None
+
+    def _may_come(self, key: str, awaited: tuple[str, ...]) -> bool:
+        if key.startswith(awaited):
+            return True
+        has_learned = any(seen.startswith("info/learner/") for seen in self._seen)
+        if not key.startswith(_LATE_GROUPS if has_learned else _LATE_GROUPS + _LEARNING_GROUPS):
+            is_misspelt = difflib.get_close_matches(key, _STANDARD_KEYS, cutoff=0.85)
+            if is_misspelt or not self._has_own_keys:
+                return False
+        # Only a run that nothing else can stop would wait for ever.
+        return self._results < _RESULTS_TO_WAIT or not self._seen.isdisjoint(self.goals)
 
 
 def _as_goal(key: str, value: Any) -> float:

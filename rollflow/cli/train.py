@@ -71,9 +71,9 @@ class _Run:
         self.resume = resume and (path / FOLDER_IN_A_RUN / MANIFEST).exists()
         has_own_keys = ":" in experiment.run or bool(experiment.config.get("callbacks"))
         self.stop = StopCriteria(experiment.stop, has_own_keys)
-        if any(key.startswith("evaluation/") for key in self.stop.goals) and not (
-            has_own_keys or experiment.config.get("evaluation_interval")
-        ):
+        if any(
+            key.startswith(("evaluation/", "latest_evaluation/")) for key in self.stop.goals
+        ) and not (has_own_keys or experiment.config.get("evaluation_interval")):
             raise ConfigError(
                 "A stop key under 'evaluation' needs 'evaluation_interval' to be set."
             )
@@ -116,8 +116,9 @@ class _Run:
                     folder.write(result)
                     show(result)
                     saver.save_if_due()
+                    trained = trainer.workers.local_worker().policies_to_train
                     try:
-                        reason = self.stop.met_by(result)
+                        reason = self.stop.met_by(result, trained)
                     except ConfigError:
                         saver.save()
                         raise

@@ -75,6 +75,7 @@ class CollectMetrics:
         self.selected_workers = selected_workers
         self._counter = STEPS_TRAINED_COUNTER if by_steps_trained else STEPS_SAMPLED_COUNTER
         self._history: list[Summary] = []
+        self._custom_keys: list[str] = []
         self._episodes_total = 0
         self._steps_reported = 0
 
@@ -85,7 +86,7 @@ class CollectMetrics:
         self._episodes_total += total
         metrics = get_shared_metrics()
         steps = metrics.counters[self._counter]
-        result = summarize_episodes(episodes, self._policy_ids()) | {
+        result: dict[str, Any] = summarize_episodes(episodes, self._policy_ids()) | {
             "episodes_this_iter": total,
             "episodes_total": self._episodes_total,
             "timesteps_this_iter": steps - self._steps_reported,
@@ -95,6 +96,9 @@ class CollectMetrics:
             "timers": _timers(metrics),
             "info": _info(metrics),
         }
+        # A key stays when no recent episode has it, since Tune refuses a result without its metric.
+        custom = dict.fromkeys(self._custom_keys, math.nan) | result["custom_metrics"]
+        result["custom_metrics"], self._custom_keys = custom, list(custom)
         self._steps_reported = steps
         _start_iteration(metrics)
         return result
@@ -106,12 +110,14 @@ class CollectMetrics:
     def get_state(self) -> dict[str, Any]:
         return {
             "history": [tuple(episode) for episode in self._history],
+            "custom_keys": list(self._custom_keys),
             "episodes_total": self._episodes_total,
             "steps_reported": self._steps_reported,
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._history = [summary_from(episode) for episode in state["history"]]
+        self._custom_keys = list(state.get("custom_keys", ()))
         self._episodes_total = state["episodes_total"]
         self._steps_reported = state["steps_reported"]
 

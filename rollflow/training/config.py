@@ -16,9 +16,10 @@ from rollflow.core.settings import (
     refuse_unknown_keys,
 )
 from rollflow.execution.metric_ops import ReportingConfig
-from rollflow.policies.config import PolicyConfig
+from rollflow.policies.config import ModelConfig, PolicyConfig
 from rollflow.training.evaluation import EvaluationConfig
 from rollflow.workers.config import RemoteConfig, SamplingConfig
+from rollflow.workers.policy_specs import MULTIAGENT_DEFAULTS
 
 # RLlib's keys that cannot change a result here. They are accepted, and a plan can read them.
 INERT_KEYS = {
@@ -44,6 +45,10 @@ _ADVICE = {
     "exploration_config": "Use 'initial_epsilon', 'final_epsilon' and 'epsilon_timesteps'.",
     "replay_buffer_config": "Use 'buffer_size', 'learning_starts' and 'prioritized_replay'.",
 }
+
+PARENTS = dict.fromkeys(ModelConfig.fields_by_key(), "model")
+"""The key that each nested key belongs under."""
+PARENTS |= dict.fromkeys(MULTIAGENT_DEFAULTS, "multiagent")
 
 
 class RunConfig(Section):
@@ -120,6 +125,8 @@ def resolve_config(
         typed = [key for section in sections for key in section.fields_by_key()]
         for key in (given.keys() - defaults.keys() - set(typed)) & _ADVICE.keys():
             raise ConfigError(f"Unknown config key {key!r}. {_ADVICE[key]}")
+        for key in (given.keys() - defaults.keys() - {*typed, *also_known}) & PARENTS.keys():
+            raise ConfigError(f"Unknown config key {key!r}. It belongs under {PARENTS[key]!r}.")
         refuse_unknown_keys(given, [*typed, *defaults, *INERT_KEYS, *also_known])
     config = merged(merged(INERT_KEYS, defaults), declared(given))
     for section in dict.fromkeys(sections):

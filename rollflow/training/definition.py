@@ -1,21 +1,27 @@
 """What a trainer class is made of: a policy, a plan, defaults and hooks."""
 
+import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from rollflow.core.errors import ConfigError, describe, suggest
 from rollflow.core.imports import calling_module
+from rollflow.core.seeding import global_generators_kept
 from rollflow.core.settings import Config, Sections, merged
 from rollflow.dataflow import LocalIterator, ParallelIterator
 from rollflow.policies import Policy
+from rollflow.policies.backend import load_backend
 from rollflow.policies.placement import Placement
-from rollflow.training.config import COMMON_SECTIONS, declared, resolve_config
+from rollflow.training.config import COMMON_SECTIONS, PARENTS, declared, resolve_config
+from rollflow.training.misplaced import refuse_unread_attributes
 from rollflow.training.policies import keys_of, listed_classes, policy_specs
 from rollflow.training.setup import worker_arguments
 from rollflow.workers import RolloutWorker, WorkerSet
+from rollflow.workers.global_worker import global_worker_kept
 from rollflow.workers.policy_specs import count_steps_by
 
 
@@ -74,6 +80,7 @@ class TrainerDefinition:
         """`given` with defaults for what it leaves out, checked. Nothing is started."""
         policy = cls._policy_class(given)
         config = cls._config_for(policy, given, allow_unknown=False)
+        refuse_unread_attributes(cls, [*config, *PARENTS])
         changes_the_batch = config["train_batch_size"] != cls.with_defaults({})["train_batch_size"]
         if cls.learns_from_fragments and changes_the_batch:
             raise ConfigError(
@@ -105,7 +112,18 @@ class TrainerDefinition:
     @classmethod
     def check_config(cls, given: Config) -> None:
         """Raises if the keys, the environment or the model will not do. Starts no actor."""
-        RolloutWorker(**cls._worker_arguments(cls.resolve_config(given), given)).stop()
+        with _process_left_alone():
+            # With a seed, it would also fix the generator of a framework that it loads.
+            config = cls.resolve_config(given) | {"seed": None}
+            RolloutWorker(**cls._worker_arguments(config, {**given, "seed": None})).stop()
+
+    @classmethod
+    def _standard_keys(cls, policies: Iterable[type[Policy]]) -> set[str]:
+        """Those that Rollflow or a policy reads. The rest are a user's own."""
+        sections = (*COMMON_SECTIONS, *cls.config_sections)
+        keys = {*keys_of(policies), *(key for one in sections for key in one.fields_by_key())}
+        ours = (base for base in cls.__mro__ if base.__module__.startswith("rollflow."))
+        return keys.union(*(vars(base).get("default_config", ()) for base in ours))
 
     @classmethod
     def _worker_arguments(cls, config: dict[str, Any], given: Config) -> dict[str, Any]:
@@ -174,6 +192,20 @@ class TrainerDefinition:
             if value is not None:
                 members[key] = _AS_MEMBER[key](value)
         return type(name or cls.__name__, (cls,), members)
+
+
+@contextlib.contextmanager
+def _process_left_alone() -> Iterator[None]:
+    """Keeps the global worker, and the generators of Python, NumPy and each loaded framework."""
+    modules = {"torch": "torch", "tf2": "keras"}
+    backends = [load_backend(name) for name, module in modules.items() if module in sys.modules]
+    states = [backend.get_random_state() for backend in backends]
+    with global_generators_kept(), global_worker_kept():
+        try:
+            yield
+        finally:
+            for backend, state in zip(backends, states, strict=True):
+                backend.set_random_state(state)
 
 
 _AS_MEMBER: dict[str, Callable[[Any], Any]] = {

@@ -1,32 +1,34 @@
 """Measuring a policy on episodes of its own, with no effect on training."""
 
+import contextlib
 import copy
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from pydantic import Field, field_validator
 
 from rollflow.core.errors import ConfigError, check_count
-from rollflow.core.notices import say_once
 from rollflow.core.settings import Config, Count, CountOrZero, Section, merged
+from rollflow.envs.agent_spaces import fits
 from rollflow.execution.metric_ops import summarize_episodes
 from rollflow.policies import Policy
 from rollflow.policies.placement import ON_THE_CPU
 from rollflow.policies.policy import for_acting
 from rollflow.policies.randomness import generators_kept
-from rollflow.workers import PolicySpec, RolloutWorker
+from rollflow.training.evaluation_episodes import Show, StopSampling, Tally, spare_idle_members
+from rollflow.workers import PolicySpec, RolloutWorker, env_statistics
 from rollflow.workers.callbacks import Hooks
 from rollflow.workers.config import SamplingConfig
+from rollflow.workers.env_statistics import Statistics
 from rollflow.workers.episodes import Summary
 from rollflow.workers.global_worker import global_worker_kept
-from rollflow.workers.policy_setup import WORKER_WIDE_KEYS, is_lone_default
+from rollflow.workers.policy_setup import WORKER_WIDE_KEYS
 
 # Atari's customary limit. A greedy policy can loop for ever where there is no time limit.
 LONGEST_EPISODE = 108_000
 _STEPS_AT_A_TIME = 32
-
-Show = Callable[[Any, Any], None]
 
 
 class EvaluationConfig(Section):
@@ -52,92 +54,95 @@ def evaluate_policies(
     config: Config,
     episodes: int,
     seed: int | None,
+    statistics: Callable[[], list[Statistics | None]],
     show: Show | None = None,
 ) -> dict[str, Any]:
     """The episode keys of a result. Copies of the policies play, in an environment made for it.
 
+    `statistics` gives each training worker's `env_statistics`, and is called only if needed.
     `show(env, episode)` is called after each reset and step of those that the first one plays.
     """
     episodes = check_count("The number of episodes", episodes)
     config = merged({**config, "explore": False}, config.get("evaluation_config", {}))
     config |= {"seed": seed, "batch_mode": "truncate_episodes", **ON_THE_CPU}
-    has_specs = bool(config.get("multiagent")) or not is_lone_default(policies)
-    if show is not None:
-        config["callbacks"] = _showing(Hooks(config.get("callbacks")), show, episodes)
     # Each player's model is its policy's, with nothing of the trainer's merged into it.
     config.pop("model", None)
     with generators_kept(policies.values()), global_worker_kept():
+        tally = Tally(Hooks(config.get("callbacks")), LONGEST_EPISODE, show)
         worker = RolloutWorker(
             env_creator=env,
-            policy_spec={n: _spec_of(p, has_specs) for n, p in policies.items()},
-            policy_config=config,
+            policy_spec={n: _spec_of(p) for n, p in policies.items()},
+            policy_config=config | {"callbacks": lambda: tally},
             rollout_fragment_length=_STEPS_AT_A_TIME,
+            spaces=(None, None),
         )
         try:
             for name, policy in policies.items():
+                _check_fits(worker.env_spaces(), policy)
                 _copy_into(worker.get_policy(name), policy)
-            played = _play(worker, episodes)
+            tally.share_out(episodes, worker.num_envs)
+            [made] = worker.made_envs
+            _freeze_statistics(made, statistics)
+            spare_idle_members(made, tally)
+            while not tally.is_complete():
+                with contextlib.suppress(StopSampling):
+                    worker.sample()
         finally:
             worker.stop()
-    return summarize_episodes(played, policies) | {"episodes_this_iter": len(played)}
+    return summarize_evaluation(tally.played, policies, tally.cut_short)
 
 
-def _showing(users: Hooks, show: Show, episodes: int) -> Callable[[], Any]:
-    """The user's callbacks, with `show` after those of resets and steps."""
-    begun = 0
-
-    def stepped(hook: Any, is_reset: bool, **given: Any) -> None:
-        nonlocal begun
-        if hook is not None:
-            hook(**given)
-        if given["env_index"] == 0:
-            begun += is_reset
-            if begun <= math.ceil(episodes / given["worker"].num_envs):
-                show(given["env"], given["episode"])
-
-    def with_show() -> Any:
-        own = vars(users.instance)
-        own["on_episode_start"] = lambda **given: stepped(users.episode_start, True, **given)
-        own["on_episode_step"] = lambda **given: stepped(users.episode_step, False, **given)
-        return users.instance
-
-    return with_show
+def summarize_evaluation(
+    played: Sequence[Summary], policy_ids: Collection[str], cut_short: int = 0
+) -> dict[str, Any]:
+    counts = {"episodes_this_iter": len(played), "episodes_cut_short": cut_short}
+    return summarize_episodes(played, policy_ids) | counts
 
 
-def _spec_of(policy: Policy, with_spaces: bool) -> PolicySpec:
+def without_scores(latest: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of the latest evaluation, for an iteration that has none."""
+    scores = {k: v for k, v in latest.items() if k not in ("training_iteration", "episodes_total")}
+    return _as_nan(scores) | {"episodes_this_iter": 0, "episodes_cut_short": 0}
+
+
+def _as_nan(value: Any) -> Any:
+    return {k: _as_nan(part) for k, part in value.items()} if isinstance(value, dict) else math.nan
+
+
+def _freeze_statistics(env: Any, of_training: Callable[[], list[Statistics | None]]) -> None:
+    trackers = env_statistics.trackers_in(env)
+    # None is from a worker that has made no environment. Before training, that is all of them.
+    each = [one for one in of_training() if one is not None] if trackers else []
+    statistics = env_statistics.pooled(each)
+    for tracker in trackers:
+        if env_statistics.fits(tracker, statistics):
+            env_statistics.write_statistics(tracker, statistics)
+        elif each:
+            raise ConfigError(
+                f"The environment keeps running statistics in {tracker.name}, and those of "
+                "training are not known, so the score would mean nothing. Evaluate a trainer that "
+                "has trained with this wrapper, or give the wrapper its statistics and set its "
+                "update_running_mean to False."
+            )
+        env_statistics.freeze(tracker)
+
+
+def _spec_of(policy: Policy) -> PolicySpec:
     shared = (*WORKER_WIDE_KEYS, *ON_THE_CPU, "seed", "explore", "worker_index", "multiagent")
     own = {key: value for key, value in policy.config.items() if key not in shared}
-    if with_spaces:
-        return PolicySpec(type(policy), policy.observation_space, policy.action_space, own)
-    return PolicySpec(type(policy), config=own)
+    return PolicySpec(type(policy), policy.observation_space, policy.action_space, own)
 
 
-def _copy_into(player: Policy, policy: Policy) -> None:
-    for key in ("observation_space", "action_space"):
-        if (theirs := getattr(player, key)).shape != getattr(policy, key).shape:
+def _check_fits(env_spaces: Mapping[str, Any], policy: Policy) -> None:
+    for key, theirs in env_spaces.items():
+        if not fits(theirs, getattr(policy, key)):
             raise ConfigError(
                 f"The environment's {key} is {theirs}, but the policy's is {getattr(policy, key)}."
             )
+
+
+def _copy_into(player: Policy, policy: Policy) -> None:
     with policy.lock:
         player.set_state(copy.deepcopy(for_acting(policy.get_state())))
-
-
-def _play(worker: RolloutWorker, episodes: int) -> list[Summary]:
-    """Each environment plays a fixed share. Taking the first to end would favour short episodes."""
-    wanted = [len(range(index, episodes, worker.num_envs)) for index in range(worker.num_envs)]
-    played, idle_steps = [], 0
-    while any(wanted):
-        worker.sample()
-        idle_steps += _STEPS_AT_A_TIME
-        for episode in worker.take_episodes().latest:
-            if wanted[episode.env_index]:
-                wanted[episode.env_index] -= 1
-                played.append(episode)
-                idle_steps = 0
-        if idle_steps > LONGEST_EPISODE:
-            say_once(
-                f"An evaluation episode did not end in {LONGEST_EPISODE:,} steps, so evaluation "
-                "stopped short. Give the environment a time limit."
-            )
-            break
-    return played
+    # Never a recorded forward pass, whose failure would start the episodes again.
+    vars(player)["fragment_actor"] = functools.partial(Policy.fragment_actor, player)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any, Self
 
@@ -17,18 +18,21 @@ from rollflow.core.errors import ConfigError, describe
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, merged
 from rollflow.dataflow import LocalIterator, metrics_context
-from rollflow.execution.metric_ops import summarize_episodes
 from rollflow.policies import Policy
-from rollflow.training import tuning
+from rollflow.training import changes, tuning
 from rollflow.training.checkpoints import trainer_state
 from rollflow.training.checkpoints.descriptions import describe_value
 from rollflow.training.checkpoints.files import local_folder
 from rollflow.training.config import declared
 from rollflow.training.definition import TrainerDefinition
-from rollflow.training.evaluation import evaluate_policies
+from rollflow.training.evaluation import evaluate_policies, summarize_evaluation, without_scores
+from rollflow.training.exports import export_trainer
+from rollflow.training.late_keys import awaited_groups
+from rollflow.training.tune_results import for_tune
 from rollflow.workers import WorkerSet
 
 _FIXED_FOR_AN_ACTOR = ("recreate_failed_workers", "num_gpus_per_worker")
+_OF_THE_ENVS = ("env", "env_config", "seed")
 
 
 class SavedCheckpoint(str):
@@ -44,20 +48,28 @@ class Trainer(TrainerDefinition, tune.Trainable):
 
     workers: WorkerSet
     plan: LocalIterator[dict[str, Any]]
+    _last_result: Any
 
     def __init__(self, config: Config | None = None, env: Any = None, storage: Any = None) -> None:
         if not isinstance(config, Mapping | None):
             raise ConfigError(f"A config is a dictionary, not {describe(config)}.")
         given = declared(config or {}) | ({} if env is None else {"env": env})
         self._under_tune = storage is not None or TRIAL_INFO in given
-        self._starting_over = False
+        self._starting_over = self._is_in_the_plan = False
+        self._stopped = True
         if self._under_tune:
             super().__init__(given, storage)
         else:
             # `Trainable.__init__` would make a folder and look up this machine's address.
-            self._iteration, self._time_total = 0, 0.0
             self._trial_info = self._logdir = None
+            self._local_ip = "127.0.0.1"
+            self._count_from_zero()
             self.setup(given)
+
+    def _count_from_zero(self) -> None:
+        self._iteration = self._iterations_since_restore = self._timesteps_since_restore = 0
+        self._time_total = self._time_since_restore = 0.0
+        self._timesteps_total = self._episodes_total = self._last_result = None
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory | None:
@@ -67,6 +79,8 @@ class Trainer(TrainerDefinition, tune.Trainable):
         return tuning.trial_resources(config)
 
     def setup(self, config: dict[str, Any]) -> None:
+        if not self._stopped:
+            raise RuntimeError("This trainer is set up already. Use reset_config or reset.")
         self._start(config, reusing=None)
 
     def _start(self, given: Config, reusing: WorkerSet | None) -> None:
@@ -74,9 +88,13 @@ class Trainer(TrainerDefinition, tune.Trainable):
         self._given = merged(given, {})
         self.before_init()
         arguments = self._worker_arguments(self.config, given)
-        policy_ids = arguments["policy_spec"]
-        self._evaluation = summarize_episodes([], policy_ids) | {"episodes_this_iter": 0}
+        self._evaluation = _not_evaluated(arguments["policy_spec"])
         self._env_creator = arguments["env_creator"]
+        classes = [spec.policy_class for spec in arguments["policy_spec"].values()]
+        self._standard = self._standard_keys(classes)
+        if self._under_tune:
+            hooks = type(self).before_init, type(self).after_init, type(self).step
+            self._digest = tuning.settings_digest(self.config, self.execution_plan, hooks, *classes)
         if reusing is None:
             size = self.config["num_workers"], self.config["num_cpus_per_worker"]
             self.workers = WorkerSet.start(*size, **arguments)
@@ -86,40 +104,97 @@ class Trainer(TrainerDefinition, tune.Trainable):
             self.plan = self._build_plan(self.workers, self.config)
             self.workers.metrics = self.plan.shared_metrics.get()
             self._stopped = False
-            self.after_init()
+            self._run_after_init()
         except BaseException:
-            self.workers.stop()
+            if reusing is None:
+                self.workers.stop()
             raise
+
+    def _run_after_init(self) -> None:
+        self._assignments = changes.Assignments(self.config, self.workers.local_worker())
+        self.after_init()
+        for key in changes.changed_keys(self._assignments.config, self.config):
+            if key in self._standard:
+                raise ConfigError(
+                    f"after_init changes {key!r}, which the workers have read by then. "
+                    "Change it in before_init."
+                )
+        self._assignments.config = merged(self.config, {})
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Changes these keys, and keeps the other settings, the actors and what it has learned."""
         if self._starting_over:
             self._restart(new_config)
             return True
-        given = merged(self._given, new_config)
-        self.check_config(given)
-        if new_config.get("normalize_actions") not in (None, self.config["normalize_actions"]):
-            raise ConfigError(
-                "'normalize_actions' says what the weights' outputs mean, so it cannot change "
-                "during a run."
-            )
-        old, described = self._given, describe_value(self.config)
-        state = trainer_state.copy_trainer_state(self)
-        try:
-            self._restart(given)
-            trainer_state.set_trainer_state(self, state, described)
-        except Exception:
-            self._restart(old)
-            trainer_state.set_trainer_state(self, state, described)
-            raise
+        self._check_is_running()
+        if self._is_in_the_plan:
+            raise RuntimeError("A plan cannot change its own config. Do that in on_train_result.")
+        new_config = merged(new_config, {})  # It may be `self.config`.
+        self._apply_assignments()
+        self._change_to(merged(self._given, new_config), new_config)
         return True
 
-    def _restart(self, given: Config) -> None:
+    def _apply_assignments(self) -> None:
+        """Takes what was assigned to `config`, or to the local worker, to every worker."""
+        if self._is_in_the_plan:
+            return
+        try:
+            assigned = self._assignments.take(self.config)
+        finally:
+            self.config = self._assignments.of_the_plan
+        live = {
+            key: value
+            for key, value in assigned.items()
+            if key in self.config and key not in self._standard
+            if not changes.is_read_while_building(self.execution_plan, key)
+        }
+        if live:  # A user's own keys, which are read from these dictionaries.
+            self.workers.foreach_policy(lambda policy, _: policy.config.update(live))
+            self.config.update(live)
+            self._assignments.config.update(merged(live, {}))
+            declared_keys = self._defaults().keys() | self._given.keys()
+            self._given |= merged({key: live[key] for key in live.keys() & declared_keys}, {})
+        if rest := {key: value for key, value in assigned.items() if key not in live}:
+            before = self._assignments.config
+            self._change_to(merged({**self._given, **rest}, {}), rest)
+            for key in rest.keys() - changes.changed_keys(before, self.config):
+                if rest[key] != "auto" and key != "multiagent":
+                    raise ConfigError(f"{key!r} cannot be assigned, since this trainer sets it.")
+
+    def _change_to(self, given: Config, asked: Config) -> None:
+        old, config = self._given, self.resolve_config(given)
+        changes.check_can_change(running := self.resolve_config(old), config, asked)
+        if not (changed := changes.changed_keys(running, config)):
+            self._given = merged(given, {})
+            return
+        self.check_config(given)
+        workers, described = self.workers, describe_value(self.config)
+        keeps_envs = self._fits_the_actors(config) and not set(changed) & set(_OF_THE_ENVS)
+        workers.foreach_worker(lambda worker: worker.hold(keeps_envs, "callbacks" not in changed))
+        try:
+            state = trainer_state.copy_trainer_state(self)
+            changes.check_plan_is_kept(state["plan"]["unsaved"])
+            try:
+                self._restart(given)
+                trainer_state.set_trainer_state(self, state, described)
+            except Exception as error:
+                self._restart(old)
+                trainer_state.set_trainer_state(self, state, described)
+                if type(error) is ValueError:
+                    raise ConfigError(f"The new config does not suit this run. {error}") from error
+                raise
+        finally:
+            workers.foreach_worker(lambda worker: worker.release())
+
+    def _fits_the_actors(self, config: Config) -> bool:
         # Not `self.config`, which Tune has replaced by now.
-        config, running = self.resolve_config(given), self.workers.local_worker().config
-        same_actors = config["num_workers"] == len(self.workers.remote_workers()) and all(
+        running = self.workers.local_worker().config
+        return config["num_workers"] == len(self.workers.remote_workers()) and all(
             config[key] == running[key] for key in _FIXED_FOR_AN_ACTOR
         )
+
+    def _restart(self, given: Config) -> None:
+        same_actors = self._fits_the_actors(self.resolve_config(given))
         self.plan.close()
         if not same_actors:
             self.workers.stop()
@@ -129,44 +204,81 @@ class Trainer(TrainerDefinition, tune.Trainable):
         """Starts again with settings that a checkpoint's weights depend on."""
         self._restart(merged(self._given, settings))
 
-    def reset(self, *args: Any, **kwargs: Any) -> bool:
-        """Tune hands this actor to another trial, which must not inherit the last one's weights."""
-        self._starting_over = True
+    def reset(self, new_config: dict[str, Any], storage: Any = None) -> bool:
+        """Starts a new run on the same actors. `new_config` is all of its config."""
+        self._check_is_running()
+        if not self._under_tune:
+            self.check_config(new_config)
+            self._restart(declared(new_config))
+            self._count_from_zero()
+            return True
+        self._starting_over, self._last_result = True, None
         try:
-            return super().reset(*args, **kwargs)
+            return super().reset(new_config, storage)
         finally:
             self._starting_over = False
 
     def train(self) -> dict[str, Any]:
         """Runs the plan until its next result, and returns that."""
+        self._check_is_running()
+        self._apply_assignments()
         with metrics_context(self.plan.shared_metrics.get()):
-            result = super().train() if self._under_tune else self._train_alone()
+            result = self._train_under_tune() if self._under_tune else self._train_alone()
+        self._timesteps_total = result.get("timesteps_total")
+        self._episodes_total = result.get("episodes_total")
         if interval := self.config["evaluation_interval"]:
-            if self.iteration % interval == 0:
-                self._evaluation = self.evaluate()["evaluation"]
-            # In every result, since Tune refuses one that lacks its metric.
-            result["evaluation"] = merged(self._evaluation, {})
+            result |= self._evaluation_keys(is_due=self.iteration % interval == 0)
         if hook := self.workers.local_worker().hooks.train_result:
             hook(trainer=self, result=result)
+        if self._under_tune:
+            trained = self.workers.local_worker().policies_to_train
+            result = for_tune(result, awaited_groups(result, trained))
+        self.log_result(result)
+        self._last_result = result
         return result
+
+    def _train_under_tune(self) -> dict[str, Any]:
+        vars(self)["log_result"] = lambda result: None  # It is called once the result is whole.
+        try:
+            result = super().train()
+        finally:
+            del vars(self)["log_result"]
+        # Tune's files of a trial do not say which trainer it ran.
+        return result | {"trainer": type(self).__name__, "settings_digest": self._digest}
 
     def _train_alone(self) -> dict[str, Any]:
         started = time.perf_counter()
         result = self.step()
         seconds = time.perf_counter() - started
         self._iteration += 1
+        self._iterations_since_restore += 1
         self._time_total += seconds
+        self._time_since_restore += seconds
         timing = {"time_this_iter_s": seconds, "time_total_s": self._time_total}
         return {"done": False, "training_iteration": self._iteration, **result, **timing}
 
+    def _evaluation_keys(self, is_due: bool) -> dict[str, Any]:
+        """Every result has them all, since Tune refuses one that lacks its metric."""
+        measured = without_scores(self._evaluation)
+        if is_due:
+            measured = merged(measured, self.evaluate()["evaluation"])
+            total = self._evaluation["episodes_total"] + measured["episodes_this_iter"]
+            when = {"training_iteration": self.iteration, "episodes_total": total}
+            self._evaluation = merged(measured, when)
+        return {"evaluation": measured, "latest_evaluation": merged(self._evaluation, {})}
+
     def step(self) -> dict[str, Any]:
         self._check_is_running()
+        self._apply_assignments()
+        self._is_in_the_plan = True
         try:
             result = next(self.plan)
         except StopIteration:
             raise RuntimeError(
                 f"The plan has ended: {self.plan.stage} has no more items."
             ) from None
+        finally:
+            self._is_in_the_plan = False
         if not isinstance(result, dict) or isinstance(result, SampleBatch):
             raise TypeError(
                 f"The plan's last stage, {self.plan.stage}, gave {describe(result)}, but a "
@@ -180,11 +292,28 @@ class Trainer(TrainerDefinition, tune.Trainable):
 
     def evaluate(self, episodes: int | None = None) -> dict[str, Any]:
         """`{"evaluation": episode keys}`, over `evaluation_duration` episodes. Changes nothing."""
+        self._apply_assignments()
         episodes = self.config["evaluation_duration"] if episodes is None else episodes
         seed = derive_seed(self.config["seed"], "evaluation", self.iteration)
         policies = self.workers.local_worker().policy_map
-        measured = evaluate_policies(policies, self._env_creator, self.config, episodes, seed)
+        measured = evaluate_policies(
+            policies, self._env_creator, self.config, episodes, seed, self._env_statistics
+        )
         return {"evaluation": measured}
+
+    def _env_statistics(self) -> list[Any]:
+        self._check_is_running()
+        return self.workers.foreach_worker(lambda worker: worker.env_statistics())
+
+    def export_model(self, export_formats: Any, export_dir: Any = None) -> dict[str, str]:
+        """Writes `"onnx"`, `"checkpoint"` or both, and gives the folder of each."""
+        self._check_is_running()
+        if (folder := export_dir or self.logdir) is None:
+            raise ConfigError("Outside Tune a trainer has no logdir, so give an export_dir.")
+        return super().export_model(export_formats, folder)
+
+    def _export_model(self, export_formats: list[str], export_dir: str) -> dict[str, str]:
+        return export_trainer(self, export_formats, Path(export_dir))
 
     def save(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> Any:
         """Writes a checkpoint, replacing one that is there only once the new one is whole."""
@@ -199,7 +328,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
 
         The settings stay this trainer's. A checkpoint that is refused changes nothing.
         """
-        if self._under_tune and not isinstance(checkpoint_path, str | PurePath):
+        if self._under_tune and not isinstance(checkpoint_path, str | PurePath | tune.Result):
             super().restore(checkpoint_path)
         else:
             with local_folder(checkpoint_path) as folder:
@@ -207,11 +336,15 @@ class Trainer(TrainerDefinition, tune.Trainable):
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         self._check_is_running()
+        self._apply_assignments()
         trainer_state.save_trainer(self, Path(checkpoint_dir))
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         self._check_is_running()
+        self._apply_assignments()
         trainer_state.restore_trainer(self, checkpoint)
+        self._iterations_since_restore, self._time_since_restore = 0, 0.0
+        self._last_result = None  # Tune would file the next checkpoint under its scores.
 
     def get_own_state(self) -> dict[str, Any]:
         """What the trainer itself adds to a checkpoint. A subclass may add to it."""
@@ -219,11 +352,14 @@ class Trainer(TrainerDefinition, tune.Trainable):
             "iteration": self._iteration,
             "seconds": self._time_total,
             "evaluation": self._evaluation,
+            "totals": [self._timesteps_total, self._episodes_total],
         }
 
     def set_own_state(self, state: Mapping[str, Any]) -> None:
         self._iteration, self._time_total = state["iteration"], state["seconds"]
-        self._evaluation = state["evaluation"]
+        # An older checkpoint does not say which iteration its evaluation measured.
+        self._evaluation = _not_evaluated(()) | state["evaluation"]
+        self._timesteps_total, self._episodes_total = state.get("totals", (None, None))
 
     def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Policy:
         return self.workers.local_worker().get_policy(policy_id)
@@ -278,6 +414,11 @@ class Trainer(TrainerDefinition, tune.Trainable):
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+
+def _not_evaluated(policy_ids: Collection[str]) -> dict[str, Any]:
+    when = {"training_iteration": math.nan, "episodes_total": 0}
+    return summarize_evaluation([], policy_ids) | when
 
 
 def build_trainer(

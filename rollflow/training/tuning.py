@@ -1,6 +1,9 @@
 """What Tune needs to know before it starts a trial."""
 
 import functools
+import hashlib
+from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium
@@ -8,6 +11,7 @@ import ray
 from ray.tune import PlacementGroupFactory
 
 from rollflow.core.errors import ConfigError
+from rollflow.core.fingerprints import fingerprints
 from rollflow.core.registry import Registry
 from rollflow.core.settings import Config
 from rollflow.envs.creation import ENVS, make_from_spec
@@ -60,6 +64,23 @@ def share_registrations(config: Config) -> None:
         entry_point = gymnasium.registry[env].entry_point
         if not (isinstance(entry_point, str) and entry_point.startswith(("gymnasium.", "ale_py."))):
             ENVS.share(env, functools.partial(make_from_spec, gymnasium.registry[env]))
+
+
+def settings_digest(*parts: Any) -> str:
+    """The same for trials that differ only in their seeds. It goes by functions' code."""
+    each = {f"{place}": part for place, part in _leaves(parts, ()) if place[-1] != "seed"}
+    digests = sorted(fingerprints(SimpleNamespace(**each)).items())
+    return hashlib.sha256(repr(digests).encode()).hexdigest()[:12]
+
+
+def _leaves(value: Any, place: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(value, type) and "<locals>" in value.__qualname__:  # Its name says too little.
+        value = {name: part for name, part in vars(value).items() if name != "__dict__"}
+    if isinstance(value, dict | tuple):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(part, (*place, key))
+    else:
+        yield place, value
 
 
 # Names registered before Tune was imported. Later ones are shared as they come.

@@ -25,11 +25,13 @@ def open_sampler(
     classes: Iterable[type[Policy]],
     length: int,
     life: int,
+    envs: Envs | AgentEnvs | None = None,
 ) -> Sampler | MultiAgentSampler:
+    """With `envs`, no new ones are made."""
     hooks, seed = worker.hooks, context.seed
     per_trajectory = [works_per_trajectory(cls, hooks) for cls in classes]
     follows = any([*per_trajectory, hooks.episode_start, hooks.episode_step, hooks.episode_end])
-    envs = open_envs(creator, context)
+    envs = open_envs(creator, context) if envs is None else envs
     if isinstance(envs, AgentEnvs):
         return MultiAgentSampler(envs, worker, length, seed, life, follows)
     try:

@@ -14,7 +14,7 @@ from rollflow.envs.multi_agent import AgentID
 from rollflow.envs.spaces import as_gymnasium_space
 from rollflow.policies import Policy
 
-_DEFAULTS = {
+MULTIAGENT_DEFAULTS = {
     "policies": None,
     "policy_mapping_fn": None,
     "policies_to_train": None,
@@ -37,8 +37,8 @@ def read_multiagent(config: Config) -> dict[str, Any]:
     given = config.get("multiagent") or {}
     if not isinstance(given, Mapping):
         raise ConfigError(f"'multiagent' must be a dictionary, not {describe(given)}.")
-    refuse_unknown_keys(given, _DEFAULTS, "multiagent.")
-    settings: dict[str, Any] = {**_DEFAULTS, **given}
+    refuse_unknown_keys(given, MULTIAGENT_DEFAULTS, "multiagent.")
+    settings: dict[str, Any] = {**MULTIAGENT_DEFAULTS, **given}
     settings["policies"] = as_specs(settings["policies"] or [DEFAULT_POLICY_ID])
     by = settings["count_steps_by"]
     check_choice("'multiagent.count_steps_by'", by, ("env_steps", "agent_steps"))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from gymnasium import Space
 
 from rollflow.batches import DEFAULT_POLICY_ID
-from rollflow.core.errors import check_count, check_names
+from rollflow.core.errors import ConfigError, check_count, check_names
 from rollflow.core.ray_runtime import start_ray, was_restarted
 from rollflow.core.seeding import derive_seed, seed_global_generators
 from rollflow.core.settings import Config, merged, refuse_unknown_keys
@@ -21,10 +21,12 @@ from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.policies import Policy
 from rollflow.policies.numpy_acting import RecordingFailed
 from rollflow.policies.randomness import get_global_generators, set_global_generators
-from rollflow.workers import opening, policy_setup
+from rollflow.workers import env_statistics, opening, policy_setup
 from rollflow.workers.callbacks import Hooks
 from rollflow.workers.config import SamplingConfig
+from rollflow.workers.env_statistics import Statistics
 from rollflow.workers.episodes import FinishedEpisodes
+from rollflow.workers.holding import Held, HeldEnvs
 from rollflow.workers.multi_agent_sampler import MultiAgentSampler
 from rollflow.workers.policy_holder import PolicyHolder
 from rollflow.workers.policy_specs import PolicyMapping, read_multiagent
@@ -36,6 +38,7 @@ from rollflow.workers.whole_episodes import WholeEpisodes
 T = TypeVar("T")
 
 WAS_SAMPLING = "was sampling"
+_NOT_ATTRIBUTES = {"env_creator", "rollout_fragment_length", *SamplingConfig.fields_by_key()}
 
 
 class RolloutWorker(PolicyHolder):
@@ -49,6 +52,8 @@ class RolloutWorker(PolicyHolder):
     `policies_to_train` take the place of those under the config's `multiagent`. If the specs
     have their spaces, `spaces` may be `(None, None)`.
     """
+
+    _held = Held()
 
     def __init__(
         self,
@@ -84,15 +89,17 @@ class RolloutWorker(PolicyHolder):
         self._length = check_count("rollout_fragment_length", rollout_fragment_length)
         self._num_envs = check_count("num_envs", num_envs)
         self._life = 0
+        self.made_envs: list[Any] = []
+        """What `env_creator` returned for sampling: each environment, or the vector of them."""
         self._awaits_revival = worker_index > 0 and was_restarted()
-        self.hooks = Hooks(self.config["callbacks"])
+        self.hooks = self._held.hooks or Hooks(self.config["callbacks"])
         self._classes = [spec.policy_class for spec in specs.values()]
         for cls in self._classes:
             works_per_trajectory(cls, self.hooks)  # Refuses a hook that would never run.
 
         seed_global_generators(derive_seed(self.seed, "globals", worker_index))
         self.policy_map = {
-            name: spec.policy_class(spec.observation_space, spec.action_space, configs[name])
+            name: self._held.policy_for(name, spec, configs[name])
             for name, spec in self._with_spaces(specs, spaces).items()
         }
         trained = (
@@ -101,6 +108,23 @@ class RolloutWorker(PolicyHolder):
         trained = policy_setup.able_to_learn(self.policy_map) if trained is None else trained
         self.policies_to_train = list(self._policies(check_names("policies_to_train", trained)))
         self.become_global_worker()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _NOT_ATTRIBUTES and type(self).__module__ == __name__:  # Not in a subclass.
+            raise ConfigError(
+                f"A worker reads {name!r} only from its arguments. Change it with a trainer's "
+                "reset_config, or make a new worker."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def policy_mapping_fn(self) -> Any:
+        """A new one is asked about each agent that joins an episode from then on."""
+        return self.policy_mapping.function
+
+    @policy_mapping_fn.setter
+    def policy_mapping_fn(self, function: Any) -> None:
+        self.policy_mapping = PolicyMapping(function, self.policy_map)
 
     @classmethod
     def as_remote(cls, **options: Any) -> Any:
@@ -128,8 +152,16 @@ class RolloutWorker(PolicyHolder):
 
     @cached_property
     def _sampler(self) -> Sampler | MultiAgentSampler:
+        def make(context: EnvContext) -> Any:
+            self.made_envs.append(self._creator(context))
+            return self.made_envs[-1]
+
+        held = self._held.envs
+        envs, self.made_envs = (
+            (held.envs, held.made) if held and held.num_envs == self._num_envs else (None, [])
+        )
         return opening.open_sampler(
-            self, self._creator, self._context(), self._classes, self._length, self._life
+            self, make, self._context(), self._classes, self._length, self._life, envs
         )
 
     @cached_property
@@ -140,6 +172,12 @@ class RolloutWorker(PolicyHolder):
     @property
     def num_envs(self) -> int:
         return self._sampler.envs.num_envs
+
+    def env_spaces(self) -> dict[str, Space]:
+        """`observation_space` and `action_space`. With many agents, each has its own instead."""
+        if isinstance(envs := self._sampler.envs, AgentEnvs):
+            return {}
+        return {"observation_space": envs.observations.space, "action_space": envs.actions.space}
 
     def _has_envs(self) -> bool:
         return "_sampler" in vars(self)
@@ -200,6 +238,14 @@ class RolloutWorker(PolicyHolder):
         """`fn(env)` for each environment, or once for a vector environment that has no parts."""
         return [fn(env) for env in self._sampler.envs.members]
 
+    def env_statistics(self) -> Statistics | None:
+        """What wrappers such as `NormalizeObservation` have seen. None without environments."""
+        return env_statistics.read_statistics(self.made_envs) if self._has_envs() else None
+
+    def set_env_statistics(self, statistics: Statistics) -> None:
+        if self.num_envs:  # Asking makes the environments.
+            env_statistics.restore_statistics(self.made_envs, statistics)
+
     def get_state(self) -> dict[str, Any]:
         """All that this worker needs to go on exactly."""
         whole = vars(self).get("_source")
@@ -211,6 +257,7 @@ class RolloutWorker(PolicyHolder):
             "callbacks": self.hooks.get_state(),
             "unsaved": self.hooks.unsaved(),
             "sampler": self._sampler.get_state() if self._has_envs() else None,
+            "env_statistics": self.env_statistics(),
             "unfinished": list(whole.unfinished) if isinstance(whole, WholeEpisodes) else [],
             "generators": get_global_generators(self.policy_map.values()),
         }
@@ -233,11 +280,26 @@ class RolloutWorker(PolicyHolder):
             reason = self._sampler.set_state(sampler)
             if isinstance(self._source, WholeEpisodes):
                 self._source.unfinished = [] if reason else list(state["unfinished"])
+            if reason:
+                self.set_env_statistics(state.get("env_statistics") or {})
         elif self._has_envs():
             self._close_envs()
         if state["generators"] is not None:
             set_global_generators(self.policy_map.values(), state["generators"])
         return reason
+
+    def hold(self, envs: bool, callbacks: bool) -> None:
+        """Until `release`, `rebuild` keeps the policies' objects, and these as they are."""
+        self._held = Held(dict(self.policy_map), self.hooks if callbacks else None)
+        if envs and self._has_envs():
+            self._held.envs = HeldEnvs(self._sampler.envs, self.made_envs, self._num_envs)
+
+    def release(self) -> None:
+        held, self._held = self._held.envs, Held()
+        if held is not None:
+            held.release()
+            if not self._has_envs() or self._sampler.envs is not held.envs:
+                held.envs.close()
 
     def rebuild(self, **arguments: Any) -> None:
         """Becomes a new worker with these arguments, which spares an actor its start-up."""
@@ -252,5 +314,8 @@ class RolloutWorker(PolicyHolder):
             self._close_envs()
 
     def _close_envs(self) -> None:
+        self.made_envs = []
         vars(self).pop("_source", None)
-        vars(self).pop("_sampler").envs.close()
+        envs, held = vars(self).pop("_sampler").envs, self._held.envs
+        if held is None or envs is not held.envs:
+            envs.close()

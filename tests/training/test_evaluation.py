@@ -29,15 +29,17 @@ def test_evaluating_never_changes_training():
     assert_same(run(evaluating=True), run(evaluating=False))
 
 
-def test_every_result_has_the_latest_evaluation_with_its_own_env_config():
+def test_only_an_evaluated_iteration_has_a_score_and_the_latest_says_whose_it_is():
     config = {"evaluation_interval": 2, "evaluation_duration": 3, "train_batch_size": 64}
     config["evaluation_config"] = {"env_config": {"length": 4}}
     with PPOTrainer(config, CountingEnv) as trainer:
         first, second, third = (trainer.train() for _ in range(3))
     assert math.isnan(first["evaluation"]["episode_reward_mean"])
-    assert second["evaluation"] == third["evaluation"]
-    assert (third["evaluation"]["episode_reward_mean"], third["episode_reward_mean"]) == (10, 6)
-    assert third["evaluation"]["episodes_this_iter"] == 3
+    assert (second["evaluation"]["episode_reward_mean"], second["episode_reward_mean"]) == (10, 6)
+    assert [r["evaluation"]["episodes_this_iter"] for r in (first, second, third)] == [0, 3, 0]
+    assert math.isnan(third["evaluation"]["episode_reward_mean"])
+    when = {"training_iteration": 2, "episodes_total": 3}
+    assert third["latest_evaluation"] == second["evaluation"] | when
 
 
 def test_evaluation_plays_the_trained_policy_greedily():
@@ -59,11 +61,10 @@ def test_short_episodes_are_not_favoured():
         assert trainer.evaluate(4)["evaluation"]["episode_len_mean"] == 21
 
 
-def test_an_endless_episode_does_not_hang(monkeypatch, caplog):
+def test_an_endless_episode_does_not_hang(monkeypatch):
     monkeypatch.setattr(evaluation, "LONGEST_EPISODE", 100)
     with PPOTrainer({"env_config": {"length": 10**9}}, CountingEnv) as trainer:
-        assert trainer.evaluate()["evaluation"]["episodes_this_iter"] == 0
-    assert "time limit" in caplog.text
+        assert trainer.evaluate()["evaluation"]["episodes_cut_short"] == 10
 
 
 def test_a_key_that_evaluation_would_ignore_is_refused():

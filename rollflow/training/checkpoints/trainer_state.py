@@ -18,6 +18,8 @@ from rollflow.training.checkpoints.descriptions import describe_space, describe_
 from rollflow.training.checkpoints.encoding import Encoder, decode
 from rollflow.training.checkpoints.files import CheckpointFiles, write_checkpoint
 from rollflow.training.checkpoints.policies import describe_policy, read_weights
+from rollflow.workers.calls import call_all
+from rollflow.workers.env_statistics import pooled
 
 
 def get_trainer_state(trainer: Any) -> dict[str, Any]:
@@ -140,6 +142,7 @@ def set_trainer_state(trainer: Any, state: dict[str, Any], saved_config: Mapping
         saved_weights = state["workers"][0]["policies"][name]["weights"]
         fitting_weights(saved_weights, policy.get_weights(), np.asarray)
     states, notices = _adapted(state["workers"], saved_config, trainer.config)
+    statistics = pooled(one.get("env_statistics") or {} for one in states)
     before = copy_trainer_state(trainer)
     try:
         workers.call_each("set_learned_state", states)
@@ -154,6 +157,11 @@ def set_trainer_state(trainer: Any, state: dict[str, Any], saved_config: Mapping
     if added := workers.remote_workers()[len(states) - 1 :]:
         workers.share_learner_state(added)
         workers.sync_weights(global_vars=local.global_vars, to=added)
+    if statistics:  # For the workers that sample now and did not then.
+        had_envs = [index for index, one in enumerate(states) if one["sampler"] is not None]
+        new = [w for index, w in enumerate(_workers(trainer)) if index not in had_envs]
+        sampling = [worker for worker in new if worker in workers.sampling_workers()]
+        call_all(sampling, "set_env_statistics", statistics)
     notices += [
         f"Environments start new episodes, because {reason}." for reason in reasons if reason
     ]

@@ -1,0 +1,114 @@
+"""Changes to a running trainer's settings: noticing them, and refusing the impossible ones."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from rollflow.core.errors import ConfigError
+from rollflow.core.settings import Config, merged
+from rollflow.workers import RolloutWorker
+from rollflow.workers.policy_specs import read_multiagent
+
+_MISSING = object()
+
+
+def is_same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, dict) and isinstance(second, dict):
+        return not changed_keys(first, second)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(is_same, first, second))
+    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
+        return np.array_equal(first, second)
+    equal = first == second  # A tensor or a table answers with another.
+    return isinstance(equal, bool | np.bool_) and bool(equal)
+
+
+def changed_keys(old: Config, new: Config) -> list[str]:
+    return [k for k in {**old, **new} if not is_same(old.get(k, _MISSING), new.get(k, _MISSING))]
+
+
+class Assignments:
+    """Tells what has been assigned to a trainer's config, or to its local worker, since."""
+
+    def __init__(self, config: dict[str, Any], worker: RolloutWorker) -> None:
+        self.of_the_plan = config
+        self.config = merged(config, {})
+        """As the workers have it."""
+        self._worker = worker
+        self._multiagent = self._of_the_worker()
+        self._scalars = {
+            (name, key): policy.config[key]
+            for name, policy in worker.policy_map.items()
+            for key in policy.hyper
+            if key in policy.config
+        }
+
+    def _of_the_worker(self) -> dict[str, Any]:
+        return {
+            "policy_mapping_fn": self._worker.policy_mapping_fn,
+            "policies_to_train": list(self._worker.policies_to_train),
+        }
+
+    def take(self, config: dict[str, Any]) -> dict[str, Any]:
+        """The new values by top-level key. They are undone here, for the caller to apply."""
+        self._check_policies()
+        keys = changed_keys(self.config, config)
+        assigned = {key: config.pop(key, _MISSING) for key in keys}
+        config.update(merged({key: self.config[key] for key in keys if key in self.config}, {}))
+        now = self._of_the_worker()
+        for key in changed_keys(self._multiagent, now):
+            setattr(self._worker, key, merged(self._multiagent, {})[key])
+            multiagent = assigned.get("multiagent", self.config["multiagent"])
+            assigned["multiagent"] = {**(multiagent or {}), key: now[key]}
+        for key in (key for key, value in assigned.items() if value is _MISSING):
+            raise ConfigError(f"The key {key!r} cannot be removed from a running trainer's config.")
+        return assigned
+
+    def _check_policies(self) -> None:
+        for (name, key), value in self._scalars.items():
+            policy = self._worker.policy_map[name]
+            if (given := policy.config.get(key)) not in (value, policy.hyper.value(key)):
+                policy.config[key] = value
+                raise ConfigError(
+                    f"Policy {name!r} had {given!r} assigned to its config[{key!r}], which it no "
+                    f"longer reads. Set the trainer's config, or the policy's hyper[{key!r}]."
+                )
+            self._scalars[name, key] = given
+
+
+def is_read_while_building(execution_plan: Any, key: str) -> bool:
+    """Whether the function names the key itself, and not in a function that it defines."""
+    code = getattr(inspect.unwrap(execution_plan), "__code__", None)
+    return code is not None and key in code.co_consts and not code.co_flags & inspect.CO_GENERATOR
+
+
+def check_can_change(old: Config, new: Config, changes: Config) -> None:
+    """`old` and `new` are whole configs, and `changes` is what was laid over the first."""
+    if new["normalize_actions"] != old["normalize_actions"]:
+        raise ConfigError(
+            "'normalize_actions' says what the weights' outputs mean, so it cannot change "
+            "during a run."
+        )
+    before, after = (read_multiagent(config)["policies"] for config in (old, new))
+    listed = (changes.get("multiagent") or {}).get("policies")
+    if isinstance(listed, Mapping) and listed and is_same(before, after):
+        after = listed  # Merging would undo the only change that was meant: one fewer.
+    if before.keys() != after.keys():
+        raise ConfigError(
+            f"A running trainer cannot go from the policies {sorted(before)} to {sorted(after)}. "
+            "List them all from the start and change 'policy_mapping_fn' and 'policies_to_train', "
+            "or make a new trainer and give it this one's get_weights()."
+        )
+
+
+def check_plan_is_kept(unsaved: Collection[str]) -> None:
+    for notice in unsaved:
+        if "has no get_state" in notice:
+            raise ConfigError(
+                f"A new config builds the plan again, and {notice.partition('. It starts')[0]}. "
+                "Give it those, or set resumable = True on it if it may start afresh."
+            )
