@@ -1,20 +1,30 @@
 """Replay buffers as Ray actors, and the stage that draws from them."""
 
-import asyncio
 import math
+import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rollflow.batches import Batch, MultiAgentBatch, MultiAgentReplayBuffer
+from rollflow.batches import Batch, MultiAgentReplayBuffer
+from rollflow.core.errors import ConfigError
 from rollflow.core.ray_runtime import start_ray
 from rollflow.dataflow.metrics import current_metrics
 from rollflow.dataflow.stage import Stage
 from rollflow.dataflow.waiting import ActorCall, ActorWait, NotReady
 
 REPLAY_SHARD = "replay_shard"
+
+_WAITING = "waiting"
+# With these, Ray runs each caller's calls one at a time, in the order in which they were sent.
+_IN_ORDER = {
+    "max_concurrency": 1,
+    "allow_out_of_order_execution": False,
+    "max_task_retries": 0,
+    "concurrency_groups": {_WAITING: 1},
+}
 
 
 class ReplayActor:
@@ -25,8 +35,14 @@ class ReplayActor:
         """The Ray actor class. It reserves no CPU, unless `options` say so."""
         import ray
 
+        for name, needed in _IN_ORDER.items():
+            if options.get(name, needed) != needed:
+                raise ConfigError(
+                    f"A replay actor runs its calls in the order in which they were sent, so it "
+                    f"cannot have {name}={options[name]!r}."
+                )
         start_ray()
-        return ray.remote(**{"num_cpus": 0, **options})(ReplayShard)
+        return ray.remote(**{"num_cpus": 0, **_IN_ORDER, **options})(ReplayShard)
 
     @classmethod
     def remote(cls, *arguments: Any, **settings: Any) -> Any:
@@ -35,24 +51,26 @@ class ReplayActor:
 
 
 class ReplayShard(MultiAgentReplayBuffer):
+    """No method may be `async`, since Ray does not keep the order of such an actor's calls."""
+
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
-        self._changed = asyncio.Event()
+        self._has_enough = threading.Event()
 
     def add_batch(self, batch: Batch) -> None:
         super().add_batch(batch)
-        self._changed.set()
+        if self.is_ready():
+            self._has_enough.set()
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        self._has_enough.clear()
         super().set_state(state)
-        self._changed.set()
+        if self.is_ready():
+            self._has_enough.set()
 
-    async def replay_when_ready(self) -> MultiAgentBatch:
-        """Other calls are served while it waits for the first rows, so nobody has to poll."""
-        while (batch := self.replay()) is None:
-            self._changed.clear()
-            await self._changed.wait()
-        return batch
+    def wait_until_ready(self) -> None:
+        """Call it in the concurrency group `waiting`, whose thread never touches the rows."""
+        self._has_enough.wait()
 
 
 def result_from_shard(ref: Any) -> Any:
@@ -90,7 +108,10 @@ class Deliveries:
 
 
 class ShardedReplay(Stage):
-    """Asks an actor for its next batch as soon as the last has come, to have it ready in time."""
+    """Asks an actor for its next batch as soon as the last has come, to have it ready in time.
+
+    An actor that has too few rows is asked only to say when it has enough.
+    """
 
     has_state = True
 
@@ -98,24 +119,36 @@ class ShardedReplay(Stage):
         super().__init__("Replay")
         self._actors = actors
         self._num_async = num_async
-        self._asked: list[tuple[int, ActorCall]] = []
+        self._draws: dict[ActorCall, int] = {}
+        self._waits: dict[ActorCall, int] = {}
 
     def _ask(self) -> None:
-        in_flight = Counter(shard for shard, _ in self._asked)
+        in_flight = Counter(self._draws.values())
         for depth in range(self._num_async):
             for shard, actor in enumerate(self._actors):
-                if in_flight[shard] <= depth:
-                    self._asked.append((shard, ActorCall(actor.replay_when_ready.remote())))
+                if in_flight[shard] <= depth and shard not in self._waits.values():
+                    self._draws[ActorCall(actor.replay.remote())] = shard
+
+    def _wait_for(self, shard: int) -> None:
+        if shard not in self._waits.values():
+            method = self._actors[shard].wait_until_ready.options(concurrency_group=_WAITING)
+            self._waits[ActorCall(method.remote())] = shard
 
     def produce(self) -> Any:
         import ray
 
-        self._ask()
-        calls = [call for _, call in self._asked]
-        if not (done := ray.wait([call.ref for call in calls], timeout=0)[0]):
-            return NotReady(ActorWait("a batch from its replay actors", calls, math.inf))
-        shard, _ = self._asked.pop([call.ref for call in calls].index(done[0]))
-        batch = result_from_shard(done[0])
+        batch = None
+        while batch is None:
+            self._ask()
+            calls = {call.ref: call for call in (*self._waits, *self._draws)}
+            if not (done := ray.wait(list(calls), timeout=0)[0]):
+                awaited = list(calls.values())
+                return NotReady(ActorWait("a batch from its replay actors", awaited, math.inf))
+            is_draw = (call := calls[done[0]]) in self._draws
+            shard = (self._draws if is_draw else self._waits).pop(call)
+            batch = result_from_shard(call.ref)
+            if is_draw and batch is None:
+                self._wait_for(shard)
         self._ask()
         for rows in batch.policy_batches.values():
             rows[REPLAY_SHARD] = np.full(rows.count, shard)
@@ -129,7 +162,8 @@ class ShardedReplay(Stage):
         saved = state if isinstance(state, list) else [state]
         pairs = zip(self._actors, saved, strict=False)
         result_from_shard([actor.set_state.remote(shard) for actor, shard in pairs])
-        self._asked.clear()
+        self._draws.clear()
+        self._waits.clear()
         return notices_for_shards(len(saved), len(self._actors))
 
 
