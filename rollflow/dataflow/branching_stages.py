@@ -9,7 +9,7 @@ from typing import Any
 
 from rollflow.core.errors import ConfigError, check_count
 from rollflow.dataflow.metrics import MetricsContext, current_metrics, metrics_context, shared_by
-from rollflow.dataflow.stage import Stage
+from rollflow.dataflow.stage import Held, RoundWatcher, Stage, restored_items
 from rollflow.dataflow.waiting import END, NotReady, Signal, Wait
 
 DRAIN = "*"
@@ -25,6 +25,7 @@ class Fork(Stage):
         self.branches = [Branch(self, index) for index in range(n)]
         self._readers: dict[Stage | None, MetricsContext] = {}
         self._metrics: MetricsContext | None = None
+        self._watcher = RoundWatcher(source)
 
     def bind(self, metrics: MetricsContext, consumer: Stage | None) -> None:
         if consumer in self._readers and self._readers[consumer] is metrics:
@@ -40,8 +41,9 @@ class Fork(Stage):
         with metrics_context(self._metrics) as metrics:
             item = self.inputs[0].pull(self)
         if not isinstance(item, Signal):
+            entry = item, metrics.current_actor, self._watcher.began_round()
             for branch in self.branches:
-                branch.backlog.append((item, metrics.current_actor))
+                branch.backlog.append(entry)
         return item
 
 
@@ -51,7 +53,14 @@ class Branch(Stage):
     def __init__(self, fork: Fork, index: int) -> None:
         super().__init__(f"branch {index}", [fork])
         self._fork = fork
-        self.backlog: deque[tuple[Any, Any]] = deque()
+        self.backlog: deque[Held] = deque()
+        self._rounds = 0
+
+    def rounds(self) -> int:
+        return self._rounds
+
+    def is_in_mid_round(self) -> bool:
+        return not self.backlog[0][2] if self.backlog else super().is_in_mid_round()
 
     def produce(self) -> Any:
         fork = self._fork
@@ -68,14 +77,15 @@ class Branch(Stage):
                 return NotReady(*item.waits, fed, keeps_turn=item.keeps_turn)
             if item is END:
                 return END
-        item, current_metrics().current_actor = self.backlog.popleft()
+        item, current_metrics().current_actor, begins_round = self.backlog.popleft()
+        self._rounds += begins_round
         return item
 
     def get_state(self) -> list[Any]:
         return list(self.backlog)
 
     def set_state(self, state: list[Any]) -> None:
-        self.backlog = deque(state)
+        self.backlog = restored_items(state)
 
     def close(self) -> None:
         if self in self._fork.branches:
@@ -86,7 +96,10 @@ class Branch(Stage):
 
 
 class Union(Stage):
-    """Takes from its inputs in turn. One that is not ready loses its turn."""
+    """Takes from its inputs in turn. One that is not ready loses its turn.
+
+    Weights count rounds, so a branch that makes more items of each does not get fewer rounds.
+    """
 
     has_state = True
 
@@ -105,6 +118,15 @@ class Union(Stage):
         self._ended: set[int] = set()
         self._turn = 0
         self._taken = 0
+        self._watchers = [RoundWatcher(source) for source in sources]
+        self._ahead: set[int] = set()
+        self._rounds = 0
+
+    def rounds(self) -> int:
+        return self._rounds
+
+    def is_in_mid_round(self) -> bool:
+        return self._turn in self._outputs and self.inputs[self._turn].is_in_mid_round()
 
     def produce(self) -> Any:
         stalled: dict[int, NotReady] = {}
@@ -124,26 +146,45 @@ class Union(Stage):
                 stalled[index] = item
                 self._next_turn()
             else:
-                self._taken += 1
-                if self._taken >= self._weights[index]:
-                    self._next_turn()
+                begins_round = self._watchers[index].began_round()
+                self._count(begins_round)
                 if index in self._outputs:
+                    self._rounds += begins_round
                     return item
                 stalled.clear()
         if self._ended.issuperset(self._outputs):
             return END
         return NotReady(*(wait for signal in stalled.values() for wait in signal.waits))
 
-    def get_state(self) -> dict[str, int]:
-        return {"turn": self._turn, "taken": self._taken}
+    def _count(self, begins_round: bool) -> None:
+        self._taken += begins_round
+        weight = self._weights[self._turn]
+        if self._taken > weight:
+            # A filter dropped the rest of the last round. This one belongs to the next turn.
+            self._ahead.add(self._turn)
+            self._next_turn()
+        elif self._taken == weight and not self.inputs[self._turn].is_in_mid_round():
+            self._next_turn()
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "turn": self._turn,
+            "taken": self._taken,
+            "ahead": sorted(self._ahead),
+            "begun": [i for i, watcher in enumerate(self._watchers) if watcher.get_state()],
+        }
 
     def set_state(self, state: Any) -> None:
         self._turn, self._taken = state["turn"] % len(self.inputs), state["taken"]
+        self._ahead = set(state.get("ahead", ()))
+        for index, watcher in enumerate(self._watchers):
+            watcher.set_state(index in state.get("begun", ()))
         self._ended.clear()
 
     def _next_turn(self) -> None:
         self._turn = (self._turn + 1) % len(self.inputs)
-        self._taken = 0
+        self._taken = int(self._turn in self._ahead)
+        self._ahead.discard(self._turn)
 
 
 def _checked_weights(

@@ -8,7 +8,7 @@ from typing import Any
 from rollflow.core.errors import check_count
 from rollflow.dataflow.metrics import MetricsContext, current_metrics
 from rollflow.dataflow.shards import Shard, ShardLine
-from rollflow.dataflow.stage import Stage
+from rollflow.dataflow.stage import Held, Stage, restored_items
 from rollflow.dataflow.waiting import END, LOST, ActorCall, ActorWait, NotReady, Signal, Wait
 
 _Request = tuple[ShardLine, ActorCall | None]
@@ -25,6 +25,10 @@ class _Gather(Stage):
         self.lines = [ShardLine(shard, index) for index, shard in enumerate(shards)]
         self._requests: list[_Request] = []
         self._unsaved: list[str] = []
+        self._rounds = 0
+
+    def rounds(self) -> int:
+        return self._rounds
 
     def bind(self, metrics: MetricsContext, consumer: Stage | None) -> None:
         metrics.root.gatherers.add(self)
@@ -126,21 +130,23 @@ class GatherRounds(_Gather):
 
     def __init__(self, shards: Sequence[Shard], name: str = "batch_across_shards") -> None:
         super().__init__(name, shards)
-        self._arrived: dict[int, Any] = {}
+        self._arrived: dict[int, Held] = {}
         self._excused: set[int] = set()
 
     def produce(self) -> Any:
         arrivals = self._next_round()
         if isinstance(arrivals, Signal):
             return arrivals
-        current_metrics().current_actor = arrivals[0][1] if len(self.lines) == 1 else None
-        return [item for item, _ in arrivals]
+        _, actor, begins_round = arrivals[0]
+        current_metrics().current_actor = actor if len(self.lines) == 1 else None
+        self._rounds += begins_round
+        return [item for item, _, _ in arrivals]
 
     def set_state(self, state: Any) -> list[str]:
         self._arrived, self._excused = {}, set()
         return super().set_state(state)
 
-    def _next_round(self) -> Signal | list[tuple[Any, Any]]:
+    def _next_round(self) -> Signal | list[Held]:
         while True:
             usable = self._ask_for_the_round()
             while request := self._take_answered():
@@ -149,13 +155,13 @@ class GatherRounds(_Gather):
                     self._excused.add(line.index)
                     break
                 if item is not END:
-                    self._arrived[line.index] = item
+                    self._arrived[line.index] = item, line.actor, line.began_round
             if request is not None or self._has_lost_any():
                 continue
             if not self._requests:
                 arrived, self._arrived, self._excused = self._arrived, {}, set()
                 if arrived:
-                    return [(arrived[index], self.lines[index].actor) for index in sorted(arrived)]
+                    return [arrived[index] for index in sorted(arrived)]
                 if any(not line.ended for line in usable):
                     continue
             wait = self._actor_wait(usable)
@@ -178,7 +184,7 @@ class GatherSync(GatherRounds):
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         super().__init__(shards, "gather_sync")
-        self._pending: deque[tuple[Any, Any]] = deque()
+        self._pending: deque[Held] = deque()
 
     def produce(self) -> Any:
         if not self._pending:
@@ -186,14 +192,15 @@ class GatherSync(GatherRounds):
             if isinstance(arrivals, Signal):
                 return arrivals
             self._pending.extend(arrivals)
-        item, current_metrics().current_actor = self._pending.popleft()
+        item, current_metrics().current_actor, begins_round = self._pending.popleft()
+        self._rounds += begins_round
         return item
 
     def get_state(self) -> dict[str, Any]:
         return {**super().get_state(), "pending": list(self._pending)}
 
     def set_state(self, state: Any) -> list[str]:
-        self._pending = deque(state["pending"])
+        self._pending = restored_items(state["pending"])
         return super().set_state(state)
 
 
@@ -224,6 +231,7 @@ class GatherAsync(_Gather):
                 line, call = request
                 if (item := line.receive(call, self)) is not END and item is not LOST:
                     metrics.current_actor = line.actor
+                    self._rounds += line.began_round
                     return item
             elif not self._has_lost_any():
                 break

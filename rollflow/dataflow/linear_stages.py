@@ -168,6 +168,9 @@ class Combine(_Calling):
             self._actor = current_metrics().current_actor
         return self._pending.popleft()
 
+    def is_in_mid_round(self) -> bool:
+        return bool(self._pending) or super().is_in_mid_round()
+
 
 class Flatten(Combine):
     def __init__(self, source: Stage) -> None:
@@ -245,6 +248,12 @@ class Transform(Stage):
         super().__init__(f"transform({name_of(operator)})", [source], operator)
         self._runner: greenlet.greenlet | None = None
         self._wants_input = False
+        self._is_reading = False
+        self._own_rounds = 0
+
+    def rounds(self) -> int:
+        """Before its first input and after its last, the function is a source of its own."""
+        return super().rounds() + self._own_rounds
 
     def produce(self) -> Any:
         if self._runner is None:
@@ -255,11 +264,13 @@ class Transform(Stage):
                 item = self.inputs[0].pull(self)
                 if isinstance(item, NotReady):
                     return item
+                self._is_reading = item is not END
             self._runner.parent = caller = greenlet.getcurrent()
             self._runner.gr_context = caller.gr_context
             [result] = self._runner.switch([item])
             self._wants_input = result is _WANTS_INPUT
             if not self._wants_input:
+                self._own_rounds += not self._is_reading
                 return result
         return END
 

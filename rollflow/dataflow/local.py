@@ -128,8 +128,9 @@ class LocalIterator(Generic[T]):
         """Takes from this iterator and the others in turn. From here on they share metrics.
 
         A branch that is not ready loses its turn, but with `deterministic` a synchronous round
-        of actor calls is waited for. A weight is the number of items in a branch's turn; `"*"`
-        drains it until it is not ready. Only the items of `output_indexes` are passed on.
+        of actor calls is waited for. A weight is the number of items in a branch's turn, where
+        all that are made from one item of its source count as one. `"*"` drains it until it is
+        not ready. Only the items of `output_indexes` are passed on.
         """
         for other in others:
             if not isinstance(other, LocalIterator):

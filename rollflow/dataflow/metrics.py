@@ -66,7 +66,19 @@ class Counters(MutableMapping[str, Any]):
         self.own[key] = value
 
     def __delitem__(self, key: str) -> None:
+        if key in self.own:
+            self[key] = 0  # Takes its share out of the scopes around.
         del self.own[key]
+
+    def pop(self, key: str, *default: Any) -> Any:
+        if key in self.own:
+            return super().pop(key)
+        return self.own.pop(key, *default)
+
+    def setdefault(self, key: str, default: Any = 0) -> Any:
+        if key not in self.own:
+            self[key] = default
+        return self[key]
 
     def __contains__(self, key: object) -> bool:
         return key in self.own

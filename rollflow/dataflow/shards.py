@@ -14,7 +14,7 @@ from rollflow.dataflow.links import ActorRestarted, link_of
 from rollflow.dataflow.local import LocalIterator
 from rollflow.dataflow.metrics import current_metrics
 from rollflow.dataflow.parcels import Packer, Parcel, Unpacker
-from rollflow.dataflow.stage import Site, Stage
+from rollflow.dataflow.stage import RoundWatcher, Site, Stage
 from rollflow.dataflow.waiting import END, LOST, ActorCall
 
 
@@ -53,6 +53,7 @@ class Reply(NamedTuple):
     items: list[Any]  # Empty once the shard has ended.
     figures: list[tuple[float, float, int]]
     counters: dict[str, Any]
+    begins_round: bool
     parcel: Parcel | None = None  # Holds `items`, if shared memory was offered.
 
 
@@ -70,6 +71,7 @@ class _Runner:
             stage.name, stage.site = label
         self._counters_sent: dict[str, Any] = {}
         self._packer = Packer()
+        self._watcher = RoundWatcher(self.iterator.stage)
 
     def reply(self) -> Reply:
         items = self.iterator.take(1)
@@ -79,7 +81,7 @@ class _Runner:
         counters = dict(self.iterator.shared_metrics.get().counters)
         changes = {key: n - self._counters_sent.get(key, 0) for key, n in counters.items()}
         self._counters_sent = counters
-        return Reply(items, figures, changes)
+        return Reply(items, figures, changes, self._watcher.began_round())
 
     def packed_reply(self, slot: Address | None) -> Reply:
         reply = self.reply()
@@ -121,6 +123,8 @@ class ShardLine:
         self.actor = shard.actor
         self.index = index
         self.ended = False
+        self.began_round = False
+        """Whether the item last received did."""
         self._shard = shard
         self._remote = is_actor(shard.actor)
         self._key = uuid.uuid4().hex
@@ -192,7 +196,7 @@ class ShardLine:
             stage.items += items
         for key, change in reply.counters.items():
             current_metrics().counters[key] += change
-        self.ended = not reply.items
+        self.ended, self.began_round = not reply.items, reply.begins_round
         return END if self.ended else reply.items[0]
 
     def abandon_slots(self) -> None:

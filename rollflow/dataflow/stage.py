@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -56,6 +57,7 @@ class Stage:
         self.inputs = list(inputs)
         self.operator = operator
         self.site = calling_site()
+        self._given = 0
         self.reset_figures()
 
     def reset_figures(self) -> None:
@@ -83,6 +85,7 @@ class Stage:
                 consumer.own_s -= elapsed
         if not isinstance(item, Signal):
             self.items += 1
+            self._given += 1
         elif isinstance(item, NotReady):
             for wait in item.waits:
                 wait.stage = wait.stage or self
@@ -90,6 +93,14 @@ class Stage:
 
     def produce(self) -> Any:
         raise NotImplementedError
+
+    def rounds(self) -> int:
+        """A number that changes when a round begins. A round is all that one source item gives."""
+        return self.inputs[0].rounds() if self.inputs else self._given
+
+    def is_in_mid_round(self) -> bool:
+        """Whether more items of the last one's round are known to be waiting."""
+        return bool(self.inputs) and self.inputs[0].is_in_mid_round()
 
     @property
     def state_key(self) -> str:
@@ -133,6 +144,35 @@ class Stage:
         if not any(str(note).startswith(_BLAME) for note in getattr(error, "__notes__", ())):
             error.add_note(f"{_BLAME}{self.name}, built at {self.site}")
         return error
+
+
+class RoundWatcher:
+    """Tells a stage's reader which items begin a round."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._seen = stage.rounds()
+
+    def began_round(self) -> bool:
+        """Whether the item just pulled did. Ask once for each item."""
+        before, self._seen = self._seen, self._stage.rounds()
+        return self._seen != before
+
+    def get_state(self) -> bool:
+        """Whether a round has begun that has given no item yet."""
+        return self._stage.rounds() != self._seen
+
+    def set_state(self, state: bool) -> None:
+        self._seen = self._stage.rounds() - state
+
+
+Held = tuple[Any, Any, bool]
+"""An item that waits in a stage, its actor, and whether it begins a round."""
+
+
+def restored_items(saved: Iterable[Sequence[Any]]) -> deque[Held]:
+    """Rollflow 0.1.0 saved only the item and the actor, and counted every item as a round."""
+    return deque((item, actor, all(begins_round)) for item, actor, *begins_round in saved)
 
 
 _BLAME = "In plan stage "

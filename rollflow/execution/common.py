@@ -13,6 +13,7 @@ STEPS_TRAINED_COUNTER = "num_steps_trained"
 AGENT_STEPS_SAMPLED_COUNTER = "num_agent_steps_sampled"
 AGENT_STEPS_TRAINED_COUNTER = "num_agent_steps_trained"
 STEPS_TRAINED_THIS_ITER_COUNTER = "num_steps_trained_this_iter"
+BATCHES_TRAINED_COUNTER = "num_batches_trained"
 NUM_TARGET_UPDATES = "num_target_updates"
 LAST_TARGET_UPDATE_TS = "last_target_update_ts"
 
@@ -90,6 +91,7 @@ def count_trained(env_steps: int, agent_steps: int) -> None:
     counters[STEPS_TRAINED_COUNTER] += env_steps
     counters[STEPS_TRAINED_THIS_ITER_COUNTER] += env_steps
     counters[AGENT_STEPS_TRAINED_COUNTER] += agent_steps_of(agent_steps)
+    counters[BATCHES_TRAINED_COUNTER] += int(env_steps > 0)
 
 
 def record_info(key: str, by_policy: dict[str, Any]) -> None:

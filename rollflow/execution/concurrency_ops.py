@@ -21,9 +21,10 @@ def Concurrently(
 ) -> LocalIterator[Any]:
     """Runs the branches by turns, and gives the items of those in `output_indexes` (all).
 
-    In `round_robin`, a branch's weight is the number of items in its turn, and `"*"` drains it
-    until it is not ready. A branch that is not ready loses its turn, unless it is in the middle of
-    a synchronous round. `async` takes whichever branches are ready, in turn.
+    In `round_robin`, a branch's weight is the number of items in its turn, where all that are
+    made from one item of its source count as one. `"*"` drains it until it is not ready. A branch
+    that is not ready loses its turn, unless it awaits a synchronous round of actor calls. `async`
+    takes whichever branches are ready, in turn.
     """
     check_choice("Concurrently's mode", mode, ("round_robin", "async"))
     if not isinstance(ops, list | tuple) or not ops:

@@ -7,8 +7,10 @@ from typing import Any
 from rollflow.batches.multi_agent import is_batch
 from rollflow.core.errors import ConfigError, check_count
 from rollflow.dataflow import LocalIterator, NotReady
-from rollflow.dataflow.stage import Stage
+from rollflow.dataflow.metrics import current_metrics
+from rollflow.dataflow.stage import RoundWatcher, Stage
 from rollflow.dataflow.waiting import Signal, Wait
+from rollflow.execution.common import STEPS_SAMPLED_COUNTER
 
 
 class TrainingIntensity:
@@ -65,19 +67,43 @@ class _Gate(Stage):
         super().__init__(f"TrainingIntensity.{name}", [source])
         self._owner, self._wait, self._count = owner, wait, count
         self._is_in_a_round = False
+        self._watcher = RoundWatcher(source)
+        self._newly_sampled = 0
+        self._steps_left = math.inf
 
     def produce(self) -> Any:
         if not (self._is_in_a_round or self._wait.is_over()):
             return NotReady(self._wait)
+        counters = current_metrics().counters
+        before = counters[STEPS_SAMPLED_COUNTER]
         item = self.inputs[0].pull(self)
+        self._newly_sampled += counters[STEPS_SAMPLED_COUNTER] - before
         self._is_in_a_round = isinstance(item, NotReady) and item.keeps_turn
-        if not isinstance(item, Signal):
-            self._count((item if is_batch(item) else item[-1]).count)
+        if isinstance(item, Signal):
+            return item
+        if steps := self._steps_of(item if is_batch(item) else item[-1]):
+            self._count(steps)
         return item
 
+    def _steps_of(self, batch: Any) -> int:
+        """The further batches made from one sample count only up to the steps that it had."""
+        steps = batch.count
+        if self._watcher.began_round():
+            self._steps_left, self._newly_sampled = self._newly_sampled or math.inf, 0
+        else:
+            steps = min(steps, self._steps_left)
+        self._steps_left = max(self._steps_left - steps, 0)
+        return steps
+
     def get_state(self) -> dict[str, Any]:
-        return {"owed": self._owner.owed, "has_begun": self._owner.has_begun}
+        return {
+            "owed": self._owner.owed,
+            "has_begun": self._owner.has_begun,
+            "round": [self._watcher.get_state(), self._newly_sampled, self._steps_left],
+        }
 
     def set_state(self, state: Any) -> None:
         self._owner.owed, self._owner.has_begun = state["owed"], state["has_begun"]
+        begun, self._newly_sampled, self._steps_left = state.get("round", [False, 0, math.inf])
+        self._watcher.set_state(begun)
         self._is_in_a_round = False
