@@ -75,7 +75,7 @@ class ManyAgents(MultiAgentEnv):
         self.observation_space, self.action_space = env.observation_space, env.action_space
 
     def reset(self, *, seed=None, options=None):
-        return {"a": self.env.reset()[0]}, {}
+        return {"a": self.env.reset(seed=seed)[0]}, {}
 
     def step(self, actions):
         obs, reward, _, truncated, _ = self.env.step(actions["a"])
