@@ -272,7 +272,8 @@ class Trainer(TrainerDefinition, tune.Trainable):
         self._apply_assignments()
         self._is_in_the_plan = True
         try:
-            result = next(self.plan)
+            with self.workers.following_changes():
+                result = next(self.plan)
         except StopIteration:
             raise RuntimeError(
                 f"The plan has ended: {self.plan.stage} has no more items."
@@ -392,7 +393,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
         """Sets them on every worker."""
         self.workers.local_worker().settle()
         self.workers.local_worker().set_weights(weights)
-        self.workers.sync_weights(list(weights))
+        self.workers.send_unmerged(list(weights))
 
     def stop(self) -> None:
         """Ends the workers. A second call does nothing."""

@@ -23,7 +23,8 @@ from rollflow.workers.env_statistics import pooled
 
 
 def get_trainer_state(trainer: Any) -> dict[str, Any]:
-    trainer.workers.local_worker().settle()
+    with trainer.workers.following_changes():
+        trainer.workers.local_worker().settle()
     return {
         "trainer": trainer.get_own_state(),
         "plan": trainer.plan.get_state(),
@@ -154,6 +155,8 @@ def set_trainer_state(trainer: Any, state: dict[str, Any], saved_config: Mapping
         trainer.plan.set_state(before["plan"])
         trainer.set_own_state(before["trainer"])
         raise
+    finally:
+        workers.forget_changes()
     if added := workers.remote_workers()[len(states) - 1 :]:
         workers.share_learner_state(added)
         workers.sync_weights(global_vars=local.global_vars, to=added)
