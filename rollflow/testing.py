@@ -23,12 +23,15 @@ __all__ = [
     "stand_in_workers",
 ]
 
+_episode_ids = itertools.count()
+
 
 def make_batch(rows: int | None = None, **columns: Any) -> SampleBatch:
     """One episode of `rows` steps (4, or as many as `columns` have), with every usual column.
 
     Observations count the steps, rewards are 1, and it terminates at its end. `columns` replace
-    or add to those. Giving `terminateds`, `truncateds` or `dones` makes several episodes.
+    or add to those. Giving `terminateds`, `truncateds` or `dones` makes several episodes. No two
+    episodes share an `eps_id`, even from different calls.
     """
     given = SampleBatch(columns)
     rows = (given.count if columns else 4) if rows is None else rows
@@ -41,13 +44,14 @@ def make_batch(rows: int | None = None, **columns: Any) -> SampleBatch:
     obs = np.arange(rows + 1, dtype=np.float32)[:, None]
     if SampleBatch.OBS in given:  # The last observation is followed by itself.
         obs = take_rows(given[SampleBatch.OBS], np.minimum(np.arange(rows + 1), rows - 1))
+    episode_ids = list(itertools.islice(_episode_ids, int(dones.sum()) + 1))
     usual = {
         SampleBatch.OBS: take_rows(obs, steps),
         SampleBatch.NEXT_OBS: take_rows(obs, steps + 1),
         SampleBatch.ACTIONS: np.zeros(rows, np.int64),
         SampleBatch.REWARDS: np.ones(rows, np.float32),
         SampleBatch.SEGMENT_END: dones | (steps == rows - 1),
-        SampleBatch.EPS_ID: np.cumsum(dones) - dones,
+        SampleBatch.EPS_ID: np.array(episode_ids, np.int64)[np.cumsum(dones) - dones],
         SampleBatch.ACTION_LOGP: np.full(rows, np.log(0.5), np.float32),
         SampleBatch.ACTION_DIST_INPUTS: np.zeros((rows, 2), np.float32),
         **{name: np.zeros(rows, np.float32) for name in (*zeros, SampleBatch.VALUE_TARGETS)},

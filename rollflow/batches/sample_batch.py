@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -149,6 +149,39 @@ class SampleBatch(dict[str, Any]):
         for name, value in dict(*mapping, **more).items():
             self[name] = value
 
+    def setdefault(self, name: str, default: Any = None) -> Any:
+        if name not in self:
+            self[name] = default
+        return self[name]
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override, misc]
+        self.update(other)
+        return self
+
+    def __or__(self, other: Any) -> SampleBatch:  # type: ignore[override]
+        return self.copy(shallow=True).__ior__(other)
+
+    def __delitem__(self, name: str) -> None:
+        if name in (self.OBS, self.NEXT_OBS, self.SEGMENT_END):
+            self._store_next_obs()
+        super().__delitem__(name)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        if name not in self and default:
+            return default[0]
+        column = self[name]
+        if super().__contains__(name):  # `dones` may be only derived from other columns.
+            del self[name]
+        return column
+
+    def popitem(self) -> tuple[str, Any]:
+        self._store_next_obs()
+        return super().popitem()
+
+    def clear(self) -> None:
+        self._final_obs = None
+        super().clear()
+
     def segment_ends(self) -> np.ndarray:
         """For each row, whether the next row is anything other than the next step."""
         ends = np.zeros(self.count, bool)
@@ -242,6 +275,8 @@ class SampleBatch(dict[str, Any]):
         """A batch for each run of rows that belong to one episode."""
         if self.EPS_ID in self:
             changes = self[self.EPS_ID][1:] != self[self.EPS_ID][:-1]
+            if self.DONES in self and self.AGENT_INDEX not in self:  # A batch may be repeated.
+                changes |= self[self.DONES][:-1].astype(bool)
         elif self.DONES in self:
             changes = self[self.DONES][:-1]
         else:

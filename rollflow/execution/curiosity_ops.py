@@ -103,14 +103,19 @@ class Curiosity(OnPolicies):
 
 
 def _recompute_advantages(rows: SampleBatch, gamma: float, lambda_: float) -> None:
+    """Advantages that had been standardised are standardised again."""
     old, values = rows[SampleBatch.ADVANTAGES], rows[SampleBatch.VF_PREDS]
-    if not np.allclose(old + values, rows.get(SampleBatch.VALUE_TARGETS, old + values), 1e-3, 1e-3):
-        say_once(
-            "Curiosity computes advantages anew, which undoes what was done to them. "
-            "Put it before StandardizeFields."
+    untouched = rows.get(SampleBatch.VALUE_TARGETS, old + values) - values
+    advantages, rows[SampleBatch.VALUE_TARGETS] = compute_advantages(rows, gamma, lambda_)
+    if np.allclose(old + values, untouched + values, 1e-3, 1e-3):
+        rows[SampleBatch.ADVANTAGES] = advantages
+    elif np.allclose(old, standardized(untouched), 1e-2, 1e-2):
+        rows[SampleBatch.ADVANTAGES] = standardized(advantages)
+    else:
+        raise ConfigError(
+            "Curiosity computes advantages anew, which would undo what an earlier operator did "
+            "to them. Put it before that operator."
         )
-    computed = compute_advantages(rows, gamma, lambda_)
-    rows[SampleBatch.ADVANTAGES], rows[SampleBatch.VALUE_TARGETS] = computed
 
 
 __all__ = ["Curiosity"]

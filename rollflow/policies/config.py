@@ -108,7 +108,7 @@ class PolicyConfig(Section):
     normalize_rewards: bool = False
     """Divides rewards by the running standard deviation of the discounted return."""
     normalize_actions: bool = True
-    """A model's continuous actions span -1 to 1, and are [rescaled](environments.md#spaces) to the
+    """A model's continuous actions span -1 to 1, and are [rescaled](environments.md#actions) to the
     action space's bounds for the environment."""
     gamma: Fraction = 0.99
     """The discount."""

@@ -80,6 +80,18 @@ def test_a_step_on_uneven_batches_is_a_step_on_both_together(trainer):
     assert relative_error(*moved) < 1e-2
 
 
+def test_a_worker_without_rows_takes_the_steps_of_the_others(trainer):
+    alone = make_worker(length=40, kl_coeff=0.2, adam_epsilon=10)
+    trainer.reset_config({"adam_epsilon": 10})
+    start, batch = flat(alone.get_policy().get_weights()), alone.sample()
+    training_on(trainer, [batch[:0], batch]).take(1)
+    alone.learn_on_batch(batch)
+    local, *remote = everyones_weights(trainer)
+    assert_same(remote, [local, local])
+    moved = [flat(who.get_policy().get_weights()) - start for who in (trainer, alone)]
+    assert relative_error(*moved) < 1e-2
+
+
 def test_workers_with_different_numbers_of_minibatches_do_not_wait_for_ever(trainer):
     batch = make_worker(length=40).sample()
     training_on(trainer, [batch[:13], batch[13:]], sgd_minibatch_size=16).take(1)

@@ -223,3 +223,14 @@ def test_bad_input_is_refused_and_changes_nothing():
         buffer_of(prioritized_replay_beta=2)
     with pytest.raises(ConfigError, match=r"10,000,000 rows needs about [\d,.]+ GiB"):
         buffer_of(make_batch(obs=np.zeros((2, 10**6))), capacity=10**7)
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [(0, 0.5), (np.int8(1), 300), (False, 2), (np.float32(1), 1e300), ("ab", "abcdef")],
+)
+def test_a_column_widens_for_values_that_its_dtype_cannot_hold(first, later):
+    buffer = MultiAgentReplayBuffer(learning_starts=0, replay_batch_size=64, seed=0)
+    for value in (first, later):
+        buffer.add_batch(SampleBatch({"x": [value]}))
+    assert set(buffer.replay()["default_policy"]["x"].tolist()) == {first, later}

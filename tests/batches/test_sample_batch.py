@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from rollflow import MultiAgentBatch, SampleBatch
 from rollflow.batches import per_policy
+from rollflow.testing import make_batch
 from tests.helpers import assert_same
 
 
@@ -137,3 +138,27 @@ def test_dones_follow_their_two_causes():
     batch = SampleBatch(terminateds=[False, False], truncateds=[False, True], dones=[False, True])
     batch["terminateds"] = [True, False]
     assert batch["dones"].tolist() == [True, True]
+
+
+def test_two_made_batches_are_two_episodes():
+    first, second = make_batch(3), make_batch(dones=[1, 0, 0])
+    assert [len(part) for part in first.concat(second).split_by_episode()] == [3, 1, 2]
+    assert len(set(first.concat(second)["eps_id"])) == 3
+    assert len(first.concat(first).split_by_episode()) == 2
+
+
+def test_what_a_batch_inherits_from_dict_keeps_it_whole():
+    def lazy():
+        return SampleBatch(obs=[0, 1], segment_end=[False, True], final_obs=np.array([2]))
+
+    batch = lazy()
+    for add in (batch.__ior__, batch.__or__, lambda columns: batch.setdefault("x", columns["x"])):
+        with pytest.raises(ValueError, match="has 3 rows"):
+            add({"x": [1, 2, 3]})
+    assert (batch | {"x": [1, 2]})["new_obs"].tolist() == [1, 2]
+    assert batch.pop("new_obs").tolist() == [1, 2]
+    assert "new_obs" not in batch
+    del (batch := lazy())["obs"]
+    assert batch["new_obs"].tolist() == [1, 2]
+    (batch := lazy()).clear()
+    assert "new_obs" not in batch

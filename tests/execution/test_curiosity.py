@@ -230,12 +230,13 @@ def test_two_bonuses_add_up(dual):
     assert metrics.info["curiosity_icm"][P]["extrinsic_reward_mean"] == pytest.approx(1)
 
 
-def test_it_says_so_if_it_undoes_standardising(caplog):
-    operator, _, worker = curious("rnd")
-    operator(worker.sample())
-    assert not caplog.text
-    operator(StandardizeFields(["advantages"])(worker.sample()))
-    assert "before StandardizeFields" in caplog.text
+def test_advantages_that_were_standardised_still_are():
+    standardize, batch = StandardizeFields(["advantages"]), curious("rnd")[2].sample()
+    before, after = curious("rnd")[0](standardize(batch)), standardize(curious("rnd")[0](batch))
+    np.testing.assert_allclose(before["advantages"], after["advantages"], atol=1e-5)
+    batch["advantages"] = np.sign(batch["advantages"])
+    with pytest.raises(ConfigError, match="Put it before that operator"):
+        curious("rnd")[0](batch)
 
 
 def test_a_bonus_that_has_been_taken_out_is_no_longer_reported(tmp_path):

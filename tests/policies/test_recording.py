@@ -127,9 +127,10 @@ def test_a_value_from_outside_the_model_is_followed_from_fragment_to_fragment(mo
     assert is_replayed(worker)
 
 
-def test_one_that_changes_within_a_fragment_is_noticed_at_its_end(caplog):
+def test_one_that_changes_within_a_fragment_has_that_fragment_discarded(caplog):
     worker = make_worker(model=model_with(lambda m, x: x + len(calls)))
-    worker.sample()
+    batch = worker.sample()
+    assert len(np.unique(batch["vf_preds"].round())) >= 32  # The model was run at each step.
     assert "depend on more than its weights" in caplog.text
     calls.clear()
     worker.sample()

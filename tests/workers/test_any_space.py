@@ -53,7 +53,9 @@ STARTS = st.sampled_from([0, -3, 10])
 CATEGORIES = st.one_of(
     st.builds(spaces.Discrete, st.integers(1, 4), start=STARTS),
     st.builds(
-        lambda sizes, start, dtype: spaces.MultiDiscrete(sizes, dtype, start=np.full_like(sizes, start)),
+        lambda sizes, start, dtype: spaces.MultiDiscrete(
+            sizes, dtype, start=np.full_like(sizes, start)
+        ),
         st.sampled_from([[3], [2, 4], [[2, 3], [1, 2]]]),
         STARTS,
         st.sampled_from([np.int64, np.int8]),
@@ -81,7 +83,9 @@ def value_of(leaf, rng):
         return leaf.sample()
     if leaf.dtype.kind != "f":
         return rng.integers(leaf.low, leaf.high, dtype=leaf.dtype, endpoint=True)
-    return np.asarray(np.clip(rng.normal(0, 20, leaf.shape).astype(leaf.dtype), leaf.low, leaf.high))
+    return np.asarray(
+        np.clip(rng.normal(0, 20, leaf.shape).astype(leaf.dtype), leaf.low, leaf.high)
+    )
 
 
 class Strict(gymnasium.Env):

@@ -1,5 +1,6 @@
 """One policy's stored rows. Each has a serial number for good, and a slot while it is kept."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -115,19 +116,9 @@ class Rows:
             raise ValueError(f"The replay buffer holds observations of shape {kept}, not {given}.")
         for name, column in self.columns.items():
             new = plain[name]
-            if (
-                type(new) is type(column) is np.ndarray
-                and new.ndim == column.ndim == 1
-                and new.dtype is column.dtype
-            ):
-                continue
-            for own, new in zip(leaves(column), leaves(plain[name]), strict=True):
-                fits = own.dtype == new.dtype or np.can_cast(new.dtype, own.dtype, "same_kind")
-                if not fits or own.shape[1:] != new.shape[1:]:
-                    raise ValueError(
-                        f"The replay buffer's {name!r} is {own.dtype}{list(own.shape[1:])}, so "
-                        f"{new.dtype}{list(new.shape[1:])} does not fit."
-                    )
+            is_alike = type(new) is type(column) is np.ndarray and new.dtype is column.dtype
+            if not (is_alike and new.shape[1:] == column.shape[1:]):
+                self.columns[name] = map_leaves(functools.partial(_widened, name), column, new)
 
     def _add_segment(
         self, plain: Mapping[str, Nest], start: int, stop: int, chains: list[np.ndarray]
@@ -213,6 +204,19 @@ class Rows:
             own[slots] = moved[saved[newest]]
         self._following[slots] = state["following"][newest]
         self._open_ends = {tuple(episode): last for *episode, last in state["open_ends"]}
+
+
+def _widened(name: str, own: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """`own` in a dtype that holds `new` too. Floats may be rounded to its precision."""
+    is_text = {own.dtype.kind in "SU", new.dtype.kind in "SU"}
+    if own.shape[1:] != new.shape[1:] or (len(is_text) > 1 and not own.dtype.hasobject):
+        raise ValueError(
+            f"The replay buffer's {name!r} is {own.dtype}{list(own.shape[1:])}, so "
+            f"{new.dtype}{list(new.shape[1:])} does not fit."
+        )
+    if own.dtype == np.float32 and new.dtype.kind == "f" and np.abs(new).max(initial=0) < 1e38:
+        return own
+    return own.astype(np.promote_types(own.dtype, new.dtype), copy=False)
 
 
 def _segment_ends(batch: SampleBatch, obs: list[np.ndarray]) -> np.ndarray:
