@@ -113,7 +113,8 @@ class _Greedy:
                 )
                 rescaled = offset + scale * actions[index].double()
                 clipped = ops.minimum(ops.maximum(rescaled, low), high)
-                actions[index] = clipped.type_as(as_tensor(leaf.low))
+                actions[index] = clipped
+            actions[index] = actions[index].type_as(as_tensor(np.zeros((), leaf.dtype)))
         states = {f"state_out_{index}": part for index, part in enumerate(after)}
         return dict(zip(layout.names, actions, strict=True)) | outputs | states
 

@@ -215,7 +215,7 @@ def test_bad_input_is_refused_and_changes_nothing():
     with pytest.raises(ValueError, match="observations of shape"):
         buffer.add_batch(make_batch(obs=np.zeros((2, 5))))
     with pytest.raises(ValueError, match="'actions' is int64"):
-        buffer.add_batch(make_batch(actions=[0.5]))
+        buffer.add_batch(make_batch(actions=["left"]))
     with pytest.raises(NonFiniteError, match="priority"):
         buffer.update_priorities({P: ([0, 1], [1, np.nan])})
     assert_same(buffer.get_state(), before)

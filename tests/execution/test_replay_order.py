@@ -25,8 +25,8 @@ def ray(ray_cluster):
 
 @pytest.fixture
 def two_busy_processes():
-    # Each ends by itself if this process is killed.
-    spin = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass"
+    # Each has the priority of Ray's workers, and ends by itself if this process is killed.
+    spin = "import os\nos.nice(15)\nparent = os.getppid()\nwhile os.getppid() == parent: pass"
     processes = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(2)]
     yield
     for process in processes:

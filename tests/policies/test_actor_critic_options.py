@@ -22,7 +22,10 @@ def test_a_separate_value_optimizer_has_its_own_rate_clip_and_norm(policy_class,
     gradients, before = policy.compute_gradients(batch)[0], policy.get_weights()
     statistics = policy.learn_on_batch(batch)["learner_stats"]
     means, after = policy.learner.get_state()["optimizer"]["mean"], policy.get_weights()
-    for part, name, rate in (("policy.", "grad_gnorm", 1e-3), ("value.", "vf_grad_gnorm", 1e-2)):
+    for part, name, rate in (
+        ("policy.", "ungrouped_grad_gnorm", 1e-3),
+        ("value.", "vf_grad_gnorm", 1e-2),
+    ):
         assert statistics[name] == pytest.approx(np.linalg.norm(flat(gradients, part)), rel=1e-4)
         assert np.linalg.norm(flat(means, part)) == pytest.approx(0.1 * 1e-3, rel=1e-3)
         assert np.abs(flat(after, part) - flat(before, part)).max() == pytest.approx(rate, rel=1e-3)

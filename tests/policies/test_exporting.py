@@ -157,8 +157,9 @@ class Scaled(Mine):
         return self.scale * super().value_function()
 
 
-def test_a_changed_attribute_that_only_the_value_reads_is_noticed(tmp_path):
+def test_an_attribute_that_was_changed_is_exported_with_its_new_value(tmp_path):
     policy = PPOPolicy(VECTOR, CHOICE, {"model": {"custom_model": Scaled}})
-    policy.model.scale = 100
-    with pytest.raises(ConfigError, match="'values' differs"):
-        export_onnx(policy, tmp_path / "p.onnx")
+    policy.model.scale, obs = 100, np.ones((2, *VECTOR.shape), np.float32)
+    export_onnx(policy, tmp_path / "p.onnx")
+    [values] = onnxruntime.InferenceSession(tmp_path / "p.onnx").run(["values"], {"obs": obs})
+    np.testing.assert_allclose(values, policy.compute_values(obs), rtol=1e-4)

@@ -123,9 +123,8 @@ def test_a_models_key_at_the_top_of_a_policys_config_is_refused():
 def test_grad_gnorm_is_that_of_all_weight_groups():
     worker = make_worker(lambda _: gymnasium.make("Pendulum-v1"), SACPolicy)
     policy, batch = worker.get_policy(), worker.sample()
-    state = policy.get_state()
-    gradients, _ = policy.compute_gradients(batch)
-    policy.set_state(state)
+    with torch.random.fork_rng():  # The loss draws actions.
+        gradients, _ = policy.compute_gradients(batch)
     whole = np.sqrt(sum(np.square(gradient).sum() for gradient in gradients.values()))
     reported = policy.learn_on_batch(batch)["learner_stats"]["grad_gnorm"]
     assert reported == pytest.approx(whole, rel=1e-4)
@@ -133,9 +132,9 @@ def test_grad_gnorm_is_that_of_all_weight_groups():
 
 def test_inherited_methods_work_or_refuse():
     dqn, obs = DQNPolicy(*SPACES), np.ones((3, 4), np.float32)
-    q_values = dqn.compute_outputs({"obs": obs})[0]
+    q_values = dqn.compute_q_values(obs)
     np.testing.assert_allclose(dqn.compute_values(obs), q_values.max(1))
-    with pytest.raises(NotImplementedError, match="DQNPolicy"):
+    with pytest.raises(ConfigError, match="no distribution"):
         dqn.logp_of(q_values, np.zeros(3, int))
     with pytest.raises(ConfigError, match="gives no values"):
         SACPolicy(SPACES[0], Box(-1, 1, (1,))).compute_values(obs)

@@ -128,8 +128,8 @@ def test_any_models_target_moves_only_when_told_and_softly_or_hard(framework, mo
     np.testing.assert_allclose(flat(targets := policy.get_weights(), "target."), 0.19, rtol=1e-6)
     batch = transitions(terminateds=[False] * 2)
     info = policy.learn_on_batch(SampleBatch.concat_samples([batch] * 20))
-    if model is not None:  # Dropout makes Q 0 or 2, but leaves the target alone.
-        assert set(info["td_error"].round(2).tolist()) == set(np.float32([-1.19, 0.81]).tolist())
+    if model is not None:  # Dropout is off, as when it acts.
+        assert info["td_error"] == pytest.approx(-0.19)
     assert_same(flat(policy.get_weights(), "target."), flat(targets, "target."))
     policy.update_target(1.0)
     weights = policy.get_weights()

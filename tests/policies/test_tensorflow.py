@@ -295,7 +295,12 @@ class Regularised(PPOPolicy):
     @pure
     def loss(self, model, dist_class, batch):
         loss, _ = ppo_loss(self, model, dist_class, batch)
-        statistics = {"activity": sum(model.losses), "least": ops.amin(model.dropout(tf.ones(99)))}
+        plain, training = (model.dropout(tf.ones(99), **how) for how in ({}, {"training": True}))
+        statistics = {
+            "activity": sum(model.losses),
+            "least": ops.amin(training),
+            "plain": ops.amin(plain),
+        }
         return loss + sum(model.losses), statistics
 
 
@@ -307,6 +312,7 @@ def test_tf_functions_activity_losses_and_layers_outside_forward_work_in_the_lea
         gradients, info = policy.compute_gradients(batch)
         assert gradients["body.weight"].all()
         assert info["learner_stats"]["activity"] > 0 == info["learner_stats"]["least"]
+        assert info["learner_stats"]["plain"] == 1
     assert policy.learner.compilations == compile and not tf.config.functions_run_eagerly()
 
 

@@ -61,9 +61,14 @@ def test_a_run_opens_whole_and_goes_on(name, caplog, request):
     assert after != before
     if kind.repeats == "sampling":
         sampled = {k: v for k, v in expected["next_result"].items() if k.startswith(OF_SAMPLING)}
+        if name == "many-agents-normalized":  # An agent's last row now waits for late rewards.
+            sampled["agent_timesteps_total"] -= kind.config["num_envs_per_worker"]
         assert_has(result, sampled)
     elif kind.repeats == "everything":
-        # With weight groups, the release reported a norm of 0 that belonged to no group.
-        known = {k: v for k, v in expected["next_result"].items() if v or "/grad_gnorm" not in k}
+        known = expected["next_result"]
+        norm = "info/learner/default_policy/learner_stats/{}grad_gnorm".format
+        if any(key.endswith("_grad_gnorm") for key in known):  # It was that of the other weights.
+            rest = known.pop(norm(""))
+            known |= {norm("ungrouped_"): rest} if rest else {}
         assert_has(result, known)
         assert_has(after, expected["next_weights"])

@@ -12,7 +12,7 @@ import torch
 import tree
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from rollflow import load_policy
@@ -217,7 +217,7 @@ def test_trainers_evaluation_and_loaded_policies(player, data):
     assert_same(loaded.compute_single_action(obs, state, False)[0], greedy)
 
 
-@settings(max_examples=4)
+@settings(max_examples=4, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(st.lists(ANY, min_size=3, max_size=3), st.lists(LEARNABLE, min_size=4, max_size=4))
 def test_onnx(obs_parts, action_parts):
     """An export takes seconds, so each has several spaces side by side."""
