@@ -50,6 +50,7 @@ bench: $(VENV)/.dev .peers/sb3/.ready .peers/sbx/.ready .peers/rllib1/.ready  ##
 	$(BIN)/python benchmarks/scale.py
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/driver.py
 	$(BIN)/python benchmarks/replay.py
+	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python benchmarks/link_delay.py
 	$(BIN)/python benchmarks/plan_overhead.py

@@ -1,16 +1,13 @@
 """A learner that runs without pause against a replay actor, and publishes on intervals."""
 
 import math
-import os
 import queue
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any, ClassVar
 
 from rollflow.algorithms.replaying import ReplayConfig, start_replay_actors
 from rollflow.algorithms.sections import AsyncConfig, steps_in_flight
 from rollflow.core.errors import ConfigError
-from rollflow.core.notices import logger
 from rollflow.core.settings import Config, Count, CountOrZero, Fraction, Section, Sections
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
@@ -31,7 +28,9 @@ from rollflow.execution import (
 )
 from rollflow.execution.train_ops import OnPolicies
 from rollflow.policies import DQNPolicy, Policy
-from rollflow.training.checkpoints.files import MANIFEST
+from rollflow.training.checkpoints.files import manifest_in
+from rollflow.training.checkpoints.storage import folder_at
+from rollflow.training.checkpoints.trainer_state import save_trainer
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
 
@@ -131,13 +130,13 @@ class ContinuousTrainer(Trainer):
         "beta_annealing_batches": 10_000,
     }
 
-    _is_stopping = _has_unsaved = _owns_the_folder = False
+    _is_stopping = _has_unsaved = _has_checked = False
     _given_folder: str | None = None
     _folder: str | None = None
 
     def reset(self, new_config: dict[str, Any], storage: Any = None) -> bool:
         self._publish_checkpoint()
-        self._is_stopping = self._owns_the_folder = False
+        self._is_stopping = self._has_checked = False
         self._given_folder = self._folder = None
         return super().reset(new_config, storage)
 
@@ -147,8 +146,8 @@ class ContinuousTrainer(Trainer):
         if self._is_stopping:
             self.stop_requests.put(None)
         if config["checkpoint_dir"] != self._given_folder:
-            self._given_folder, self._owns_the_folder = config["checkpoint_dir"], False
-            self._folder = self._given_folder and os.path.abspath(self._given_folder)
+            self._given_folder, self._has_checked = config["checkpoint_dir"], False
+            self._folder = self._given_folder and folder_at(self._given_folder).address
         return super()._build_plan(workers, config)
 
     @staticmethod
@@ -174,26 +173,30 @@ class ContinuousTrainer(Trainer):
             return CollectMetrics(self.workers)()
         return super().step()
 
-    def load_checkpoint(self, checkpoint: Any) -> None:
-        super().load_checkpoint(checkpoint)
-        self._owns_the_folder = True
+    def get_own_state(self) -> dict[str, Any]:
+        return {**super().get_own_state(), "published": [self._folder, self.run_id]}
 
-    def train(self) -> dict[str, Any]:
-        self._apply_assignments()
-        if self._folder and not self._owns_the_folder and Path(self._folder, MANIFEST).exists():
+    def set_own_state(self, state: Mapping[str, Any]) -> None:
+        super().set_own_state(state)
+        folder, run_id = state.get("published", (None, None))
+        if folder and folder == self._folder:  # It is that run, even from an earlier copy.
+            self.run_id = run_id
+
+    def _check_may_publish(self, manifest: Mapping[str, Any]) -> None:
+        is_ours = manifest.get("run") == self.run_id or manifest == self._last_restored
+        if manifest and not is_ours:
             raise ConfigError(
                 f"'checkpoint_dir' holds another run's checkpoint. Go on from it with "
                 f"restore({self._folder!r}), or choose another folder."
             )
-        self._owns_the_folder, self._has_unsaved = True, False
-        try:
-            result = super().train()
-        except BaseException:
-            if self._folder:  # Its state may be half changed.
-                logger.warning("train() did not finish, so the last checkpoint stays as it is.")
-            raise
+
+    def train(self) -> dict[str, Any]:
+        self._apply_assignments()
+        if self._folder and not self._has_checked:
+            self._check_may_publish(manifest_in(folder_at(self._folder)))
+        self._has_checked = self._has_unsaved = True
+        result = super().train()
         result["done"] = result["done"] or self._is_stopping or self._is_spent()
-        self._has_unsaved = True
         if result["done"] or self.iteration % self.config["checkpoint_interval"] == 0:
             self._publish_checkpoint()
         return result
@@ -201,7 +204,7 @@ class ContinuousTrainer(Trainer):
     def _publish_checkpoint(self) -> None:
         if self._folder and self._has_unsaved:
             self._has_unsaved = False
-            self.save_checkpoint(self._folder)
+            save_trainer(self, self._folder, self._check_may_publish)
 
     def cleanup(self) -> None:
         try:

@@ -11,6 +11,7 @@ import typer
 
 from rollflow.core.errors import ConfigError, NonFiniteError, WorkerFailedError, check_choice
 from rollflow.core.notices import printable
+from rollflow.core.trust import Trust
 
 BAD_INPUT = 2
 
@@ -25,6 +26,14 @@ File = Annotated[Path | None, typer.Argument(help="A YAML or JSON file of experi
 Run = Annotated[str | None, typer.Option(help="The algorithm, such as PPO, or module:Trainer.")]
 Env = Annotated[str | None, typer.Option(help="The environment, such as CartPole-v1.")]
 Settings = Annotated[str | None, typer.Option(metavar="JSON", help="Config keys to change.")]
+Checkpoint = Annotated[str, typer.Argument(help="A checkpoint, or a run that holds one.")]
+Trusted = Annotated[
+    list[str] | None,
+    typer.Option(metavar="MODULE", help="A module that the checkpoint may import. Repeat it."),
+]
+TrustAll = Annotated[
+    bool, typer.Option("--trust-all", help="Import whatever the checkpoint names.")
+]
 
 
 @app.callback()
@@ -72,7 +81,7 @@ def train(
 
 @app.command()
 def evaluate(
-    folder: Annotated[Path, typer.Argument(help="A checkpoint, or a run that holds one.")],
+    folder: Checkpoint,
     episodes: Annotated[int | None, typer.Option(help="By default, evaluation_duration.")] = None,
     env: Env = None,
     explore: Annotated[bool, typer.Option("--explore", help="Draw actions at random.")] = False,
@@ -86,13 +95,23 @@ def evaluate(
     video: Annotated[
         Path | None, typer.Option(help="Record the episodes: a .gif, or with ffmpeg an .mp4.")
     ] = None,
+    trust: Trusted = None,
+    trust_all: TrustAll = False,
 ) -> None:
     """Play episodes with a saved policy, and print their statistics as JSON."""
     with _clean_exit():
         from rollflow.cli.evaluate import evaluate_checkpoint
 
         evaluate_checkpoint(
-            folder, episodes, env, explore, seed, framework, policy_mapping_fn, video
+            folder,
+            Trust.of(trust, trust_all),
+            episodes=episodes,
+            env=env,
+            explore=explore,
+            seed=seed,
+            framework=framework,
+            mapping=policy_mapping_fn,
+            video=video,
         )
 
 
@@ -115,15 +134,17 @@ def plot(
 
 @app.command()
 def export(
-    folder: Annotated[Path, typer.Argument(help="A checkpoint, or a run that holds one.")],
+    folder: Checkpoint,
     out: Annotated[Path | None, typer.Option(help="By default, policy.onnx in the folder.")] = None,
     policy: Annotated[str | None, typer.Option(help="Its id, if there are several.")] = None,
+    trust: Trusted = None,
+    trust_all: TrustAll = False,
 ) -> None:
     """Write a saved policy as ONNX, with its normalisers and memory."""
     with _clean_exit():
         from rollflow.cli.export import export_checkpoint
 
-        export_checkpoint(folder, out, policy)
+        export_checkpoint(folder, Trust.of(trust, trust_all), out, policy)
 
 
 @app.command()

@@ -8,7 +8,7 @@ import pdb
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -26,17 +26,22 @@ _REWARD = "episode_reward_mean"
 
 
 def say(text: str) -> None:
+    _print(printable(text), sys.stdout)
+
+
+def _print(text: str, stream: TextIO) -> None:
     try:
-        print(printable(text), flush=True)
-    except BrokenPipeError:
-        # Whoever was reading has gone, as `head` does. That is no reason to lose a run.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(text, file=stream, flush=True)
+    except OSError:
+        # The reader has gone, or the log's disk is full. That is no reason to lose a run.
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # `sys.stderr` is looked up each time, since the live panel swaps it to print above itself.
-        print(record.getMessage(), file=sys.stderr, flush=True)
+        _print(record.getMessage(), sys.stderr)
 
 
 @contextlib.contextmanager

@@ -16,21 +16,35 @@ from rollflow.cli.documents import format_document
 from rollflow.cli.experiments import Experiment
 from rollflow.cli.results import PARAMS, RESULTS, as_json_data, numbers
 from rollflow.core.errors import ConfigError
-from rollflow.training.checkpoints.files import FOLDER_IN_A_RUN, MANIFEST, write_atomically
+from rollflow.core.files import write_file
+from rollflow.training.checkpoints.files import FOLDER_IN_A_RUN, MANIFEST
 
+DEFAULT_PARENT = Path("runs")
 SUPERSEDED = "result.superseded.json"
 EXPERIMENT = "run.yaml"
+# File systems take 255 bytes, and a default folder's name also has the time.
+_LONGEST_NAME_BYTES = 220
 
 
 def folder_name(experiment_name: str) -> str:
     """The name is the user's text, so it must not be able to act as a path."""
-    return re.sub(r"[^\w.-]+", "_", experiment_name).strip(".")[:100] or "run"
+    name = re.sub(r"[^\w.-]+", "_", experiment_name).strip(".")[:100]
+    return name.encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore") or "run"
 
 
 def new_default_folder(experiment_name: str) -> Path:
+    """Makes it. Only one of several runs that try a name at once can."""
     stem = f"{folder_name(experiment_name)}-{time.strftime('%Y%m%d-%H%M%S')}"
-    candidates = (Path("runs", f"{stem}-{n}" if n else stem) for n in itertools.count())
-    return next(path for path in candidates if not path.exists())
+    path = DEFAULT_PARENT / stem
+    for number in itertools.count(1):
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            path = DEFAULT_PARENT / f"{stem}-{number}"
+        except OSError as error:
+            raise ConfigError(f"Cannot write to {path}: {error.strerror}.") from None
+    return path
 
 
 def check_is_free(path: Path) -> None:
@@ -100,8 +114,8 @@ class RunFolder:
         params = as_json_data({"run": experiment.run, "stop": experiment.stop, "config": config})
         if iteration and (earlier := self._earlier_configs(params["config"], iteration)):
             params["earlier"] = earlier
-        write_atomically(self.path / EXPERIMENT, format_document(experiment.as_document()).encode())
-        write_atomically(self.path / PARAMS, json.dumps(params, indent=2).encode())
+        write_file(self.path / EXPERIMENT, format_document(experiment.as_document()).encode())
+        write_file(self.path / PARAMS, json.dumps(params, indent=2).encode())
         last = self._rewind(iteration)
         # An absolute path, or tensorboardX would take a name like `s3:...` for a bucket.
         self._events = EventsWriter(

@@ -13,12 +13,14 @@ from rollflow.cli.interrupts import Interrupts
 from rollflow.cli.progress import notices_shown, progress_display, say
 from rollflow.cli.run_folder import RunFolder
 from rollflow.cli.stopping import StopCriteria
-from rollflow.core.errors import ConfigError, WorkerFailedError
+from rollflow.core.errors import ConfigError
+from rollflow.core.interruption import CutShort
 from rollflow.core.notices import logger
 from rollflow.core.ray_runtime import start_ray, stop_ray
 from rollflow.training.checkpoints.files import FOLDER_IN_A_RUN, MANIFEST
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
+_PATIENCE_AT_THE_END_S = 3.0
 
 
 def join_cluster(address: str, experiments: list[Experiment]) -> None:
@@ -55,20 +57,21 @@ def train_all(experiments: list[Experiment], out: Path | None, resume: bool, pla
         raise SystemExit(128 + interrupts.received)
 
 
-def _folders(experiments: list[Experiment], out: Path | None) -> list[Path]:
+def _folders(experiments: list[Experiment], out: Path | None) -> list[Path | None]:
+    """None for each if they are to get default folders, which are made as they start."""
     names = [run_folder.folder_name(experiment.name) for experiment in experiments]
     if len({name.lower() for name in names}) < len(names):
         raise ConfigError(f"Two experiments would share a folder. Rename one: {', '.join(names)}.")
     if out is None:
-        return [run_folder.new_default_folder(name) for name in names]
+        return [None] * len(names)
     return [out] if len(names) == 1 else [out / name for name in names]
 
 
 class _Run:
-    def __init__(self, experiment: Experiment, path: Path, resume: bool) -> None:
+    def __init__(self, experiment: Experiment, path: Path | None, resume: bool) -> None:
         self.experiment = experiment
         self.path = path
-        self.resume = resume and (path / FOLDER_IN_A_RUN / MANIFEST).exists()
+        self.resume = resume and path is not None and (path / FOLDER_IN_A_RUN / MANIFEST).exists()
         has_own_keys = ":" in experiment.run or bool(experiment.config.get("callbacks"))
         self.stop = StopCriteria(experiment.stop, has_own_keys)
         if any(
@@ -78,7 +81,7 @@ class _Run:
                 "A stop key under 'evaluation' needs 'evaluation_interval' to be set."
             )
         if not self.resume:
-            run_folder.check_is_free(path)
+            run_folder.check_is_free(path or run_folder.DEFAULT_PARENT / "-")
         self.trainer_class = trainer_class(experiment.run)
 
     def train(self, interrupts: Interrupts, plain: bool) -> None:
@@ -86,6 +89,7 @@ class _Run:
         with contextlib.ExitStack() as stack:
 
             def open_folder() -> RunFolder:
+                self.path = self.path or run_folder.new_default_folder(experiment.name)
                 return stack.enter_context(contextlib.closing(RunFolder(self.path, self.resume)))
 
             # A new folder is made last, so that a refused config leaves none behind.
@@ -105,26 +109,39 @@ class _Run:
             else:
                 saver.save()
                 say(f"Training {experiment.name} into {self.path}")
-            reason = last and self.stop.reached_by(last)
-            with progress_display(experiment.name, self.stop.goals, plain) as show:
-                while reason is None and interrupts.received is None:
-                    try:
-                        result = trainer.train()
-                    except WorkerFailedError:
-                        saver.save()
-                        raise
-                    folder.write(result)
-                    show(result)
-                    saver.save_if_due()
-                    trained = trainer.workers.local_worker().policies_to_train
-                    try:
-                        reason = self.stop.met_by(result, trained)
-                    except ConfigError:
-                        saver.save()
-                        raise
+            try:
+                reason = last and self.stop.reached_by(last)
+                reason = reason or self._iterate(trainer, folder, saver, interrupts, plain)
+            except CutShort:
+                reason = None
+            except (Exception, SystemExit):
+                saver.save_after_failure()
+                raise
+            if reason is None:
+                trainer.workers.patience_s = _PATIENCE_AT_THE_END_S
             saver.save()
         interrupts.deferring = False
         say(f"Stopped: {reason or 'interrupted'}. The results and checkpoint are in {self.path}")
+
+    def _iterate(
+        self, trainer: Any, folder: RunFolder, saver: "_Saver", interrupts: Interrupts, plain: bool
+    ) -> str | None:
+        """Returns why it stopped, or None for a signal."""
+        reason = None
+        with progress_display(self.experiment.name, self.stop.goals, plain) as show:
+            while reason is None and interrupts.received is None:
+                with interrupts.iteration():
+                    result = trainer.train()
+                try:
+                    folder.write(result)
+                except OSError as error:
+                    raise SystemExit(
+                        f"Error: Cannot write the results to {self.path} ({error})."
+                    ) from None
+                show(result)
+                saver.save_if_due()
+                reason = self.stop.met_by(result, trainer.workers.local_worker().policies_to_train)
+        return reason
 
 
 class _Saver:
@@ -137,6 +154,17 @@ class _Saver:
     def save(self) -> None:
         if failure := self._try_to_save():
             raise SystemExit(f"Error: {failure}")
+
+    def save_after_failure(self) -> None:
+        """It raises nothing, so that the run's own error is the one that is seen."""
+        self._trainer.workers.patience_s = _PATIENCE_AT_THE_END_S
+        try:
+            failure = self._try_to_save()
+        except Exception as error:
+            failure = (
+                f"Cannot save to {self._folder} ({error!r}). Any checkpoint there is still whole."
+            )
+        logger.warning("%s", failure or f"The run has failed, and is saved in {self._folder}.")
 
     def _try_to_save(self) -> str | None:
         try:

@@ -12,6 +12,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
 
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.files import replacing
@@ -58,8 +59,11 @@ def recording(path: Path | None) -> Iterator[Callable[[Any, Any], None] | None]:
 def settings_for_drawing(env: Any) -> dict[str, Any]:
     """What to add to `env_config`. Some environments draw only if they were made to."""
     if isinstance(env, str) and not is_atari(env):
-        env = gymnasium.registry[env].entry_point if env in gymnasium.registry else env
-        env = import_object(env) if isinstance(env, str) and re.fullmatch(_PATH, env) else env
+        if env in gymnasium.registry:
+            env = gymnasium.registry[env].entry_point
+            env = load_env_creator(env) if isinstance(env, str) else env
+        elif re.fullmatch(_PATH, env):
+            env = import_object(env)
     takes_it = inspect.isclass(env) and "render_mode" in inspect.signature(env).parameters
     return {"render_mode": _MODE} if takes_it else {}
 

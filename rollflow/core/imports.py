@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from rollflow.core.errors import ConfigError, suggest
+from rollflow.core.trust import Unloadable, import_limit
 
 
 def lazy_exports(package: str, exports: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:
@@ -25,6 +26,11 @@ def lazy_exports(package: str, exports: Mapping[str, Sequence[str]]) -> Callable
 def import_object(path: str) -> Any:
     """The object named by `module:name`."""
     module_name, _, qualified_name = path.partition(":")
+    if (trust := import_limit()) is not None and not trust.vouches_for(path):
+        try:
+            return trust.find(path)
+        except Unloadable as reason:
+            raise ConfigError(f"Cannot import {path!r}: {reason}.") from None
     try:
         module = importlib.import_module(module_name)
     except (ImportError, ValueError, TypeError) as error:

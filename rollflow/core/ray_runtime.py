@@ -15,6 +15,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+ENDING_SIGNALS = [
+    getattr(signal, n) for n in ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU") if hasattr(signal, n)
+]
+"""What a closed terminal or a scheduler sends a job, besides SIGINT and SIGTERM."""
+
 _start_lock = threading.Lock()
 _own_cluster: str | None = None
 
@@ -61,7 +66,7 @@ def start_ray(**options: Any) -> None:
         runtime_env = dict(options.pop("runtime_env", None) or {})
         runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
         options = {"include_dashboard": False, "logging_level": logging.WARNING, **options}
-        with _daemons_kept_local(), _sigterm_handler_kept():
+        with _daemons_kept_local(), _sigterm_handler_kept(), _daemons_deaf():
             ray.init(address="local", runtime_env=runtime_env, **options)
         _own_cluster = node_id()
 
@@ -132,3 +137,14 @@ def _sigterm_handler_kept() -> Iterator[None]:
     finally:
         if callable(handler) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
+
+
+@contextlib.contextmanager
+def _daemons_deaf() -> Iterator[None]:
+    """Such signals go to a whole process group. Ray must outlive them, for the driver to save."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS) if ENDING_SIGNALS else ()
+    try:
+        yield
+    finally:
+        if ENDING_SIGNALS:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -15,6 +15,8 @@ from rollflow.dataflow.stage import Stage, name_of
 from rollflow.dataflow.waiting import END, NotReady, Signal
 
 _WANTS_INPUT = Signal()
+# A generator may yield for ever from one item, and must not starve the other branches.
+_LONGEST_ROUND = 1000
 
 
 class Source(Stage):
@@ -69,20 +71,17 @@ class _Calling(Stage):
         self._fetching = False
         self._state = OperatorState(operator)
         self.has_state = self._state.saves
+        self.state_is_optional = not self._state.has_methods
 
     @property
     def state_key(self) -> str:
         return getattr(self._state.owner, "state_key", self.name)
 
     def get_state(self) -> dict[str, Any]:
-        return {"operator": self._state.owner.get_state()} if self._state.saves else {}
+        return self._state.get()
 
     def set_state(self, state: Any) -> list[str] | None:
-        if self._state.saves and "operator" not in state:
-            return [f"The checkpoint has no state for {self.state_key}, so it starts fresh."]
-        if self._state.saves:
-            self._state.owner.set_state(state["operator"])
-        return None
+        return self._state.set(state, self.state_key)
 
     def unsaved(self) -> list[str]:
         return self._state.unsaved(str(self))
@@ -143,7 +142,7 @@ class Combine(_Calling):
         super().__init__(source, operator)
         self._pending: deque[Any] = deque()
         self._actor: Any = None
-        self.has_state = True
+        self.has_state, self.state_is_optional = True, False
 
     def get_state(self) -> dict[str, Any]:
         return {**super().get_state(), "pending": list(self._pending), "actor": self._actor}
@@ -236,23 +235,25 @@ class Shuffle(Stage):
         self._random.setstate(state["random"])
 
 
-class Transform(Stage):
+class Transform(_Calling):
     """Runs a function over the whole stream.
 
     The function gets a greenlet, so that it can be suspended inside `next()` while its input is
     not ready. Otherwise it would have to see the marker, or block the other branches.
     """
 
+    method = "transform"
+
     def __init__(self, source: Stage, operator: Callable[[Iterator[Any]], Iterable[Any]]) -> None:
-        check_operator("transform", operator)
-        super().__init__(f"transform({name_of(operator)})", [source], operator)
+        super().__init__(source, operator)
+        self.state_is_optional = True
         self._runner: greenlet.greenlet | None = None
         self._wants_input = False
-        self._is_reading = False
+        self._left_in_round = 0
         self._own_rounds = 0
 
     def rounds(self) -> int:
-        """Before its first input and after its last, the function is a source of its own."""
+        """While the function reads no input, it is a source of its own."""
         return super().rounds() + self._own_rounds
 
     def produce(self) -> Any:
@@ -264,13 +265,14 @@ class Transform(Stage):
                 item = self.inputs[0].pull(self)
                 if isinstance(item, NotReady):
                     return item
-                self._is_reading = item is not END
+                self._left_in_round = 0 if item is END else _LONGEST_ROUND
             self._runner.parent = caller = greenlet.getcurrent()
             self._runner.gr_context = caller.gr_context
             [result] = self._runner.switch([item])
             self._wants_input = result is _WANTS_INPUT
             if not self._wants_input:
-                self._own_rounds += not self._is_reading
+                self._own_rounds += not self._left_in_round
+                self._left_in_round = max(self._left_in_round - 1, 0)
                 return result
         return END
 
@@ -288,7 +290,8 @@ class Transform(Stage):
         return runner.parent.switch([value])[0]
 
     def unsaved(self) -> list[str]:
-        return [f"{self} is a generator, which cannot be saved. It starts fresh."]
+        restarts = f"{self} is a generator, which cannot be saved. It starts fresh."
+        return [restarts, *super().unsaved()]
 
     def close(self) -> None:
         if self._runner:

@@ -19,6 +19,8 @@ class ActorLink:
     """Goes up with each failure. What was asked in an earlier life is void."""
     has_ended = False
     """Its failure has been raised, and it will not be brought back."""
+    is_excused = False
+    """For now it is treated as down, so that nothing waits for it."""
 
     def is_up(self) -> bool:
         return True

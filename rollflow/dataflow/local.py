@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, Generic, TypeVar
 
 from rollflow.core.errors import check_count, describe
+from rollflow.core.pages import with_pages_read
 from rollflow.dataflow import linear_stages
 from rollflow.dataflow.branching_stages import Fork, Union
 from rollflow.dataflow.explaining import explain
@@ -26,6 +27,9 @@ class LocalIterator(Generic[T]):
     `source` is an iterable, or a function of one argument (a timeout, which it may ignore) that
     returns one. It may yield `NotReady()` while it has nothing, which lets other branches run.
     """
+
+    is_saved = True
+    """It is part of a plan, so an operator that holds it need not save it."""
 
     def __init__(
         self,
@@ -173,7 +177,7 @@ class LocalIterator(Generic[T]):
 
     def get_state(self) -> dict[str, Any]:
         """The metrics, and the state of each stage that has any, remote ones too."""
-        return get_plan_state(self.stage, self.shared_metrics.get())
+        return with_pages_read(get_plan_state(self.stage, self.shared_metrics.get()))
 
     def set_state(self, state: Mapping[str, Any]) -> list[str]:
         """Returns a notice for each stage that starts fresh, and each state that has no stage."""

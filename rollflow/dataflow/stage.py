@@ -50,6 +50,8 @@ class Stage:
     copies = 1
     waits_on_stages = False
     has_state = False
+    state_is_optional = False
+    """Whether a checkpoint that has none for it is nothing to remark on."""
     key_prefix = ""
 
     def __init__(self, name: str, inputs: Sequence[Stage] = (), operator: Any = None) -> None:

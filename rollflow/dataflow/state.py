@@ -25,7 +25,7 @@ def set_plan_state(last: Stage, metrics: MetricsContext, state: Mapping[str, Any
             except Exception as error:
                 error.add_note(f"While restoring the stage {stage}")
                 raise
-        else:
+        elif not stage.state_is_optional:
             notices.append(f"The checkpoint has no state for {key}, so it starts fresh.")
     notices += [
         f"The plan has no stage {key}, so its state is left out." for key in saved.keys() - stages

@@ -84,7 +84,8 @@ def _creator_named(name: str) -> EnvCreator:
         module, _, attribute = name.partition(":")
         if all(part.isidentifier() for part in attribute.split(".")):
             return env_creator_for(import_object(name))
-        import_object(f"{module}:__name__")  # Gymnasium's form: importing registers the id.
+        if module not in sys.modules:  # Gymnasium's form: importing registers the id.
+            import_object(f"{module}:__name__")
         return _creator_named(attribute)
     library, _, env_id = name.partition("/")
     if library == "envpool":

@@ -1,87 +1,113 @@
-"""Saving where environments stand, and putting newly made ones back there.
+"""Saving what a run has changed in its environments, and putting that into new ones."""
 
-Only attributes are saved, for each wrapper and environment. So a restored environment has today's
-methods, and whoever holds it goes on holding the right object.
-"""
-
-import inspect
-import io
-import pickle
 import random
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from rollflow.core.fingerprints import fingerprints
-from rollflow.core.ray_runtime import is_actor
+from rollflow.core import attributes, pickling
+from rollflow.core.object_state import ObjectState
+from rollflow.core.pickling import Builder
+from rollflow.core.trust import Unloadable, Untrusted
 
 # Gymnasium's records of how an environment was made. They differ between its versions.
 _BOOKKEEPING = {"spec", "metadata", "_cached_spec", "_saved_kwargs", "env_fns", "_np_random_seed"}
-# Where a generator stands is never a setting: an unseeded one starts somewhere else each time.
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
-class CannotSnapshot(Exception):
-    """The message completes "... because"."""
+class CannotResume(Exception):
+    """The episodes under way cannot go on. The message completes "... because"."""
 
 
 class Snapshots:
-    """Made with newly made environments, so that it can tell their settings from their state."""
+    """It must be made while the environments are new, to tell their data from their state."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
-        self._envs = envs
-        self._when_made = self._fingerprints()
-
-    def _fingerprints(self) -> list[dict[str, str]]:
-        layers = _layers(self._envs)
-        ids = {id(layer) for layer in layers}
-        return [fingerprints(layer, ids, _GENERATORS) for layer in layers]
+        self._layers = _layers(envs)
+        self._classes = [type(layer).__name__ for layer in self._layers]
+        names = (f"{name}#{number}" for number, name in enumerate(self._classes, 1))
+        self._state = ObjectState(dict(zip(names, self._layers, strict=True)), True, _BOOKKEEPING)
 
     def take(self) -> dict[str, Any]:
-        layers, file = _layers(self._envs), io.BytesIO()
-        try:
-            _Pickler(file, layers).dump([_state_of(layer) for layer in layers])
-        except CannotSnapshot:
-            raise
-        except Exception as error:
-            raise CannotSnapshot(f"it cannot be pickled ({error})") from error
-        # A setting is whatever has not changed since the environment was made.
-        settings = [
-            {name: digest for name, digest in now.items() if made.get(name) == digest}
-            for now, made in zip(self._fingerprints(), self._when_made, strict=False)
-        ]
-        classes = [type(layer).__name__ for layer in layers]
-        return {"classes": classes, "settings": settings, "pickled": file.getvalue()}
+        return {"classes": self._classes, **self._state.get()}
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
-        """Refuses a snapshot that would undo an edit to the environment."""
-        layers = _layers(self._envs)
-        if snapshot["classes"] != [type(layer).__name__ for layer in layers]:
-            raise CannotSnapshot("its class or its wrappers have changed")
+        """Restores all that it can before it raises `CannotResume`."""
+        if snapshot["classes"] != self._classes:
+            raise CannotResume("their number, their class or their wrappers have changed")
         try:
-            saved = _Unpickler(io.BytesIO(snapshot["pickled"]), layers).load()
-        except Exception as error:
-            raise CannotSnapshot(f"its saved state cannot be unpickled ({error!r})") from error
-        for layer, (method, _), settings, made in zip(
-            layers, saved, snapshot["settings"], self._when_made, strict=False
-        ):
-            if method != "vars" and not hasattr(layer, method):
-                raise CannotSnapshot(f"{type(layer).__name__} no longer has {method}")
-            for name in sorted(settings.keys() & made.keys() - _BOOKKEEPING):
-                if settings[name] != made[name] and method != "set_state":
-                    raise CannotSnapshot(f"{type(layer).__name__}.{name} is not what it was")
-        for layer, (method, state) in zip(layers, saved, strict=True):
-            if method == "vars":
-                # Where a function is just as it was, the live one stays, with what it refers to.
-                then, now = fingerprints(SimpleNamespace(**state)), fingerprints(layer)
-                functions = (n for n, value in vars(layer).items() if inspect.isfunction(value))
-                live = {name for name in functions if then.get(name) == now[name]}
-                vars(layer).update({n: value for n, value in state.items() if n not in live})
-            else:
-                getattr(layer, method)(state)
+            if "pickled" in snapshot:
+                return self._restore_format_1(snapshot)
+            edited, left_out = self._state.set(snapshot)
+        except Unloadable as reason:
+            raise CannotResume(str(reason)) from reason
+        if left_out:
+            raise CannotResume(f"part of them was not restored. {left_out[0]}")
+        if edited:
+            raise CannotResume(f"{edited[0]} is not what it was")
+        return None
+
+    def _restore_format_1(self, snapshot: Mapping[str, Any]) -> None:
+        """It holds every attribute of each layer. `settings` names those that had not changed."""
+        pickled = snapshot["pickled"]
+        builder = Builder(self._state.trust_for(pickled), self._layers.__getitem__)
+        numbers = {id(layer): number for number, layer in enumerate(self._layers)}
+        updates, edited = [], []
+        saved = zip(self._layers, pickled.recorded(), snapshot["settings"], strict=True)
+        for layer, (method, state), settings in saved:
+            if method != "vars":
+                if method not in ("set_state", "__setstate__") or not hasattr(layer, method):
+                    raise Unloadable(f"{type(layer).__name__} no longer has {method}")
+                updates.append((getattr(layer, method), builder.build(state)))
+                continue
+            changed = {n: builder.build(v) for n, v in state.items() if _is_state(n, settings)}
+            for name in settings.keys() & state.keys() & vars(layer).keys() - _BOOKKEEPING:
+                live = vars(layer)[name]
+                try:
+                    value = builder.build(state[name])
+                except (Unloadable, Untrusted):  # The new environment's is all that is needed.
+                    continue
+                digest, has_generator = _without_generators(value, numbers)
+                if digest != _without_generators(live, numbers)[0] and not attributes.is_link(live):
+                    edited.append(f"{type(layer).__name__}.{name}")
+                elif has_generator:  # Where one stood was not counted as a change.
+                    changed[name] = value
+            updates.append((vars(layer).update, changed))
+        for update, state in updates:
+            update(state)
+        if edited:
+            raise CannotResume(f"{edited[0]} is not what it was")
+
+
+def _is_state(name: str, settings: Mapping[str, str]) -> bool:
+    return name not in settings and name not in _BOOKKEEPING
+
+
+def _without_generators(value: Any, layers: Mapping[int, int]) -> tuple[str, bool]:
+    """A digest that ignores where random generators stand, and whether there are any."""
+    generators = []
+
+    def reference(part: Any) -> Any:
+        if isinstance(part, _GENERATORS):
+            return generators.append(part) or "generator"  # type: ignore[func-returns-value]
+        # Equal texts and dtypes may be one object or several, which a pickle would show.
+        return (
+            repr(part)
+            if isinstance(part, str | tuple | np.dtype) and _is_flat(part)
+            else layers.get(id(part))
+        )
+
+    return pickling.digest(value, reference)[0], bool(generators)
+
+
+def _is_flat(value: Any) -> bool:
+    return not isinstance(value, tuple) or all(isinstance(x, attributes.SCALARS) for x in value)
+
+
+def why_not_exact(snapshot: Mapping[str, Any]) -> str | None:
+    """Why the episodes of this snapshot will not go on when it is restored, if they will not."""
+    return next((f"{path}: {why}" for path, why in snapshot.get("unsaved", {}).items()), None)
 
 
 def _layers(envs: Sequence[Any]) -> list[Any]:
@@ -96,49 +122,3 @@ def _layers(envs: Sequence[Any]) -> list[Any]:
             waiting += reversed(members) if isinstance(members, list) else ()
             waiting += [vars(layer).get(name) for name in ("aec_env", "env")]
     return list(found.values())
-
-
-def _state_of(layer: Any) -> tuple[str, Any]:
-    kind = type(layer)
-    if hasattr(kind, "get_state") and hasattr(kind, "set_state"):
-        return "set_state", layer.get_state()
-    _refuse_if_lossy(layer)
-    if kind.__reduce__ is not object.__reduce__ or (hasattr(kind, "__slots__") and kind.__slots__):
-        raise CannotSnapshot(f"{kind.__name__} keeps its state outside its attributes")
-    layer.__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # Raises for a class written in C.
-    if hasattr(kind, "__setstate__"):
-        return "__setstate__", layer.__getstate__()
-    # A vector environment keeps what made its members, which may be a spent generator.
-    return "vars", {k: v for k, v in (layer.__getstate__() or {}).items() if k != "env_fns"}
-
-
-def _refuse_if_lossy(value: Any) -> None:
-    # MuJoCo's and Box2D's environments are of this kind. Old Gym has a class of the same name.
-    if any(cls.__name__ == "EzPickle" for cls in type(value).__mro__):
-        raise CannotSnapshot(
-            f"pickling {type(value).__name__} keeps only its constructor's arguments"
-        )
-    if is_actor(value):
-        raise CannotSnapshot("it holds a Ray actor")
-
-
-class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, layers: Sequence[Any]) -> None:
-        super().__init__(file)
-        self._numbers = {id(layer): number for number, layer in enumerate(layers)}
-
-    def persistent_id(self, value: Any) -> int | None:
-        return self._numbers.get(id(value))
-
-    def reducer_override(self, value: Any) -> Any:
-        _refuse_if_lossy(value)
-        return super().reducer_override(value)
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, layers: Sequence[Any]) -> None:
-        super().__init__(file)
-        self._layers = layers
-
-    def persistent_load(self, number: int) -> Any:
-        return self._layers[number]

@@ -1,14 +1,17 @@
 """Replay buffers as Ray actors, and the stage that draws from them."""
 
+import contextlib
+import functools
 import math
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rollflow.batches import Batch, MultiAgentReplayBuffer
+from rollflow.batches.replay.shards import Call, paged_state, restore_shards
 from rollflow.core.errors import ConfigError
 from rollflow.core.ray_runtime import start_ray
 from rollflow.dataflow.metrics import current_metrics
@@ -62,9 +65,12 @@ class ReplayShard(MultiAgentReplayBuffer):
         if self.is_ready():
             self._has_enough.set()
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def clear(self, *arguments: Any) -> None:
         self._has_enough.clear()
-        super().set_state(state)
+        super().clear(*arguments)
+
+    def add_page(self, *arguments: Any) -> None:
+        super().add_page(*arguments)
         if self.is_ready():
             self._has_enough.set()
 
@@ -102,9 +108,13 @@ class Deliveries:
         return NotReady(ActorWait("its replay actors to catch up", self.calls, math.inf))
 
     def finish(self) -> None:
+        """An actor's death is left for the next call to report."""
         calls, self.calls = self.calls, []
-        if calls:
-            result_from_shard([call.ref for call in calls])
+        for call in calls:
+            import ray
+
+            with contextlib.suppress(ray.exceptions.RayActorError):
+                ray.get(call.ref)
 
 
 class ShardedReplay(Stage):
@@ -119,6 +129,7 @@ class ShardedReplay(Stage):
         super().__init__("Replay")
         self._actors = actors
         self._num_async = num_async
+        self._num_dead = 0
         self._draws: dict[ActorCall, int] = {}
         self._waits: dict[ActorCall, int] = {}
 
@@ -155,24 +166,28 @@ class ShardedReplay(Stage):
         current_metrics().current_actor = self._actors[shard]
         return batch
 
-    def get_state(self) -> list[Any]:
-        return result_from_shard([actor.get_state.remote() for actor in self._actors])
+    def _calls(self) -> list[Call]:
+        return [functools.partial(_call_shard, actor) for actor in self._actors]
 
-    def set_state(self, state: Any) -> list[str]:
-        saved = state if isinstance(state, list) else [state]
-        pairs = zip(self._actors, saved, strict=False)
-        result_from_shard([actor.set_state.remote(shard) for actor, shard in pairs])
+    def get_state(self) -> list[Any]:
+        """A shard that has died is left out, so that the rest of the run can still be saved."""
+        import ray
+
+        states = []
+        for call in self._calls():
+            with contextlib.suppress(ray.exceptions.RayActorError):
+                states.append(paged_state(call))
+        self._num_dead = len(self._actors) - len(states)
+        return states
+
+    def unsaved(self) -> list[str]:
+        return ["A replay actor has died, and its rows with it."] if self._num_dead else []
+
+    def set_state(self, state: Any) -> None:
         self._draws.clear()
         self._waits.clear()
-        return notices_for_shards(len(saved), len(self._actors))
+        restore_shards(state if isinstance(state, list) else [state], self._calls())
 
 
-def notices_for_shards(saved: int, now: int) -> list[str]:
-    what = (
-        "The others' rows are left out"
-        if saved > now
-        else "The others start empty, and a shard keeps only the newest rows that fit its share"
-    )
-    return [f"The checkpoint has {saved} replay shards, and this run {now}. {what}."] * (
-        saved != now
-    )
+def _call_shard(actor: Any, method: str, *arguments: Any) -> Any:
+    return result_from_shard(getattr(actor, method).remote(*arguments))

@@ -10,6 +10,7 @@ import numpy as np
 from rollflow.batches import Batch, MultiAgentReplayBuffer, SampleBatch, per_policy
 from rollflow.batches.multi_agent import from_rllib
 from rollflow.batches.replay.buffer import BATCH_INDEXES
+from rollflow.batches.replay.shards import paged_state, restore_shards
 from rollflow.core.errors import ConfigError, check_count, describe
 from rollflow.core.notices import say_once
 from rollflow.core.ray_runtime import is_actor
@@ -22,7 +23,6 @@ from rollflow.execution.replay_actors import (
     Deliveries,
     ReplayActor,
     ShardedReplay,
-    notices_for_shards,
 )
 from rollflow.policies.statistics import TD_ERROR
 
@@ -37,6 +37,11 @@ def _checked(name: str, local_buffer: Any, actors: Sequence[Any] | None) -> list
     if actors and not (isinstance(actors, list | tuple) and all(map(is_actor, actors))):
         raise TypeError(f"{name} wants a list of ReplayActor.remote(...), not {describe(actors)}.")
     return list(actors or ())
+
+
+def _state_of(buffer: Any) -> Any:
+    is_stock = type(buffer).get_state is MultiAgentReplayBuffer.get_state
+    return paged_state(buffer.call) if is_stock else buffer.get_state()
 
 
 class StoreToReplayBuffer:
@@ -87,8 +92,7 @@ class StoreToReplayBuffer:
     def get_state(self) -> dict[str, Any]:
         """With the buffer's, unless a `Replay` stage saves that."""
         self._deliveries.finish()
-        buffer: Any = self.local_buffer
-        return {"buffer": buffer.get_state()} if self._saves_the_buffer() else {}
+        return {"buffer": _state_of(self.local_buffer)} if self._saves_the_buffer() else {}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._deliveries.finish()
@@ -124,12 +128,13 @@ class _LocalReplay(Stage):
         return NotReady(Wait("the first 'learning_starts' rows of its buffer", is_ready))
 
     def get_state(self) -> Any:
-        return self._buffer.get_state()
+        return _state_of(self._buffer)
 
-    def set_state(self, state: Any) -> list[str]:
-        saved = state if isinstance(state, list) else [state]
-        self._buffer.set_state(saved[0])
-        return notices_for_shards(len(saved), 1)
+    def set_state(self, state: Any) -> None:
+        if isinstance(state, list) and isinstance(self._buffer, MultiAgentReplayBuffer):
+            restore_shards(state, [self._buffer.call])
+        else:
+            self._buffer.set_state(state)
 
     def unsaved(self) -> list[str]:
         return (

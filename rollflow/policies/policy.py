@@ -47,6 +47,8 @@ class Policy:
     rescales_actions: ClassVar[bool] = False
     """Whether `normalize_actions` applies. If not, it chooses in the environment's own units."""
     supports_towers: ClassVar[bool] = False
+    is_saved = False
+    """Whether a worker keeps it in checkpoints. If not, an operator that holds it does."""
     summed_infos: tuple[str, ...] = ()
     """Keys of `info` that it learns from. It gets an `infos` column, whatever `extra_columns` says,
     and what those keys hold between an agent's turns is added up, as rewards are."""

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from pydantic import StrictBool
+
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.settings import (
     Auto,
@@ -66,6 +68,8 @@ class RunConfig(Section):
     """The fewest steps that are learned from at once. With replay, the rows of an update."""
     rollout_fragment_length: Count | Auto = "auto"
     """Steps per environment in one `sample()`. `auto` makes one round fill a batch."""
+    checkpoint_trust: StrictBool | list[Any] = False
+    """Further classes and modules that a restored checkpoint [may name](checkpoints.md#trust)."""
     multiagent: dict[str, Any] | None = None
     """`policies`, `policy_mapping_fn`, `policies_to_train` and `count_steps_by`, for
     [many agents](multi-agent.md)."""

@@ -1,29 +1,37 @@
 """Exporting a trainer's policies, as Tune's `export_formats` asks."""
 
+import tempfile
+import urllib.parse
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from rollflow.core.errors import ConfigError, check_choice
+from rollflow.core.files import SHARED
 from rollflow.policies.exporting import export_onnx
-from rollflow.workers.env_statistics import is_of_rewards
+from rollflow.training.checkpoints.storage import folder_at
+from rollflow.training.checkpoints.trainer_state import save_policies
+from rollflow.workers.env_statistics import observation_normalizers
 
 
-def export_trainer(trainer: Any, formats: Collection[str], folder: Path) -> dict[str, str]:
-    """Where each format went: a checkpoint's folder, or a folder with `<policy id>.onnx` files."""
+def export_trainer(trainer: Any, formats: Collection[str], folder: str) -> dict[str, str]:
+    """Where each format went: a folder for `load_policy`, or one with `<policy id>.onnx` files."""
     for name in formats:
         check_choice("An export format", name, ("checkpoint", "onnx"))
+    target = folder_at(folder)
     if "onnx" in formats:
-        each = trainer.workers.foreach_worker(lambda worker: worker.env_statistics() or {})
-        kept = {name for statistics in each for name in statistics if not is_of_rewards(name)}
-        refuse_export_through(sorted({name.partition(".")[0] for name in kept}))
-        (folder / "onnx").mkdir(parents=True, exist_ok=True)
+        each = trainer.workers.foreach_worker(lambda worker: worker.env_statistics())
+        refuse_export_through(observation_normalizers(each))
+        (files := target.child("onnx")).create()
         for policy_id, policy in trainer.workers.local_worker().policy_map.items():
-            with policy.lock:
-                export_onnx(policy, folder / "onnx" / f"{policy_id}.onnx")
+            with policy.lock, tempfile.TemporaryDirectory() as draft:
+                export_onnx(policy, path := Path(draft, "policy.onnx"))
+                files.write(
+                    f"{urllib.parse.quote(policy_id, safe='')}.onnx", path.read_bytes(), SHARED
+                )
     if "checkpoint" in formats:
-        trainer.save_checkpoint(str(folder / "checkpoint"))
-    return {name: str(folder / name) for name in formats}
+        save_policies(trainer, target.child("checkpoint"))
+    return {name: target.child(name).address for name in formats}
 
 
 def refuse_export_through(wrappers: Collection[str]) -> None:

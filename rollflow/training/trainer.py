@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import os
+import secrets
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, Self
 
 from ray import tune
@@ -15,14 +16,16 @@ from ray.tune.result import TRIAL_INFO
 
 from rollflow.batches import DEFAULT_POLICY_ID, SampleBatch
 from rollflow.core.errors import ConfigError, describe
+from rollflow.core.files import PRIVATE
+from rollflow.core.notices import say_once
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, merged
 from rollflow.dataflow import LocalIterator, metrics_context
 from rollflow.policies import Policy
 from rollflow.training import changes, tuning
 from rollflow.training.checkpoints import trainer_state
-from rollflow.training.checkpoints.descriptions import describe_value
-from rollflow.training.checkpoints.files import local_folder
+from rollflow.training.checkpoints.descriptions import describe_config
+from rollflow.training.checkpoints.storage import LocalFolder, folder_at
 from rollflow.training.config import declared
 from rollflow.training.definition import TrainerDefinition
 from rollflow.training.evaluation import evaluate_policies, summarize_evaluation, without_scores
@@ -48,7 +51,11 @@ class Trainer(TrainerDefinition, tune.Trainable):
 
     workers: WorkerSet
     plan: LocalIterator[dict[str, Any]]
+    is_saved = True
+    """An operator that holds it need not save it."""
     _last_result: Any
+    _last_restored: Mapping[str, Any] | None = None
+    """The manifest of the checkpoint that it last restored."""
 
     def __init__(self, config: Config | None = None, env: Any = None, storage: Any = None) -> None:
         if not isinstance(config, Mapping | None):
@@ -56,7 +63,9 @@ class Trainer(TrainerDefinition, tune.Trainable):
         given = declared(config or {}) | ({} if env is None else {"env": env})
         self._under_tune = storage is not None or TRIAL_INFO in given
         self._starting_over = self._is_in_the_plan = False
-        self._stopped = True
+        self._stopped, self._trust = True, False
+        self.run_id = secrets.token_hex(8)
+        """Tells this run's checkpoints from those of any other."""
         if self._under_tune:
             super().__init__(given, storage)
         else:
@@ -101,7 +110,8 @@ class Trainer(TrainerDefinition, tune.Trainable):
         else:
             reusing.rebuild(**arguments)
         try:
-            self.plan = self._build_plan(self.workers, self.config)
+            with trainer_state.run_objects(self):
+                self.plan = self._build_plan(self.workers, self.config)
             self.workers.metrics = self.plan.shared_metrics.get()
             self._stopped = False
             self._run_after_init()
@@ -168,23 +178,27 @@ class Trainer(TrainerDefinition, tune.Trainable):
             self._given = merged(given, {})
             return
         self.check_config(given)
-        workers, described = self.workers, describe_value(self.config)
+        workers, described = self.workers, describe_config(self.config)
         keeps_envs = self._fits_the_actors(config) and not set(changed) & set(_OF_THE_ENVS)
+        edits = self._assignments.policy_edits(leaving_out=changed)
         workers.foreach_worker(lambda worker: worker.hold(keeps_envs, "callbacks" not in changed))
         try:
-            state = trainer_state.copy_trainer_state(self)
-            changes.check_plan_is_kept(state["plan"]["unsaved"])
-            try:
-                self._restart(given)
-                trainer_state.set_trainer_state(self, state, described)
-            except Exception as error:
-                self._restart(old)
-                trainer_state.set_trainer_state(self, state, described)
-                if type(error) is ValueError:
-                    raise ConfigError(f"The new config does not suit this run. {error}") from error
-                raise
+            with trainer_state.state_set_aside(self) as state:
+                changes.check_plan_is_kept(state["plan"]["unsaved"])
+                try:
+                    self._restart(given)
+                    for notice in trainer_state.set_trainer_state(self, state, described):
+                        say_once(notice)
+                except Exception as error:
+                    self._restart(old)
+                    trainer_state.set_trainer_state(self, state, described)
+                    if type(error) is not ValueError:
+                        raise
+                    keys = " or ".join(map(repr, changed))
+                    raise ConfigError(f"The new {keys} does not suit this run. {error}") from error
         finally:
             workers.foreach_worker(lambda worker: worker.release())
+            self.workers.foreach_policy(lambda policy, name: policy.config.update(edits[name]))
 
     def _fits_the_actors(self, config: Config) -> bool:
         # Not `self.config`, which Tune has replaced by now.
@@ -207,6 +221,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
     def reset(self, new_config: dict[str, Any], storage: Any = None) -> bool:
         """Starts a new run on the same actors. `new_config` is all of its config."""
         self._check_is_running()
+        self.run_id = secrets.token_hex(8)
         if not self._under_tune:
             self.check_config(new_config)
             self._restart(declared(new_config))
@@ -314,36 +329,48 @@ class Trainer(TrainerDefinition, tune.Trainable):
         return super().export_model(export_formats, folder)
 
     def _export_model(self, export_formats: list[str], export_dir: str) -> dict[str, str]:
-        return export_trainer(self, export_formats, Path(export_dir))
+        return export_trainer(self, export_formats, export_dir)
 
     def save(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> Any:
-        """Writes a checkpoint, replacing one that is there only once the new one is whole."""
-        if self._under_tune:
-            return super().save(os.fspath(checkpoint_dir) if checkpoint_dir else None)
-        folder = os.path.abspath(checkpoint_dir or tempfile.mkdtemp(prefix="rollflow-checkpoint-"))
-        self.save_checkpoint(folder)
-        return SavedCheckpoint(folder)
+        """Writes a checkpoint to a folder, or to an address such as `s3://bucket/run`.
 
-    def restore(self, checkpoint_path: Any) -> None:
-        """Goes on from a folder, what `save` returned, or a Tune result or checkpoint.
+        One that is there is replaced only once the new one is whole.
+        """
+        given = folder_at(checkpoint_dir) if checkpoint_dir else None
+        if self._under_tune and isinstance(given, LocalFolder | None):
+            saved = super().save(given.address if given else None)
+            if isinstance(copy := folder_at(saved.checkpoint), LocalFolder):
+                for file in copy.path.iterdir() if copy.path.is_dir() and not given else ():
+                    file.chmod(PRIVATE | file.is_dir() * 0o100)  # Tune's copy is open to all.
+            return saved
+        address = given.address if given else tempfile.mkdtemp(prefix="rollflow-checkpoint-")
+        self.save_checkpoint(address)
+        return SavedCheckpoint(address)
+
+    def restore(self, checkpoint_path: Any, trust: Any = False) -> None:
+        """Goes on from a folder, an address, what `save` returned, or a Tune result or checkpoint.
 
         The settings stay this trainer's. A checkpoint that is refused changes nothing.
+        `trust` lists further classes and modules that the checkpoint may name, or is True for any.
         """
-        if self._under_tune and not isinstance(checkpoint_path, str | PurePath | tune.Result):
-            super().restore(checkpoint_path)
-        else:
-            with local_folder(checkpoint_path) as folder:
-                self.load_checkpoint(folder)
+        self._trust = trust
+        try:
+            if self._under_tune and not isinstance(checkpoint_path, str | PurePath | tune.Result):
+                super().restore(checkpoint_path)
+            else:
+                self.load_checkpoint(folder_at(checkpoint_path).place)
+        finally:
+            self._trust = False
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         self._check_is_running()
         self._apply_assignments()
-        trainer_state.save_trainer(self, Path(checkpoint_dir))
+        trainer_state.save_trainer(self, checkpoint_dir)
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         self._check_is_running()
         self._apply_assignments()
-        trainer_state.restore_trainer(self, checkpoint)
+        self._last_restored = trainer_state.restore_trainer(self, checkpoint, self._trust)
         self._iterations_since_restore, self._time_since_restore = 0, 0.0
         self._last_result = None  # Tune would file the next checkpoint under its scores.
 

@@ -1,9 +1,8 @@
 """What Tune needs to know before it starts a trial."""
 
 import functools
-import hashlib
 from collections.abc import Iterator
-from types import SimpleNamespace
+from types import FunctionType
 from typing import Any
 
 import gymnasium
@@ -11,7 +10,7 @@ import ray
 from ray.tune import PlacementGroupFactory
 
 from rollflow.core.errors import ConfigError
-from rollflow.core.fingerprints import fingerprints
+from rollflow.core.pickling import code_digest, digest, text_digest
 from rollflow.core.registry import Registry
 from rollflow.core.settings import Config
 from rollflow.envs.creation import ENVS, make_from_spec
@@ -68,9 +67,21 @@ def share_registrations(config: Config) -> None:
 
 def settings_digest(*parts: Any) -> str:
     """The same for trials that differ only in their seeds. It goes by functions' code."""
-    each = {f"{place}": part for place, part in _leaves(parts, ()) if place[-1] != "seed"}
-    digests = sorted(fingerprints(SimpleNamespace(**each)).items())
-    return hashlib.sha256(repr(digests).encode()).hexdigest()[:12]
+    each = {f"{place}": _digest(part) for place, part in _leaves(parts, ()) if place[-1] != "seed"}
+    return text_digest(repr(sorted(each.items())))[:12]
+
+
+def _digest(value: Any) -> str:
+    try:
+        return digest(value, lambda part: getattr(part, "__code__", None) and _of_function(part))[0]
+    except Exception:
+        return type(value).__name__
+
+
+def _of_function(function: Any) -> str:
+    closure = [cell.cell_contents for cell in function.__closure__ or ()]
+    settings = [value for value in closure if not isinstance(value, type | FunctionType)]
+    return code_digest(function.__code__) + _digest([function.__defaults__, settings])
 
 
 def _leaves(value: Any, place: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -1,7 +1,7 @@
 """Users' hooks into sampling, learning and reporting."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rollflow.core.errors import ConfigError, describe, suggest
@@ -107,12 +107,12 @@ class Hooks:
 
         return call
 
-    def get_state(self) -> Any:
-        return self._state.owner.get_state() if self._state.saves else None
+    def get_state(self) -> dict[str, Any]:
+        return self._state.get()
 
-    def set_state(self, state: Any) -> None:
-        if state is not None and self._state.saves:
-            self._state.owner.set_state(state)
+    def set_state(self, state: Mapping[str, Any]) -> list[str]:
+        """Returns what a user should be told."""
+        return self._state.set(state, type(self.instance).__name__) if state else []
 
     def unsaved(self) -> list[str]:
         return self._state.unsaved(type(self.instance).__name__)

@@ -31,7 +31,11 @@ class Answer:
     def get(self) -> Any:
         call, self._call = self._call, None
         was_reported = self._link.has_ended and not self._had_ended
-        if call is not None and call.life == self._link.life and not was_reported:
+        if (
+            call is not None
+            and call.life == self._link.life
+            and not (was_reported or self._link.is_excused)
+        ):
             self._value = self._link.result_of(call)
         return self._value
 

@@ -133,3 +133,9 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
 
 def is_of_rewards(name: str) -> bool:
     return "reward" in name.lower() or name.partition(".")[2].startswith("ret")
+
+
+def observation_normalizers(each: Iterable[Statistics | None]) -> list[str]:
+    """The wrappers whose running statistics a policy's observations go through."""
+    names = {name for statistics in each for name in statistics or () if not is_of_rewards(name)}
+    return sorted({name.partition(".")[0] for name in names})

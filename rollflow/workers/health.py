@@ -37,6 +37,8 @@ class WorkerLink(ActorLink):
         self._is_down = False
         self._cause: Exception | None = None
         self._failures_in_a_row = 0
+        self.longest_wait_s = 0.0
+        """The longest time between two of its items."""
         self._heard_at = time.monotonic()
         self._requests: weakref.WeakSet[ActorCall] = weakref.WeakSet()
         self._is_near: bool | None = None
@@ -77,8 +79,8 @@ class WorkerLink(ActorLink):
     def is_up(self) -> bool:
         import ray
 
-        if not self._is_down:
-            return True
+        if self.is_excused or not self._is_down:
+            return not self.is_excused
         try:
             if not self._is_greeted():
                 return False
@@ -100,6 +102,26 @@ class WorkerLink(ActorLink):
             self._notice_progress()
         return max(asked_at or 0, self._heard_at) + timeout - time.monotonic()
 
+    def ping(self) -> ActorCall:
+        """It ends when the actor has done all that it was asked before."""
+        return ActorCall(self.actor.__ray_call__.remote(bool), self.life)
+
+    def answers(self, ping: ActorCall, patience_s: float) -> bool:
+        """Waits for as long as the actor finishes some call every `patience_s`."""
+        import ray
+
+        while True:
+            self._notice_progress()
+            left = max(ping.asked_at, self._heard_at) + patience_s - time.monotonic()
+            try:
+                ray.get(ping.ref, timeout=min(max(left, 0.01), 0.5))
+                return True
+            except ray.exceptions.GetTimeoutError:
+                if left <= 0:
+                    return False
+            except ray.exceptions.RayError:
+                return False
+
     def asked(self, call: ActorCall) -> None:
         self._requests.add(call)
 
@@ -113,6 +135,7 @@ class WorkerLink(ActorLink):
                 self._heard_at = time.monotonic()
 
     def delivered(self) -> None:
+        self.longest_wait_s = max(self.longest_wait_s, time.monotonic() - self._heard_at)
         self._heard_at, self._failures_in_a_row = time.monotonic(), 0
         self.has_ended = False
 

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from rollflow.batches import MultiAgentBatch
+from rollflow.core import interruption
 from rollflow.core.errors import ConfigError
 from rollflow.core.seeding import derive_seed
 from rollflow.envs.multi_agent import AgentEnvs, AgentID
-from rollflow.envs.snapshots import CannotSnapshot
+from rollflow.envs.snapshots import CannotResume
 from rollflow.workers.agents import MultiAgentEpisode
 from rollflow.workers.choices import Choices, Seat
 from rollflow.workers.episodes import EpisodeTracker
@@ -52,6 +53,8 @@ class MultiAgentSampler:
         """Returns the games that ended. As with one agent, each fragment's moments are recorded."""
         ended: list[Game] = []
         for _ in range(self.length):
+            if interruption.requested.is_set():
+                raise interruption.CutShort
             ended += self._step(games)
             if self._whole_episodes:
                 self._check_episodes_end(games)
@@ -153,14 +156,9 @@ class MultiAgentSampler:
         return batch
 
     def get_state(self) -> dict[str, Any]:
-        """If the environments cannot give their state, `envs` is the reason why."""
-        try:
-            envs: Any = self._games and {"snapshot": self.envs.snapshots.take()}
-        except CannotSnapshot as reason:
-            envs = str(reason)
-        games = self._games if isinstance(envs, dict) else None
+        games = self._games
         return {
-            "envs": envs,
+            "envs": {"snapshot": self.envs.snapshots.take()},
             "episodes": self.episodes.get_state(),
             "games": [game.get_state() for game in games or ()],
             "tables": {n: copy.deepcopy(c.table) for n, c in self._choices.items() if games},
@@ -185,12 +183,14 @@ class MultiAgentSampler:
             choices.running_returns = {(env, agent): value for env, agent, value in saved}
         if not isinstance(envs, dict):
             return envs
-        if len(state["games"]) != self.envs.num_envs:
+        if len(state["episodes"]["numbers"]) != self.envs.num_envs:
             return "their number has changed"
         try:
             self.envs.snapshots.restore(envs["snapshot"])
-        except CannotSnapshot as reason:
-            return str(reason)
+        except CannotResume as reason:
+            return str(reason) if state["games"] else None
+        if not state["games"]:
+            return None
         for name, choices in self._choices.items():
             choices.reset(state["tables"][name])
         self._games = [Game.from_state(self._casting, game) for game in state["games"]]

@@ -53,6 +53,7 @@ class RolloutWorker(PolicyHolder):
     have their spaces, `spaces` may be `(None, None)`.
     """
 
+    is_saved = True
     _held = Held()
 
     def __init__(
@@ -102,6 +103,8 @@ class RolloutWorker(PolicyHolder):
             name: self._held.policy_for(name, spec, configs[name])
             for name, spec in self._with_spaces(specs, spaces).items()
         }
+        for policy in self.policy_map.values():
+            policy.is_saved = True
         trained = (
             multiagent["policies_to_train"] if policies_to_train is None else policies_to_train
         )
@@ -262,16 +265,16 @@ class RolloutWorker(PolicyHolder):
             "generators": get_global_generators(self.policy_map.values()),
         }
 
-    def set_learned_state(self, state: Mapping[str, Any]) -> None:
-        """The part of `get_state` that can be refused, and undone."""
+    def set_learned_state(self, state: Mapping[str, Any]) -> list[str]:
+        """The policies' and the callbacks' part of `get_state`. Returns any notices."""
         with self.policies_locked():
             for name, policy in self.policy_map.items():
                 policy.set_state(copy.deepcopy(state["policies"][name]))
         self.global_vars = dict(state["global_vars"])
-        self.hooks.set_state(copy.deepcopy(state["callbacks"]))
         self._failed_update = None
         for thread in self.learner_threads:
             thread.recover()
+        return self.hooks.set_state(copy.deepcopy(state["callbacks"]))
 
     def set_sampling_state(self, state: Mapping[str, Any]) -> str | None:
         """The rest. Returns the reason, if the environments have to start new episodes."""

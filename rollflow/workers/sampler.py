@@ -7,11 +7,12 @@ import numpy as np
 
 from rollflow.batches import SampleBatch
 from rollflow.batches.columns import non_finite_rows
+from rollflow.core import interruption
 from rollflow.core.errors import NonFiniteError
 from rollflow.core.nests import Nest, map_leaves
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config
-from rollflow.envs.snapshots import CannotSnapshot
+from rollflow.envs.snapshots import CannotResume
 from rollflow.envs.spaces import has_action_mask
 from rollflow.envs.vector import Envs, Leaves
 from rollflow.policies import Policy
@@ -69,6 +70,8 @@ class Sampler:
             actor = FragmentActor(recall.actor(self._config["explore"]), lambda _: {})
         is_scripted = not isinstance(policy, ModelPolicy)
         for step in range(self.length):
+            if interruption.requested.is_set():
+                raise interruption.CutShort
             fragment.store_obs(step, obs)
             actions, extras = actor.step(envs.observations.unflatten(obs))
             chosen = fragment.store_choice(step, actions, extras)
@@ -119,13 +122,9 @@ class Sampler:
         return obs
 
     def get_state(self) -> dict[str, Any]:
-        """If the environments cannot give their state, `envs` is the reason why."""
-        try:
-            envs: Any = None if self._obs is None else self.envs.get_state()
-        except CannotSnapshot as reason:
-            envs = str(reason)
+        """Without `obs`, no episode is under way."""
         return {
-            "envs": envs,
+            "envs": self.envs.get_state(),
             "obs": self._obs and [leaf.copy() for leaf in self._obs],
             "episodes": self.episodes.get_state(),
             "observed": self.observer and self.observer.get_state(),
@@ -148,12 +147,14 @@ class Sampler:
         self._discounted_returns = state["discounted_returns"]
         if not isinstance(envs, dict):
             return envs
-        if self.observer is not None and not state["observed"]:
-            return "callbacks now follow episodes from their start"
         try:
             self.envs.set_state(envs)
-        except CannotSnapshot as reason:
-            return str(reason)
+        except CannotResume as reason:
+            return str(reason) if state["obs"] else None
+        if not state["obs"]:
+            return None
+        if self.observer is not None and not state["observed"]:
+            return "callbacks now follow episodes from their start"
         if self.observer is not None:
             self.observer.set_state(state["observed"])
         self._obs, self._previous, self._next_seed = state["obs"], dict(state["previous"]), None

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+from rollflow.core.notices import say_once
 from rollflow.core.ray_runtime import is_actor, ray_is_running
 from rollflow.dataflow.links import attend, link_of
 from rollflow.dataflow.metrics import RUNNING, MetricsContext, current_metrics, metrics_context
@@ -27,6 +28,7 @@ from rollflow.workers.weights import Snapshot, WeightsBuffer
 T = TypeVar("T")
 
 _CLOSING_TIME_S = 5.0
+_LEAST_PATIENCE_S = 10.0
 
 
 class WorkerSet:
@@ -47,6 +49,8 @@ class WorkerSet:
         self._settings = RemoteConfig.read(getattr(local_worker, "config", {}))
         self._rebuilt_with: dict[str, Any] = {}
         self.metrics = MetricsContext()
+        self.patience_s: float | None = None
+        """How long a save waits for a silent worker. None goes by how long items have taken."""
         for worker in remote_workers or ():
             self._add(worker)
 
@@ -119,6 +123,23 @@ class WorkerSet:
         """Waits until every remote worker is up."""
         for link in self._links:
             link.await_comeback()
+
+    @contextlib.contextmanager
+    def without_the_silent(self) -> Iterator[None]:
+        """Within it, a worker that has died or hangs counts as down, so that a save can go on."""
+        links = [link for link in self._links if not link.has_ended and link.is_up()]
+        usual_s = max((link.longest_wait_s for link in links), default=0)
+        patience_s = self.patience_s or max(3 * usual_s, _LEAST_PATIENCE_S)
+        pings = [link.ping() for link in links]
+        try:
+            for link, ping in zip(links, pings, strict=True):
+                if not link.answers(ping, patience_s):
+                    link.is_excused = True
+                    say_once(f"Worker {link.index} does not answer, so its episodes are not saved.")
+            yield
+        finally:
+            for link in links:
+                link.is_excused = False
 
     def sampling_workers(self) -> list[Any]:
         return self.remote_workers() or [self._local]
@@ -321,6 +342,8 @@ class WorkerSet:
             "sampler": None,
             "generators": None,
             "unfinished": [],
+            "env_statistics": None,
+            "callbacks": {},
         }
         return [copy.deepcopy(states[0] | blank) if state is LOST else state for state in states]
 
@@ -330,6 +353,7 @@ class WorkerSet:
         self._sent = SentWeights(self._local)
         self._rebuilt_with.update(arguments)  # Ray would restart an actor with its first ones.
         self.foreach_worker(lambda worker: worker.rebuild(**arguments))
+        self._sent.note_configs()
         self._settings.update(RemoteConfig.read(self._local.config))
         self.sync_weights()
 

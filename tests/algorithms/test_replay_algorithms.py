@@ -132,7 +132,7 @@ def test_apex_keeps_to_its_intensity_sends_priorities_and_restores_its_shards(
 
         def shards():
             return [
-                s["policies"]["default_policy"]
+                s["pages"]["default_policy"][-1]
                 for s in trainer.plan.get_state()["stages"]["Replay"]
             ]
 

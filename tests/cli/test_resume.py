@@ -9,7 +9,7 @@ from rollflow.cli import train as train_module
 from rollflow.cli.commands import app
 from rollflow.cli.documents import format_document, parse_document
 from rollflow.cli.run_folder import RunFolder
-from rollflow.training.checkpoints import files
+from rollflow.training.checkpoints import files, storage
 from tests.cli.test_train import FLAGS, results, train
 from tests.helpers import assert_same
 
@@ -63,6 +63,7 @@ def test_after_a_crash_results_past_the_checkpoint_are_set_aside(
     tmp_path, monkeypatch, flags, saved
 ):
     monkeypatch.setattr(train_module, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(train_module._Saver, "save_after_failure", lambda _: None)  # As if killed.
     with pytest.raises(AssertionError):
         start("out", 7, *flags, callbacks=f"{__name__}:Crashing")
     with open("out/result.json", "a") as file:
@@ -128,8 +129,8 @@ def test_a_full_disk_does_not_end_a_run_early_and_is_named_at_its_end(tmp_path, 
         raise OSError(errno.ENOSPC, "No space left on device")
 
     start("out", 1)
-    monkeypatch.setattr(files, "write_atomically", full)
+    monkeypatch.setattr(storage, "write_file", full)
     done = train("--resume", "--out", "out", "--checkpoint-freq", "1", *until(3))
     assert (done.exit_code, len(results(tmp_path / "out"))) == (1, 3)
     assert done.output.count("No space left") == 3
-    assert files.CheckpointFiles("out").manifest["training_iteration"] == 1
+    assert files.manifest_in(storage.folder_at("out/checkpoint"))["training_iteration"] == 1

@@ -80,39 +80,41 @@ def test_after_an_edit_each_stage_finds_its_own_state_or_says_so():
 def test_what_cannot_be_saved_is_named():
     class Forgetful:
         def __init__(self):
-            self.seen = []
+            self.steps = (step for step in range(9))
 
         def __call__(self, item):
-            self.seen.append(item)
+            return next(self.steps)
 
     plan = LocalIterator(x for x in "abc").transform(iter).for_each(Forgetful())
     plan.take(1)
     source, transform, forgetful = plan.get_state()["unsaved"]
     assert "generator" in source and "transform(iter)" in transform
-    assert "changes its 'seen', but has no get_state" in forgetful
+    assert "has no get_state and set_state for its self.steps" in forgetful
 
 
 @pytest.mark.parametrize(
     ("make", "change"),
     [
         (np.random.default_rng, lambda rng: rng.random()),
-        (lambda: {"n": 0}, lambda counts: counts.update(n=1)),
+        (lambda: {"n": 0}, lambda counts: counts.update(n=counts["n"] + 1) or counts),
         (lambda: torch.nn.Sequential(torch.nn.Linear(1, 1)), lambda net: net[0].bias.data.add_(1)),
     ],
 )
-def test_unsaved_state_of_any_kind_is_noticed_on_shards_too(make, change):
+def test_state_of_any_kind_is_saved_on_shards_too(make, change):
     class Keeper:
         def __init__(self):
             self.kept = make()
 
         def __call__(self, item):
-            change(self.kept)
+            return repr(change(self.kept))
 
-    plan = ParallelRollouts(stand_in_workers(), mode="raw").for_each(Keeper()).gather_sync()
-    assert plan.get_state()["unsaved"] == []
-    plan.take(1)
-    [notice] = plan.get_state()["unsaved"]
-    assert "changes its 'kept'" in notice
+    first, second = (
+        ParallelRollouts(stand_in_workers(), mode="raw").for_each(Keeper()).gather_sync()
+        for _ in range(2)
+    )
+    first.take(1)
+    assert second.set_state(first.get_state()) == []
+    assert next(second) == next(first)
 
 
 def test_the_operator_behind_a_partial_is_saved():

@@ -145,10 +145,11 @@ def test_a_refused_change_changes_nothing(changes, cause):
 
 def test_an_operator_that_would_lose_its_state_refuses_a_new_config():
     class Counting:
-        calls = 0
+        def __init__(self):
+            self.calls = (number for number in range(9))
 
         def __call__(self, item):
-            self.calls += 1
+            next(self.calls)
             return item
 
     def plan(workers, config):
@@ -157,7 +158,7 @@ def test_an_operator_that_would_lose_its_state_refuses_a_new_config():
 
     with PPOTrainer.with_updates(execution_plan=plan)(SMALL, CountingEnv) as trainer:
         trainer.train()
-        with pytest.raises(ConfigError, match="changes its 'calls'"):
+        with pytest.raises(ConfigError, match="for its self.calls"):
             trainer.reset_config({"lr": 0})
         assert trainer.train()["timesteps_total"] == 128
 

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 from rollflow import CheckpointError, SampleBatch, load_policy
 from rollflow.algorithms import A2CTrainer, PPOTrainer
+from rollflow.core.trust import Trust
 from rollflow.envs import MatchingEnv
 from rollflow.execution import ParallelRollouts, StandardMetricsReporting
 from rollflow.policies import PPOPolicy
@@ -72,7 +73,7 @@ def saved_by(trainer_class, **changes):
         (truncate("checkpoint.json"), "truncated"),
         (truncate("weights*"), "weights-0.* is truncated"),
         (truncate("state*.json"), "truncated"),
-        (truncate("state*.safetensors"), "truncated"),
+        (truncate("state-0*.safetensors"), "truncated"),
         (flip_last_byte, "altered"),
         (edit(training_iteration=99), "altered"),
         (edit(version=99), "version, 99, is newer"),
@@ -143,8 +144,8 @@ def test_a_full_disk_at_any_point_leaves_the_previous_checkpoint(trainer, tmp_pa
     trainer.save(tmp_path)
     before, replace = contents(tmp_path), os.replace
     trainer.train()
-    for failing in range(4):
-        calls = iter(range(9))
+    for failing in range(len(before) - 2):
+        calls = iter(range(99))
 
         def fail(*paths, calls=calls, failing=failing):
             if next(calls) == failing:
@@ -159,6 +160,7 @@ def test_a_full_disk_at_any_point_leaves_the_previous_checkpoint(trainer, tmp_pa
     assert len(contents(tmp_path)) == len(before) and contents(tmp_path).keys() & before.keys() == {
         "notes.txt",
         "checkpoint.json",
+        "checkpoint.lock",
     }
 
 
@@ -167,10 +169,10 @@ import itertools, os, signal, sys
 from rollflow.algorithms import PPOTrainer
 
 trainer = PPOTrainer(eval(sys.argv[2]))
-for moment in range(6):
+for moment in range(12):
     trainer.save(f"{sys.argv[1]}/{moment}")
 trainer.train()
-for moment in range(6):
+for moment in range(12):
     if os.fork() == 0:
         calls = itertools.count()
         os.fsync = lambda _: next(calls) == moment and os.kill(os.getpid(), signal.SIGKILL)
@@ -183,13 +185,15 @@ for moment in range(6):
 def test_a_kill_at_any_point_leaves_one_whole_checkpoint(trainer, tmp_path):
     command = [sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path, repr(CONFIG)]
     done = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
-    assert done.stdout.split() == [str(signal.SIGKILL.value)] * 6, done.stderr
-    iterations = []
-    for moment in range(6):
+    kills = done.stdout.split().count(str(signal.SIGKILL.value))
+    assert 5 < kills < 12, done.stderr
+    iterations, files = [], len(os.listdir(trainer.save(tmp_path / "clean")))
+    for moment in range(kills):
         trainer.restore(tmp_path / str(moment))
         iterations.append(trainer.iteration)
-        assert len(os.listdir(trainer.save(tmp_path / str(moment)))) == 4
-    assert iterations == [0, 0, 0, 0, 0, 1]
+        trainer.train()
+        assert len(os.listdir(trainer.save(tmp_path / str(moment)))) == files
+    assert iterations == [0] * (kills - 1) + [1]
 
 
 def test_weights_are_plain_safetensors_and_what_save_returns_restores(trainer, tmp_path):
@@ -268,11 +272,15 @@ def test_state_survives_being_encoded_and_only_foreign_objects_are_pickled():
         SampleBatch(obs=[1, 2], segment_end=[False, True], final_obs=np.array([3])),
     )
     plain = [{1: (2, {3}), "$": b"x"}, deque([np.float32(0.5)], 3), float("-inf"), 2**100, worker]
-    encoder = encoding.Encoder([worker])
-    text = json.dumps(
-        encoder.encode([plain, batch.as_multi_agent(), Counter("aab")]), allow_nan=False
+    files = {}
+    encoding.Encoder("state", files.__setitem__, [worker]).save(
+        [plain, batch.as_multi_agent(), Counter("aab")]
     )
-    decoded, many, counter = encoding.decode(json.loads(text), encoder.arrays, [worker])
+    decoder, text = (
+        encoding.Decoder("state", files.get, Trust(), [worker]),
+        files["state.json"].decode(),
+    )
+    decoded, many, counter = decoder.decode(json.loads(text, parse_constant=pytest.fail))
     assert (repr(decoded), counter, text.count("pickle")) == (repr(plain), Counter("aab"), 1)
     assert many["default_policy"]["new_obs"].tolist() == [2, 3]
 
@@ -320,6 +328,8 @@ def test_loading_and_evaluating_keep_a_policys_schedule_and_own_state(tmp_path, 
         with pytest.raises(ValueError, match="action 7 is outside"):
             trainer.evaluate()
         assert load_policy(trainer.save(tmp_path)).compute_single_action(0)[0] == 7
-        trainer.get_policy().habit = Counter()
+        trainer.get_policy().habit = Counter("a")
+        assert load_policy(trainer.save(tmp_path)).habit == Counter("a")
+        trainer.get_policy().habit = (x for x in "a")
         assert load_policy(trainer.save(tmp_path)).habit is None
-    assert "starts without its ['habit']" in caplog.text
+    assert "starts without its saved 'habit'" in caplog.text

@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 from gymnasium import spaces
+from typer.testing import CliRunner
 
 from rollflow import ConfigError, PolicySpec, load_policy
 from rollflow.algorithms import (
@@ -16,7 +17,7 @@ from rollflow.algorithms import (
     IMPALATrainer,
     PPOTrainer,
 )
-from rollflow.cli.evaluate import evaluate_checkpoint
+from rollflow.cli.commands import app
 from rollflow.policies import A2CPolicy, IMPALAPolicy, PPOPolicy
 from rollflow.policies.random_policy import RandomPolicy
 from tests.helpers import assert_same, flat
@@ -121,16 +122,16 @@ def test_a_run_resumes_bit_for_bit(case, tmp_path):
     check_resumes(SMALL | RESUMED[case], tmp_path)
 
 
-def test_a_checkpoints_policies_load_and_evaluate(tmp_path, capsys):
+def test_a_checkpoints_policies_load_and_evaluate(tmp_path):
     config = SMALL | two({"a": None, "b": A2CPolicy}, policy_mapping_fn=lambda agent: agent)
     with PPOTrainer(config, Unlike) as trainer:
         trainer.save(tmp_path)
         assert_same(load_policy(tmp_path, "b").get_weights(), trainer.get_weights()["b"])
     assert type(load_policy(tmp_path, "a")) is PPOPolicy
-    with pytest.raises(ConfigError, match="--policy-mapping-fn"):
-        evaluate_checkpoint(tmp_path, 2, None, False, 0, None)
-    evaluate_checkpoint(tmp_path, 2, None, False, 0, None, "tests.many_agents:by_name")
-    assert json.loads(capsys.readouterr().out)["policy_reward_mean"].keys() == {"a", "b"}
+    flags = "evaluate", str(tmp_path), "--episodes", "2", "--seed", "0"
+    assert "--policy-mapping-fn" in CliRunner().invoke(app, flags).stderr
+    done = CliRunner().invoke(app, [*flags, "--policy-mapping-fn", "tests.many_agents:by_name"])
+    assert json.loads(done.stdout)["policy_reward_mean"].keys() == {"a", "b"}
 
 
 @pytest.mark.parametrize(

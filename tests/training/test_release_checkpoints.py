@@ -36,7 +36,7 @@ def test_every_checkpoint_has_a_kind():
 def test_a_loaded_policy_acts_as_it_did(name, caplog):
     expected = expected_of(name)
     for policy_id, outputs in expected["acting"].items():
-        policy = load_policy(FOLDER / name, policy_id)
+        policy = load_policy(FOLDER / name, policy_id, trust=["tests.fixtures"])
         assert_has(measures.of_acting(policy, expected["observations"]), outputs, 1e-4, 1e-5)
     assert notices(caplog) == []
 

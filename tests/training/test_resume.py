@@ -223,8 +223,7 @@ def test_the_number_of_workers_and_environments_may_change(tmp_path, ray_cluster
 @pytest.mark.parametrize(
     ("env", "reason"),
     [
-        ("InvertedPendulum-v5", "pickling InvertedPendulumEnv keeps only its constructor's"),
-        ("envpool/CartPole-v1", "cannot be pickled"),
+        ("envpool/CartPole-v1", "not in its attributes"),
         ("ALE/Pong-v5", "cannot be pickled"),
     ],
 )
@@ -252,7 +251,7 @@ def test_reset_config_keeps_what_was_learned_or_changes_nothing():
 
 
 @pytest.mark.parametrize(
-    ("limit", "scale", "edited"), [(3, 1, "_max_episode_steps"), (5, 100, "func")]
+    ("limit", "scale", "edited"), [(3, 1, "_max_episode_steps"), (5, 100, "func.scale()")]
 )
 def test_an_edit_to_the_environment_is_not_undone(limit, scale, edited, tmp_path, caplog):
     def creator(limit, scale):
@@ -270,14 +269,3 @@ def test_an_edit_to_the_environment_is_not_undone(limit, scale, edited, tmp_path
         trainer.workers.sample()
         assert {e.reward for e in trainer.workers.take_episodes().latest} == {limit * scale}
     assert f".{edited} is not what it was" in caplog.text
-
-
-def test_callbacks_with_state_that_is_not_saved_are_named(tmp_path, caplog):
-    class Forgetful(Callbacks):
-        def on_train_result(self, *, result):
-            self.best = result["episode_reward_max"]
-
-    with PPOTrainer(SMALL | {"callbacks": Forgetful}) as trainer:
-        trainer.train()
-        trainer.save(tmp_path)
-    assert "Forgetful changes its 'best'" in caplog.text

@@ -11,11 +11,16 @@ import numpy as np
 from rollflow.batches.multi_agent import Batch, MultiAgentBatch, per_policy
 from rollflow.batches.replay.priorities import Prioritized, PrioritizedByEpisode, Uniform
 from rollflow.batches.replay.rows import PRIORITIES, Rows, check_replay_fits
+from rollflow.batches.replay.shards import restore_shards
 from rollflow.batches.sample_batch import SampleBatch
 from rollflow.core.errors import ConfigError, NonFiniteError, check_count, suggest
 
 WEIGHTS = "weights"
 BATCH_INDEXES = "batch_indexes"
+
+# A page is a file, and takes a few times its size in memory. So the number and the size of pages
+# both grow with the root of the buffer's size: 50 MB makes pages of 0.6 MB, and 5 GB of 6 MB.
+_BYTES_PER_PAGE = 2**18, 2**26
 
 
 class MultiAgentReplayBuffer:
@@ -149,22 +154,52 @@ class MultiAgentReplayBuffer:
         return {"rows": len(self), "rows_added": added, "bytes": size}
 
     def get_state(self) -> dict[str, Any]:
-        held = self._held.items()
+        """A copy of all its rows. A checkpoint reads them a page at a time instead."""
+        outline = self.get_outline()
+        pages = {name: self.get_page(name, *held[:2]) for name, held in outline["held"].items()}
+        return {**outline, "policies": pages}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Its own settings stay. With a smaller capacity, it keeps the newest rows."""
+        restore_shards([state], [self.call])
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self, method)(*arguments)
+
+    def get_outline(self) -> dict[str, Any]:
+        """Its state without the rows. `held` has each policy's serial numbers and page size."""
+        held: dict[str, tuple[int, int, int]] = {}
+        for name, (rows, _) in self._held.items():
+            per_row = rows.nbytes / rows.capacity
+            size = np.clip(90 * math.sqrt(per_row * len(rows)), *_BYTES_PER_PAGE)
+            held |= {name: (rows.oldest, rows.added, math.ceil(size / per_row))} if rows else {}
         return {
-            "policies": {n: [r.get_state(), c.get_state()] for n, (r, c) in held if r.added},
+            "held": held,
+            "capacity": self.capacity,
             "episodes": dict(self._episodes),
             "batches": self._batches,
             "generator": self._rng.bit_generator.state,
         }
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        """Its own settings stay. With a smaller capacity, it keeps the newest rows."""
-        self._held = {name: self._empty() for name in state["policies"]}
-        for name, (rows, chooser) in self._held.items():
-            rows.set_state(state["policies"][name][0])
-            chooser.set_state(state["policies"][name][1])
-        self._episodes, self._batches = Counter(state["episodes"]), state["batches"]
-        self._rng.bit_generator.state = state["generator"]
+    def get_page(self, name: str, start: int, stop: int) -> list[dict[str, Any]]:
+        rows, chooser = self._held[name]
+        # Another process may have added to a replay actor since the outline.
+        start, stop = (min(max(serial, rows.oldest), rows.added) for serial in (start, stop))
+        return [rows.get_page(start, stop), chooser.get_page(start, stop)]
+
+    def clear(self, episodes: Mapping[str, int], batches: int, generator: Any) -> None:
+        """Drops the rows, and takes these parts of an outline."""
+        self._held, self._episodes, self._batches = {}, Counter(episodes), batches
+        self._rng.bit_generator.state = generator or self._rng.bit_generator.state
+
+    def add_page(self, name: str, page: Any, start: int, stop: int, added_before: int) -> None:
+        """Appends the page's rows from `start` up to `stop`, by their saved serial numbers."""
+        if name not in self._held:
+            rows, _ = self._held[name] = self._empty()
+            rows.added = rows.oldest = added_before
+        rows, chooser = self._held[name]
+        taken, moved = rows.add_page(page[0], start, stop)
+        chooser.add_page(page[1], taken, (start, stop), moved)
 
 
 def _each(setting: Any) -> list[Any]:

@@ -103,21 +103,23 @@ class Frames:
     def nbytes(self) -> int:
         return self._pool.nbytes + self._last_use.nbytes
 
-    def get_state(self, oldest_row: int) -> dict[str, Any]:
-        used = np.flatnonzero(self._last_use >= oldest_row)
-        held = {"places": used, "frames": self._pool[used], "last_use": self._last_use[used]}
-        return {"shape": list(self.shape), "axis": self.axis, **held}
+    def get_page(self, places: np.ndarray) -> dict[str, Any]:
+        """The frames at these places, each once."""
+        used = np.unique(places)
+        return {
+            "shape": list(self.shape),
+            "axis": self.axis,
+            "places": used,
+            "frames": self._pool[used],
+        }
 
-    @classmethod
-    def restored(
-        cls, state: Mapping[str, Any], rows: int, oldest_row: int
-    ) -> tuple["Frames", np.ndarray]:
-        """Also gives the new place of each saved one."""
-        frames = cls(state["shape"], state["frames"].dtype, state["axis"], rows)
-        kept = np.flatnonzero(state["last_use"] >= oldest_row)
-        places = frames._take_free(len(kept), oldest_row)
-        np.take(state["frames"], kept, 0, frames._pool[: len(kept)], "clip")
-        frames._last_use[places] = state["last_use"][kept]
-        moved = np.zeros(state["places"].max(initial=0) + 1, np.int64)
-        moved[state["places"][kept]] = places
-        return frames, moved
+    def add_page(
+        self, page: Mapping[str, Any], saved: np.ndarray, serials: np.ndarray, oldest_row: int
+    ) -> np.ndarray:
+        """Stores the frames that the rows `serials` had at `saved`, and gives their new places."""
+        used, each = np.unique(saved, return_inverse=True)
+        taken = self._take_free(len(used), oldest_row)
+        self._pool[taken] = page["frames"][np.searchsorted(page["places"], used)]
+        places = taken[each].reshape(saved.shape)
+        np.maximum.at(self._last_use, places, serials[:, None, None])
+        return places

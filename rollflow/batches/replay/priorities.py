@@ -29,11 +29,14 @@ class Uniform:
     def update(self, serials: np.ndarray, priorities: np.ndarray) -> None:
         """Rows that have been replaced are left alone."""
 
-    def get_state(self) -> dict[str, Any]:
+    def get_page(self, start: int, stop: int) -> dict[str, Any]:
+        """What it knows of the rows with these serial numbers."""
         return {}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        """After the rows have been restored."""
+    def add_page(
+        self, page: Mapping[str, Any], rows: slice, span: tuple[int, int], moved: int
+    ) -> None:
+        """These `rows` of the page are now the newest. They lie in `span`, and have `moved`."""
 
 
 class Prioritized(Uniform):
@@ -69,16 +72,18 @@ class Prioritized(Uniform):
         slots = serials % self._rows.capacity
         self._tree.set(slots, self._priorities[slots] ** self._alpha)
 
-    def _held(self) -> np.ndarray:
-        return np.arange(self._rows.oldest, self._rows.added)
+    def _newest(self, rows: slice) -> np.ndarray:
+        return np.arange(self._rows.added - (rows.stop - rows.start), self._rows.added)
 
-    def get_state(self) -> dict[str, Any]:
-        slots = self._held() % self._rows.capacity
+    def get_page(self, start: int, stop: int) -> dict[str, Any]:
+        slots = np.arange(start, stop) % self._rows.capacity
         return {"priorities": self._priorities[slots], "largest": self._largest}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        held, self._largest = self._held(), state.get("largest", 1.0)
-        self._set(held, state["priorities"][-len(held) :] if state else 1.0)
+    def add_page(
+        self, page: Mapping[str, Any], rows: slice, span: tuple[int, int], moved: int
+    ) -> None:
+        self._largest = max(self._largest, page.get("largest", 1.0))
+        self._set(self._newest(rows), page["priorities"][rows] if page else 1.0)
 
 
 class PrioritizedByEpisode(Prioritized):
@@ -108,11 +113,15 @@ class PrioritizedByEpisode(Prioritized):
         scales = np.maximum.reduceat(masses, firsts) / np.add.reduceat(masses, firsts)
         self._tree.set(slots, masses * scales.repeat(lengths))
 
-    def get_state(self) -> dict[str, Any]:
-        return {**super().get_state(), "spans": self._spans[self._held() % self._rows.capacity]}
+    def get_page(self, start: int, stop: int) -> dict[str, Any]:
+        spans = self._spans[np.arange(start, stop) % self._rows.capacity]
+        return {**super().get_page(start, stop), "spans": spans}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        held = self._held()
-        spans = state.get("spans", np.stack([held, held + 1], 1))
-        self._spans[held % self._rows.capacity] = spans[-len(held) :]
-        super().set_state(state)
+    def add_page(
+        self, page: Mapping[str, Any], rows: slice, span: tuple[int, int], moved: int
+    ) -> None:
+        serials = self._newest(rows)
+        alone = np.stack([serials, serials + 1], 1)
+        spans = page["spans"][rows].clip(*span) + moved if "spans" in page else alone
+        self._spans[serials % self._rows.capacity] = spans
+        super().add_page(page, rows, span, moved)

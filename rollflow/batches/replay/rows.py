@@ -179,31 +179,47 @@ class Rows:
         following = self._following[slots]
         return np.where(following < 0, -1, following % self.capacity)
 
-    def get_state(self) -> dict[str, Any]:
-        """The rows from oldest to newest, so that they fit any capacity."""
-        slots = np.arange(self.oldest, self.added) % self.capacity
+    def get_page(self, start: int, stop: int) -> dict[str, Any]:
+        """A copy of the rows with these serial numbers, oldest first."""
+        slots = np.arange(start, stop) % self.capacity
+        places = [places[slots] for places in self._places]
         return {
-            "added": self.added,
+            "added": stop,
             "columns": take_rows(self.columns, slots),
             "nest": self._nest,
-            "frames": [frames.get_state(self.oldest) for frames in self._frames],
-            "places": [places[slots] for places in self._places],
+            "frames": list(map(Frames.get_page, self._frames, places)),
+            "places": places,
             "following": self._following[slots],
-            "open_ends": [[*episode, last] for episode, last in self._open_ends.items()],
+            "open_ends": [[*key, n] for key, n in self._open_ends.items() if start <= n < stop],
         }
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        kept = min(len(state["following"]), self.capacity)
-        self.added, self.oldest, self._nest = state["added"], state["added"] - kept, state["nest"]
-        slots, newest = np.arange(self.oldest, self.added) % self.capacity, slice(-kept, None)
-        restored = [Frames.restored(one, self.capacity, self.oldest) for one in state["frames"]]
-        self._make_room(state["columns"], [frames for frames, _ in restored])
-        for own, saved in zip(leaves(self.columns), leaves(state["columns"]), strict=True):
-            own[slots] = saved[newest]
-        for own, saved, (_, moved) in zip(self._places, state["places"], restored, strict=True):
-            own[slots] = moved[saved[newest]]
-        self._following[slots] = state["following"][newest]
-        self._open_ends = {tuple(episode): last for *episode, last in state["open_ends"]}
+    def add_page(self, page: Mapping[str, Any], start: int, stop: int) -> tuple[slice, int]:
+        """Appends those of its rows that are numbered from `start` up to `stop`. They must fit.
+
+        The rest of that span follows in later pages. Gives the rows taken, and how far their
+        numbers have moved.
+        """
+        first = page["added"] - len(page["following"])
+        rows = slice(max(start, first) - first, min(stop, page["added"]) - first)
+        moved = self.added - first - rows.start
+        if not len(self):
+            self._nest = page["nest"]
+            kinds = [(one["shape"], one["frames"].dtype, one["axis"]) for one in page["frames"]]
+            self._make_room(page["columns"], [Frames(*kind, self.capacity) for kind in kinds])
+        self._check_fits(page["columns"], [np.empty((0, *one["shape"])) for one in page["frames"]])
+        serials = np.arange(self.added, self.added + rows.stop - rows.start)
+        slots, following = serials % self.capacity, page["following"][rows]
+        for own, saved in zip(leaves(self.columns), leaves(page["columns"]), strict=True):
+            own[slots] = saved[rows]
+        each = zip(self._frames, self._places, page["frames"], page["places"], strict=True)
+        for frames, places, saved_frames, saved in each:
+            places[slots] = frames.add_page(saved_frames, saved[rows], serials, self.oldest)
+        self._following[slots] = np.where(
+            (following < 0) | (following >= stop), -1, following + moved
+        )
+        self._open_ends |= {tuple(k): n + moved for *k, n in page["open_ends"] if start <= n < stop}
+        self.added += len(serials)
+        return rows, moved
 
 
 def _widened(name: str, own: np.ndarray, new: np.ndarray) -> np.ndarray:

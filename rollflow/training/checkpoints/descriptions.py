@@ -1,5 +1,6 @@
-"""Spaces, configs and classes as plain JSON, which can be read back without unpickling."""
+"""Spaces, configs and classes as plain JSON, for the parts of a checkpoint that people read."""
 
+import json
 import math
 import re
 import sys
@@ -11,6 +12,9 @@ from gymnasium import Space, spaces
 
 from rollflow.core.errors import ConfigError
 from rollflow.core.imports import import_object
+from rollflow.core.pickling import text_digest
+
+_LONGEST = 4000
 
 
 def describe_space(space: Space) -> dict[str, Any]:
@@ -36,6 +40,15 @@ def _bound(array: np.ndarray) -> Any:
     return describe_value(array.flat[0] if (array == array.flat[0]).all() else array)
 
 
+def _bound_from(description: Any) -> Any:
+    if isinstance(description, list):
+        return list(map(_bound_from, description))
+    if not isinstance(description, dict):
+        return description
+    is_array = description["$"] == "array"
+    return _bound_from(description["v"][0]) if is_array else float(description["v"])
+
+
 def space_from(description: Mapping[str, Any]) -> Space:
     match description["type"]:
         case "Dict":
@@ -51,7 +64,7 @@ def space_from(description: Mapping[str, Any]) -> Space:
             shape = description["shape"]
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
     shape, dtype = tuple(description["shape"]), description["dtype"]
-    low, high = (np.full(shape, value_from(description[key]), dtype) for key in ("low", "high"))
+    low, high = (np.full(shape, _bound_from(description[key]), dtype) for key in ("low", "high"))
     return spaces.Box(low, high, shape, dtype)
 
 
@@ -101,22 +114,11 @@ def describe_value(value: Any) -> Any:
     return {"$": "repr", "v": re.sub(r" at 0x[0-9a-f]+", "", repr(value))}
 
 
-def value_from(description: Any) -> Any:
-    """Raises `ConfigError` for what was not data and cannot be imported."""
-    if isinstance(description, list):
-        return [value_from(item) for item in description]
-    if not isinstance(description, dict):
-        return description
-    if "$" not in description:
-        return {key: value_from(item) for key, item in description.items()}
-    kind, value = description["$"], value_from(description["v"])
-    if kind == "repr":
-        raise ConfigError(f"{value} is not plain data, so it was not saved.")
-    makers: dict[str, Any] = {
-        "float": float,
-        "tuple": tuple,
-        "set": set,
-        "dict": dict,
-        "import": import_object,
-    }
-    return np.array(*value) if kind == "array" else makers[kind](value)
+def describe_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """For people to read, and to tell what has changed. A long value is given as its hash."""
+    return {key: shortened(describe_value(value)) for key, value in config.items()}
+
+
+def shortened(description: Any) -> Any:
+    text = json.dumps(description)
+    return description if len(text) < _LONGEST else {"$": "hash", "v": text_digest(text)}

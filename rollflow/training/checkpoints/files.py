@@ -1,74 +1,98 @@
-"""A checkpoint's folder: written atomically, and verified when it is read."""
+"""A checkpoint's files: written so that a folder always holds one whole checkpoint.
+
+Each save gives its files names of their own, and then replaces the manifest, which lists them
+with their hashes. That is the one moment at which the new checkpoint takes over.
+"""
 
 import contextlib
 import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
-from pathlib import Path, PurePath
-from typing import Any
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
+from typing import Any, TypeVar
 
-from rollflow.core.errors import CheckpointError, describe
-from rollflow.training.checkpoints.migrations import upgraded_manifest
+from rollflow.core.errors import CheckpointError
+from rollflow.core.files import DRAFT, PRIVATE
+from rollflow.core.trust import Trust, Unloadable, Untrusted
+from rollflow.training.checkpoints.storage import Folder, folder_at
+
+T = TypeVar("T")
 
 MANIFEST = "checkpoint.json"
 FORMAT = "rollflow-checkpoint"
 VERSION = 2
 FOLDER_IN_A_RUN = "checkpoint"
 
-_OUR_FILE = re.compile(r"(weights-\d+|state)\.[0-9a-f]{16}\.(safetensors|json)(\.partial)?")
+_OUR_FILE = re.compile(r"(config|policy|state|weights)(-\d+)*\.[0-9a-f]{16}\.(safetensors|json)")
+_OUR_DRAFT = re.compile(rf"({_OUR_FILE.pattern}|{MANIFEST})(\.[0-9a-f]{{16}})?\.partial|{DRAFT}")
+# Without a lock, an unlisted file may be another save's until it is this old.
+_LONGEST_SAVE_S = 24 * 3600
+_MOST_READS = 50
 
 
-def write_checkpoint(folder: Path, contents: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
-    """Each file is named by its hash, so it never replaces part of the checkpoint before.
+class CheckpointWriter:
+    """`contents` becomes the manifest."""
 
-    Replacing the manifest is the one moment at which the new checkpoint takes over.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    entries = {}
-    for role, data in files.items():
-        digest, (stem, suffix) = _digest(data), role.split(".")
-        entries[role] = {"name": f"{stem}.{digest[:16]}.{suffix}", "sha256": digest}
-    manifest = {"format": FORMAT, "version": VERSION, **contents, "files": entries}
-    manifest["sha256"] = _manifest_digest(manifest)
-    before = set(os.listdir(folder))
-    try:
-        for role, data in files.items():
-            write_atomically(folder / entries[role]["name"], data)
-        _sync(folder)
-        write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
-    except OSError:
-        _remove(folder, set(os.listdir(folder)) - before)
-        raise
-    _sync(folder)
-    _remove(folder, set(os.listdir(folder)) - {entry["name"] for entry in entries.values()})
+    def __init__(self, folder: Folder, mode: int) -> None:
+        self.contents: dict[str, Any] = {}
+        self.entries: dict[str, dict[str, str]] = {}
+        self._folder, self._mode, self._token = folder, mode, secrets.token_hex(8)
+
+    def write(self, role: str, data: bytes) -> None:
+        name = role.replace(".", f".{self._token}.")
+        self.entries[role] = {"name": name, "sha256": _digest(data)}
+        self._folder.write(name, data, self._mode)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _sync(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Not every file system can sync a folder.
-        descriptor = os.open(folder, os.O_RDONLY)
+@contextlib.contextmanager
+def writing(
+    place: Any, check: Callable[[Mapping[str, Any]], None] | None = None, mode: int = PRIVATE
+) -> Iterator[CheckpointWriter]:
+    """Replaces the checkpoint if the block ends well. `check` may refuse the one that is there."""
+    folder = folder_at(place)
+    folder.create()
+    writer = CheckpointWriter(folder, mode)
+    with folder.locked(to_write=True) as is_alone:
+        before: Mapping[str, Any] = {}
         try:
-            os.fsync(descriptor)
+            yield writer
+            manifest = {"format": FORMAT, "version": VERSION, **writer.contents}
+            manifest["files"] = writer.entries
+            manifest["sha256"] = _manifest_digest(manifest)
+            folder.sync()
+            if (before := manifest_in(folder)) and check is not None:
+                check(before)
+            folder.write(MANIFEST, json.dumps(manifest, indent=1).encode(), mode)
+            folder.sync()
         finally:
-            os.close(descriptor)
+            with contextlib.suppress(OSError):
+                _tidy(folder, _names(before) | _names({"files": writer.entries}), is_alone)
 
 
-def _remove(folder: Path, names: set[str]) -> None:
-    for name in filter(_OUR_FILE.fullmatch, names):
-        (folder / name).unlink(missing_ok=True)
+def _tidy(folder: Folder, finished: set[str], is_alone: bool) -> None:
+    """Removes our files that the manifest does not list, and that no save is still writing."""
+    ages = folder.ages()
+    if not (listed := _names(manifest_in(folder))) and MANIFEST in ages:
+        return  # It is damaged or newer, and its files may yet be wanted.
+    for name in ages.keys() - listed:
+        is_ours = _OUR_FILE.fullmatch(name) or _OUR_DRAFT.fullmatch(name)
+        if is_ours and (is_alone or name in finished or ages[name] > _LONGEST_SAVE_S):
+            folder.remove(name)
+
+
+def manifest_in(folder: Folder) -> Mapping[str, Any]:
+    """Empty if there is none that is sound."""
+    try:
+        return CheckpointFiles(folder).manifest
+    except CheckpointError:
+        return {}
+
+
+def _names(manifest: Mapping[str, Any]) -> set[str]:
+    return {entry["name"] for entry in manifest.get("files", {}).values()}
 
 
 def _digest(data: bytes) -> str:
@@ -80,40 +104,28 @@ def _manifest_digest(manifest: Mapping[str, Any]) -> str:
     return _digest(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode())
 
 
-def local_folder(checkpoint: Any) -> contextlib.AbstractContextManager[Any]:
-    """The folder of a path, or of a Tune result or checkpoint, which is fetched if it is remote."""
-    if isinstance(checkpoint, str | PurePath):
-        return contextlib.nullcontext(checkpoint)
-    checkpoint = getattr(checkpoint, "checkpoint", checkpoint)
-    if not hasattr(checkpoint, "as_directory"):
-        raise CheckpointError(f"Wanted a checkpoint or its folder, not {describe(checkpoint)}.")
-    return checkpoint.as_directory()
+class Refusal(CheckpointError):
+    """Its message names the checkpoint."""
 
 
 class CheckpointFiles:
-    """A checkpoint on disk whose manifest is sound. `folder` may also be a run that holds one."""
+    """A checkpoint whose manifest is sound, and what may be loaded from it."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder)
-        if self.folder.name == MANIFEST:
-            self.folder = self.folder.parent
-        elif not (self.folder / MANIFEST).exists() and (self.folder / FOLDER_IN_A_RUN).is_dir():
-            self.folder /= FOLDER_IN_A_RUN
-        self.manifest = upgraded_manifest(self._read_manifest())
+    def __init__(self, folder: Folder, trust: Trust | None = None) -> None:
+        self.folder, self.trust = folder, trust or Trust()
+        self.manifest = self._read_manifest()
 
     def refusal(self, reason: str) -> CheckpointError:
-        return CheckpointError(f"Cannot use the checkpoint in {self.folder}: {reason}.")
+        return Refusal(f"Cannot use the checkpoint in {self.folder.address}: {reason}.")
 
     def _read_manifest(self) -> dict[str, Any]:
-        if not self.folder.is_dir():
-            raise self.refusal("there is no such folder")
-        if not (self.folder / MANIFEST).exists():
-            inside = sorted(path.parent.name for path in self.folder.glob(f"*/{MANIFEST}"))
-            hint = f" (but its folder {inside[-1]} is)" if inside else ""
-            raise self.refusal(f"it has no {MANIFEST}, so it is not a Rollflow checkpoint{hint}")
         try:
-            manifest = json.loads(self._bytes(MANIFEST))
-        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
+            manifest = json.loads(self.folder.read(MANIFEST))
+        except (FileNotFoundError, NotADirectoryError):
+            raise self.refusal(self._why_no_manifest()) from None
+        except OSError as error:
+            raise self.refusal(f"{MANIFEST} cannot be read ({error.strerror or error})") from error
+        except (ValueError, RecursionError):
             raise self.refusal(f"{MANIFEST} is truncated or is not JSON") from None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise self.refusal("it is not a Rollflow checkpoint")
@@ -126,17 +138,46 @@ class CheckpointFiles:
             raise self.refusal(f"{MANIFEST} has been altered")
         return manifest
 
+    def _why_no_manifest(self) -> str:
+        try:
+            inside = [n for n in sorted(self.folder.ages()) if self.folder.has(f"{n}/{MANIFEST}")]
+        except OSError:
+            return "there is no such folder"
+        hint = f" (but its folder {inside[-1]} is)" if inside else ""
+        return f"it has no {MANIFEST}, so it is not a Rollflow checkpoint{hint}"
+
     def read(self, role: str) -> bytes:
         entry = self.manifest["files"][role]
-        if not _OUR_FILE.fullmatch(entry["name"]):
-            raise self.refusal(f"{entry['name']!r} is not a name that Rollflow gives a file")
-        data = self._bytes(entry["name"])
+        if not _OUR_FILE.fullmatch(name := entry["name"]):
+            raise self.refusal(f"{name!r} is not a name that Rollflow gives a file")
+        try:
+            data = self.folder.read(name)
+        except OSError as error:
+            raise self.refusal(f"{name} cannot be read ({error.strerror or error})") from error
         if _digest(data) != entry["sha256"]:
-            raise self.refusal(f"{entry['name']} is truncated or has been altered")
+            raise self.refusal(f"{name} is truncated or has been altered")
         return data
 
-    def _bytes(self, name: str) -> bytes:
-        try:
-            return (self.folder / name).read_bytes()
-        except OSError as error:
-            raise self.refusal(f"{name} cannot be read ({error.strerror})") from None
+
+def read_checkpoint(place: Any, trust: Trust, read: Callable[[CheckpointFiles], T]) -> T:
+    """`read(files)`, on one whole checkpoint. `place` may also be a run that holds one.
+
+    Where there are no locks, a save may remove the files meanwhile. It then reads the new ones.
+    """
+    if isinstance(place, str | PurePath) and os.path.basename(place) == MANIFEST:
+        place = os.path.dirname(place)
+    folder = folder_at(place)
+    with contextlib.suppress(OSError):
+        if not folder.has(MANIFEST) and folder.has(f"{FOLDER_IN_A_RUN}/{MANIFEST}"):
+            folder = folder.child(FOLDER_IN_A_RUN)
+    for _ in range(_MOST_READS):
+        with folder.locked(to_write=False):
+            files = CheckpointFiles(folder, trust)
+            try:
+                return read(files)
+            except Refusal:
+                if manifest_in(folder) in (files.manifest, {}):
+                    raise
+            except (Untrusted, Unloadable) as error:
+                raise files.refusal(str(error)) from None
+    raise files.refusal("it is replaced faster than it can be read")

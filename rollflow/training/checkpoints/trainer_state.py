@@ -1,123 +1,192 @@
 """A trainer's state as a checkpoint's contents, and back into a trainer: all of it or none."""
 
 import contextlib
-import json
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from safetensors import numpy as safetensors
 
 import rollflow
+from rollflow.core.errors import ConfigError
+from rollflow.core.files import SHARED
 from rollflow.core.notices import say_once
+from rollflow.core.object_state import shared_objects
+from rollflow.core.trust import EVERYTHING, Trust, Untrusted
+from rollflow.dataflow.state import get_plan_state
+from rollflow.envs.snapshots import why_not_exact
 from rollflow.policies import Policy
 from rollflow.policies.action_scaling import ActionScaling
 from rollflow.policies.checks import fitting_weights
-from rollflow.training.checkpoints.descriptions import describe_space, describe_value, space_from
-from rollflow.training.checkpoints.encoding import Encoder, decode
-from rollflow.training.checkpoints.files import CheckpointFiles, write_checkpoint
-from rollflow.training.checkpoints.policies import describe_policy, read_weights
+from rollflow.training.checkpoints import migrations
+from rollflow.training.checkpoints.descriptions import (
+    describe_config,
+    describe_space,
+    shortened,
+    space_from,
+)
+from rollflow.training.checkpoints.encoding import Decoder, Encoder
+from rollflow.training.checkpoints.files import CheckpointFiles, Refusal, read_checkpoint, writing
+from rollflow.training.checkpoints.policies import SavedPolicies, write_policies
+from rollflow.training.checkpoints.settings import write_settings
 from rollflow.workers.calls import call_all
 from rollflow.workers.env_statistics import pooled
 
 
-def get_trainer_state(trainer: Any) -> dict[str, Any]:
-    with trainer.workers.following_changes():
-        trainer.workers.local_worker().settle()
-    return {
-        "trainer": trainer.get_own_state(),
-        "plan": trainer.plan.get_state(),
-        "workers": trainer.workers.get_states(),
-    }
-
-
-def copy_trainer_state(trainer: Any) -> dict[str, Any]:
-    """What `get_state` methods give is often live, as a `state_dict()` is. This is not."""
-    encoder = Encoder(_workers(trainer))
-    return decode(encoder.encode(get_trainer_state(trainer)), encoder.arrays, _workers(trainer))
-
-
-def save_trainer(trainer: Any, folder: Path) -> None:
-    state = get_trainer_state(trainer)
-    for notice in (n for part in (state["plan"], *state["workers"]) for n in part["unsaved"]):
-        say_once(f"This checkpoint will not resume exactly: {notice}")
-    for worker in state["workers"]:
-        if isinstance(reason := (worker["sampler"] or {}).get("envs"), str):
-            say_once(
-                f"The environment's state is not saved, because {reason}. A resumed run starts "
-                "new episodes, unless the environment is given get_state and set_state."
-            )
-    files, policies = {}, {}
-    for number, (name, policy) in enumerate(_policies(trainer).items()):
-        role = f"weights-{number}.safetensors"
-        weights = state["workers"][0]["policies"][name].pop("weights")
-        files[role] = safetensors.save({n: np.array(w, order="C") for n, w in weights.items()})
-        policies[name] = {**describe_policy(policy), "weights": role}
-    encoder = Encoder(_workers(trainer))
-    files["state.json"] = json.dumps(encoder.encode(state), separators=(",", ":")).encode()
-    files["state.safetensors"] = safetensors.save(encoder.arrays)
-    contents = {
-        "rollflow_version": rollflow.__version__,
-        "trainer": type(trainer).__name__,
-        "training_iteration": trainer.iteration,
-        "config": describe_value(trainer.config),
-        "policies": policies,
-    }
-    write_checkpoint(folder, contents, files)
-
-
-def restore_trainer(trainer: Any, folder: str | Path) -> None:
-    files = CheckpointFiles(folder)
-    if misfit := _misfit(files.manifest["policies"], _policies(trainer)):
-        raise files.refusal(misfit)
-    data, arrays = json.loads(files.read("state.json")), files.read("state.safetensors")
-    weights = {name: read_weights(files, name) for name in _policies(trainer)}
-    try:
-        with _scaling_actions_as(files.manifest, trainer):
-            state = decode(data, safetensors.load(arrays), _workers(trainer))
-            for name, saved in weights.items():
-                state["workers"][0]["policies"][name]["weights"] = saved
-            set_trainer_state(trainer, state, files.manifest["config"])
-    except Exception as error:
-        reason = " ".join([str(error).rstrip(".") or repr(error), *getattr(error, "__notes__", ())])
-        raise files.refusal(reason) from error
+def run_objects(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """Operators may hold the config and the workers, which are no state of theirs."""
+    nested = {f"config {k}": v for k, v in trainer.config.items() if isinstance(v, dict | list)}
+    workers = {f"worker {index}": worker for index, worker in enumerate(_workers(trainer))}
+    return shared_objects({"config": trainer.config, **nested, **workers})
 
 
 @contextlib.contextmanager
-def _scaling_actions_as(manifest: Mapping[str, Any], trainer: Any) -> Iterator[None]:
-    """Gives the trainer the checkpoint's `normalize_actions`, unless the block fails.
+def _live_state(trainer: Any) -> Iterator[dict[str, Any]]:
+    """It holds the trainer's own arrays and unread pages, so encode it within the block."""
+    workers, plan = trainer.workers, trainer.plan
+    with workers.following_changes(), workers.without_the_silent(), run_objects(trainer):
+        workers.local_worker().settle()
+        yield {
+            "trainer": trainer.get_own_state(),
+            "plan": get_plan_state(plan.stage, plan.shared_metrics.get()),
+            "workers": workers.get_states(),
+        }
 
-    The saved weights would mean other actions without it. A trainer that was told the opposite
-    is refused, but for format 1, whose programs could not say.
+
+@contextlib.contextmanager
+def state_set_aside(trainer: Any) -> Iterator[dict[str, Any]]:
+    """A copy of the trainer's state. Its replay rows wait in a temporary file."""
+    places: dict[str, tuple[int, int]] = {}
+    with tempfile.TemporaryFile() as file:
+
+        def write(role: str, data: bytes) -> None:
+            places[role] = file.tell(), file.write(data)
+
+        def read(role: str) -> bytes:
+            file.seek(places[role][0])
+            return file.read(places[role][1])
+
+        with _live_state(trainer) as live:
+            Encoder("state", write, _workers(trainer)).save(live)
+        decoder = Decoder("state", read, EVERYTHING, _workers(trainer))
+        yield decoder.decode(decoder.data(), live)
+
+
+def save_trainer(
+    trainer: Any, place: Any, check: Callable[[Mapping[str, Any]], None] | None = None
+) -> None:
+    """`check` gets the manifest that is about to be replaced, and may refuse that."""
+    with _live_state(trainer) as state, writing(place, check) as writer:
+        writer.contents |= _heading(trainer)
+        writer.contents |= {"run": trainer.run_id, "config": describe_config(trainer.config)}
+        write_policies(writer, _policies(trainer), state["workers"][0]["policies"])
+        write_settings(writer, trainer.config, [w["env_statistics"] for w in state["workers"]])
+        (encoder := Encoder("state", writer.write, _workers(trainer))).save(state)
+    parts = state["plan"], *state["workers"]
+    for notice in (*encoder.unsaved, *(notice for part in parts for notice in part["unsaved"])):
+        say_once(f"This checkpoint will not resume exactly: {notice}")
+    for worker in state["workers"]:
+        envs = (worker["sampler"] or {}).get("envs")
+        if envs and (reason := why_not_exact(envs["snapshot"])):
+            say_once(
+                f"Part of the environment's state is not saved. {reason}. A resumed run starts "
+                "new episodes, unless the environment is given get_state and set_state."
+            )
+
+
+def save_policies(trainer: Any, place: Any) -> None:
+    """A checkpoint to share. It has the policies, and nothing of the run or its environment."""
+    local = trainer.workers.local_worker()
+    local.settle()
+    statistics = trainer.workers.foreach_worker(lambda worker: worker.env_statistics())
+    with local.policies_locked(), writing(place, _refuse_a_runs, SHARED) as writer:
+        writer.contents |= _heading(trainer)
+        states = {name: policy.get_state() for name, policy in local.policy_map.items()}
+        write_policies(writer, local.policy_map, states)
+        write_settings(writer, {}, statistics)
+
+
+def _refuse_a_runs(manifest: Mapping[str, Any]) -> None:
+    if "state.json" in manifest["files"]:
+        raise ConfigError("The export would replace a run's own checkpoint. Choose another folder.")
+
+
+def _heading(trainer: Any) -> dict[str, Any]:
+    return {
+        "rollflow_version": rollflow.__version__,
+        "trainer": type(trainer).__name__,
+        "training_iteration": trainer.iteration,
+    }
+
+
+def restore_trainer(trainer: Any, place: Any, trust: Any) -> Mapping[str, Any]:
+    """Returns the checkpoint's manifest."""
+
+    def restore(files: CheckpointFiles) -> Mapping[str, Any]:
+        try:
+            _restore(trainer, files)
+        except Refusal:
+            raise
+        except Exception as error:
+            cause = getattr(error, "cause", error)  # Ray wraps a worker's error.
+            notes = () if isinstance(cause, Untrusted) else getattr(cause, "__notes__", ())
+            raise files.refusal(
+                " ".join([str(cause).rstrip(".") or repr(cause), *notes])
+            ) from error
+        return files.manifest
+
+    trusted = Trust.of(trust, trainer.config["checkpoint_trust"]).with_config(trainer.config)
+    return read_checkpoint(place, trusted, restore)
+
+
+def _restore(trainer: Any, files: CheckpointFiles) -> None:
+    if "state.json" not in files.manifest["files"]:
+        raise files.refusal("it is an export, which holds only policies. Use load_policy")
+    saved, is_format_1 = SavedPolicies(files), files.manifest["version"] == 1
+    described = {name: saved.read(name)[0] for name in saved.entries}
+    if misfit := _misfit(described, _policies(trainer)):
+        raise files.refusal(misfit)
+    config = {key: shortened(value) for key, value in files.manifest["config"].items()}
+    decoder = Decoder("state", files.read, files.trust, _workers(trainer))
+    data = migrations.state_from_format_1(decoder.data()) if is_format_1 else decoder.data()
+    own_config = describe_config(trainer.config)
+    with state_set_aside(trainer) as before:
+        state = decoder.decode(data, before)
+        for name, policy in _policies(trainer).items():
+            weights = state["workers"][0]["policies"][name]["weights"] = saved.weights(name)
+            fitting_weights(weights, policy.get_weights(), np.asarray)
+        try:
+            _adopt_action_scaling(trainer, described, config.get("normalize_actions"))
+            notices = decoder.left_out + set_trainer_state(trainer, state, config)
+        except BaseException:
+            if trainer.config["normalize_actions"] != own_config["normalize_actions"]:
+                trainer._adopt_settings({"normalize_actions": own_config["normalize_actions"]})
+            set_trainer_state(trainer, before, own_config)
+            raise
+    for notice in notices:
+        say_once(notice)
+
+
+def _adopt_action_scaling(trainer: Any, saved: Mapping[str, Any], setting: bool | None) -> None:
+    """Gives the trainer the checkpoint's `normalize_actions`, which its weights depend on.
+
+    A trainer that was told the opposite is refused, unless the checkpoint is older than the key.
     """
-    key = "normalize_actions"
-    if not _scaled_otherwise(manifest, trainer):
-        yield
-        return
-    saved, own = manifest["config"][key], trainer.config[key]
-    refusal = ValueError(f"its {key!r} differs from this trainer's. Set it as it was then")
-    if key in trainer._given and manifest["version"] > 1:
-        raise refusal
-    before, described = copy_trainer_state(trainer), describe_value(trainer.config)
-    trainer._adopt_settings({key: saved})
-    try:
-        if _scaled_otherwise(manifest, trainer):  # A policy has a setting of its own.
-            raise refusal
-        yield
-    except BaseException:
-        trainer._adopt_settings({key: own})
-        set_trainer_state(trainer, before, described)
-        raise
 
+    def differs() -> bool:
+        for name, policy in _policies(trainer).items():
+            enabled = saved[name]["config"]["normalize_actions"] and policy.rescales_actions
+            scaling = ActionScaling(policy.action_layout, enabled)
+            if scaling.is_identity != policy.action_scaling.is_identity:
+                return True
+        return False
 
-def _scaled_otherwise(manifest: Mapping[str, Any], trainer: Any) -> bool:
-    for name, policy in _policies(trainer).items():
-        enabled = manifest["policies"][name]["config"]["normalize_actions"]
-        saved = ActionScaling(policy.action_layout, enabled and policy.rescales_actions)
-        if saved.is_identity != policy.action_scaling.is_identity:
-            return True
-    return False
+    if differs() and (setting is None or "normalize_actions" not in trainer._given):
+        trainer._adopt_settings({"normalize_actions": bool(setting)})
+    if differs():
+        raise ValueError(
+            "its 'normalize_actions' differs from this trainer's. Set it as it was then"
+        )
 
 
 def _misfit(saved: Mapping[str, Any], policies: Mapping[str, Policy]) -> str | None:
@@ -136,27 +205,20 @@ def _misfit(saved: Mapping[str, Any], policies: Mapping[str, Policy]) -> str | N
     return None
 
 
-def set_trainer_state(trainer: Any, state: dict[str, Any], saved_config: Mapping[str, Any]) -> None:
-    """`saved_config` describes the config that `state` was reached with."""
+def set_trainer_state(
+    trainer: Any, state: dict[str, Any], saved_config: Mapping[str, Any]
+) -> list[str]:
+    """Returns what a user should be told. `saved_config` describes the config of `state`."""
     workers, local = trainer.workers, trainer.workers.local_worker()
-    for name, policy in local.policy_map.items():
-        saved_weights = state["workers"][0]["policies"][name]["weights"]
-        fitting_weights(saved_weights, policy.get_weights(), np.asarray)
     states, notices = _adapted(state["workers"], saved_config, trainer.config)
     statistics = pooled(one.get("env_statistics") or {} for one in states)
-    before = copy_trainer_state(trainer)
-    try:
-        workers.call_each("set_learned_state", states)
+    with run_objects(trainer):
+        for said in workers.call_each("set_learned_state", states):
+            notices += said
         notices += trainer.plan.set_state(state["plan"])
         trainer.set_own_state(state["trainer"])
         reasons = workers.call_each("set_sampling_state", states)
-    except BaseException:
-        workers.call_each("set_learned_state", before["workers"])
-        trainer.plan.set_state(before["plan"])
-        trainer.set_own_state(before["trainer"])
-        raise
-    finally:
-        workers.forget_changes()
+    workers.forget_changes()
     if added := workers.remote_workers()[len(states) - 1 :]:
         workers.share_learner_state(added)
         workers.sync_weights(global_vars=local.global_vars, to=added)
@@ -165,11 +227,7 @@ def set_trainer_state(trainer: Any, state: dict[str, Any], saved_config: Mapping
         new = [w for index, w in enumerate(_workers(trainer)) if index not in had_envs]
         sampling = [worker for worker in new if worker in workers.sampling_workers()]
         call_all(sampling, "set_env_statistics", statistics)
-    notices += [
-        f"Environments start new episodes, because {reason}." for reason in reasons if reason
-    ]
-    for notice in notices:
-        say_once(notice)
+    return notices + [f"Environments start new episodes, because {r}." for r in reasons if r]
 
 
 def _adapted(
@@ -182,7 +240,8 @@ def _adapted(
             f"The checkpoint has {saved['num_workers']} workers and this run "
             f"{config['num_workers']}. Those without a saved state start new episodes."
         )
-    changed = [key for key in ("env", "env_config") if saved[key] != describe_value(config[key])]
+    of_envs = {key: config[key] for key in ("env", "env_config")}
+    changed = [k for k, v in describe_config(of_envs).items() if saved[k] != v]
     if reseeded := config["seed"] not in (None, saved["seed"]):
         changed.append("seed")
     for state in states:

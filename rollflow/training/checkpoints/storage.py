@@ -1,0 +1,152 @@
+"""The folder that holds a checkpoint: on this machine, or wherever `pyarrow.fs` reaches."""
+
+import contextlib
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+from rollflow.core.errors import CheckpointError, describe
+from rollflow.core.files import PRIVATE, write_file
+
+LOCK = "checkpoint.lock"
+
+
+class LocalFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.address = self.place = str(self.path)
+
+    def child(self, name: str) -> "LocalFolder":
+        return LocalFolder(self.path / name)
+
+    def create(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def ages(self) -> dict[str, float]:
+        """The seconds since each entry was written."""
+        ages = {}
+        for entry in os.scandir(self.path):
+            with contextlib.suppress(FileNotFoundError):
+                ages[entry.name] = time.time() - entry.stat().st_mtime
+        return ages
+
+    def read(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
+
+    def write(self, name: str, data: bytes, mode: int = PRIVATE) -> None:
+        """The file appears whole or not at all."""
+        write_file(self.path / name, data, mode)
+
+    def sync(self) -> None:
+        """Makes the files' names survive a loss of power, where the file system can."""
+        with contextlib.suppress(OSError):
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def remove(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def locked(self, to_write: bool) -> Iterator[bool]:
+        """One writer or any readers at a time. Gives false where the file system has no locks."""
+        with contextlib.ExitStack() as stack:
+            try:
+                import fcntl
+
+                flags = os.O_RDWR | os.O_CREAT if to_write else os.O_RDONLY
+                stack.callback(os.close, descriptor := os.open(self.path / LOCK, flags, PRIVATE))
+                fcntl.flock(descriptor, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH)
+                # Closing is not enough, if a process has been forked meanwhile.
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+                is_locked = True
+            except (ImportError, OSError):
+                is_locked = False
+            yield is_locked
+
+
+class RemoteFolder:
+    def __init__(self, filesystem: Any, path: str, address: str) -> None:
+        self._filesystem, self._path, self.address = filesystem, path.rstrip("/"), address
+        self.place = self
+        """What stands for it in `load_checkpoint`. For a local folder that is its path."""
+
+    def child(self, name: str) -> "RemoteFolder":
+        return RemoteFolder(self._filesystem, f"{self._path}/{name}", f"{self.address}/{name}")
+
+    def create(self) -> None:
+        self._filesystem.create_dir(self._path)
+
+    def has(self, name: str) -> bool:
+        return self._filesystem.get_file_info(f"{self._path}/{name}").type.name != "NotFound"
+
+    def ages(self) -> dict[str, float]:
+        from pyarrow.fs import FileSelector
+
+        entries = self._filesystem.get_file_info(FileSelector(self._path))
+        return {e.base_name: time.time() - e.mtime_ns / 1e9 if e.mtime_ns else 0 for e in entries}
+
+    def read(self, name: str) -> bytes:
+        with self._filesystem.open_input_stream(f"{self._path}/{name}") as file:
+            return file.read()
+
+    def write(self, name: str, data: bytes, mode: int = PRIVATE) -> None:
+        """A file that is there is replaced in one step."""
+        draft = f"{name}.{secrets.token_hex(8)}.partial" if self.has(name) else name
+        with self._filesystem.open_output_stream(f"{self._path}/{draft}") as file:
+            file.write(data)
+        if draft != name:
+            self._filesystem.move(f"{self._path}/{draft}", f"{self._path}/{name}")
+
+    def sync(self) -> None:
+        """What such storage has taken is safe already."""
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._filesystem.delete_file(f"{self._path}/{name}")
+
+    def locked(self, to_write: bool) -> contextlib.AbstractContextManager[bool]:
+        return contextlib.nullcontext(False)
+
+
+Folder = LocalFolder | RemoteFolder
+
+
+def folder_at(place: Any) -> Folder:
+    """From a path, an address such as `s3://bucket/run`, or a Tune result or checkpoint."""
+    if isinstance(place, Folder):
+        return place
+    if isinstance(place, str | PurePath):
+        text = os.fspath(place)
+        if not re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", text):
+            return LocalFolder(text)
+        # `Path` turns the two slashes into one.
+        return _at_address(re.sub(r"^(?!file)([^:]+):/(?!/)", r"\1://", text))
+    place = getattr(place, "checkpoint", place)
+    if not hasattr(place, "filesystem"):
+        raise CheckpointError(f"Wanted a checkpoint or its folder, not {describe(place)}.")
+    return _on(place.filesystem, place.path, place.path)
+
+
+def _at_address(address: str) -> Folder:
+    from pyarrow.fs import FileSystem
+
+    try:
+        filesystem, path = FileSystem.from_uri(address)
+    except (ValueError, OSError, NotImplementedError, ImportError) as error:
+        raise CheckpointError(f"Cannot reach {address}: {error}") from error
+    return _on(filesystem, path, address)
+
+
+def _on(filesystem: Any, path: str, address: str) -> Folder:
+    is_local = filesystem.type_name == "local"
+    return LocalFolder(path) if is_local else RemoteFolder(filesystem, path, address)
