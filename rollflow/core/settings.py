@@ -93,6 +93,9 @@ def merged(base: Config, changes: Config) -> dict[str, Any]:
     result = {key: _own_copy(value) for key, value in base.items()}
     for key, value in changes.items():
         both_nested = isinstance(value, dict) and isinstance(result.get(key), dict)
+        # The keys of one type of schedule or curiosity mean nothing to another.
+        if both_nested and value.get("type") != result[key].get("type") and value.get("type"):
+            both_nested = result[key].get("type") is None
         result[key] = merged(result[key], value) if both_nested else _own_copy(value)
     return result
 

@@ -24,6 +24,7 @@ from rollflow.policies.numpy_acting import RecordedActing
 from rollflow.policies.ops import Tensor
 from rollflow.policies.placement import Placement
 from rollflow.policies.policy import Weights
+from rollflow.policies.randomness import generators_kept
 from rollflow.policies.sequences import GRID, SequenceModel, Sequences
 from rollflow.policies.statistics import flat_statistics
 from rollflow.policies.subclassing import updated_policy_class
@@ -264,14 +265,25 @@ class GradientPolicy(ModelPolicy):
     @locked
     def get_state(self) -> dict[str, Any]:
         self.finish_learning()
-        trainable = {} if self.buffers is None else self.buffers.get_trainable()
-        return {**super().get_state(), "learner": self.learner.get_state(), "trainable": trainable}
+        state = {**super().get_state(), "learner": self.learner.get_state()}
+        if self.buffers is not None:
+            state["trainable"] = self.buffers.get_trainable()
+            state["unchanged_attributes"] = self.buffers.attributes.unchanged()
+        return state
 
     @locked
     def set_state(self, state: Mapping[str, Any]) -> None:
-        super().set_state(state)
+        weights = state["weights"]
+        if self.buffers is not None:  # What a constructor makes of its settings is a setting too.
+            with generators_kept([self]):
+                names, twin = state.get("unchanged_attributes", ()), self._new_model
+                own = self.buffers.attributes.as_made(
+                    names, weights, lambda: self._attributes_of(twin())
+                )
+            weights = {name: weight for name, weight in weights.items() if name not in own}
+        super().set_state({**state, "weights": weights})
         if self.buffers is not None:
-            self.buffers.attributes.reset(keeping=state["weights"])
+            self.buffers.attributes.reset(keeping=weights)
             self.buffers.set_trainable(state.get("trainable", {}))
             self._unobserved = None
         if state["learner"] is not None:

@@ -1,21 +1,25 @@
 """What a user's model keeps outside its weights: plain tensors, arrays, numbers and text.
 
 They are saved and sent as further entries of the weights, named `attribute.<kind>.<path>`.
-Tensors and arrays always have an entry. A number or a text has one once it has changed.
+Tensors and arrays always have an entry. Any other value has one once it has changed.
 """
 
 import argparse
-import copy
+import enum
 import functools
 import json
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+import zlib
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollflow.core import pickling
 from rollflow.core.seeding import global_random_state
+from rollflow.core.trust import Trust, import_limit, is_users
 
 ATTRIBUTE = "attribute."
 MOST_MEMBERS = 1000
@@ -87,6 +91,8 @@ class ModelAttributes:
             for slot in backend.attribute_slots(model, only_users=True)
             if is_random and isinstance(self._first.get(slot.path), float | list)
         }
+        self._received: set[str] = set()
+        self._as_made = _checksums(self.get())
 
     def _classify(self, path: str, before: Any, after: Any, rows: int) -> None:
         if after is before or isinstance(after, _NUMBER):
@@ -116,7 +122,10 @@ class ModelAttributes:
             value = slot.holder[slot.key]
             if slot.path in self._ignored:
                 return
-            if isinstance(value, _NUMBER) or _is_json(value) or self._is_array(value):
+            is_whole = isinstance(
+                value, _NUMBER | enum.Enum | set
+            ) or self._backend.is_stateless_module(value)
+            if is_whole or _is_json(value) or self._is_array(value):
                 slots[slot.path] = slot
                 return
             kind: type = type(value)
@@ -133,11 +142,14 @@ class ModelAttributes:
 
         for slot in self._backend.attribute_slots(self._model):
             visit(slot, 0)
+        for name, holder in _class_settings(self._model):
+            if name not in slots:
+                visit(Slot(name, holder, name), 0)
         return slots, holders
 
     def _values(self) -> dict[str, Any]:
         values = {path: slot.holder[slot.key] for path, slot in self._slots()[0].items()}
-        return {p: _own_list(v) if isinstance(v, list) else v for p, v in values.items()}
+        return {path: _own_copy(value) for path, value in values.items()}
 
     def get(self) -> dict[str, np.ndarray]:
         """The entries for the weights. A value that has changed once always has one."""
@@ -150,12 +162,37 @@ class ModelAttributes:
                     self._changed.add(path)
             elif first is not value and (self._is_array(first) or first != value):
                 self._changed.add(path)
-        return self._entries({path: v for path, v in values.items() if path in self._changed})
+        entries = self._entries({path: v for path, v in values.items() if path in self._changed})
+        if gone := self._first.keys() - values.keys():
+            holders = self._slots()[1]
+            for parent, _, key in (path.rpartition(".") for path in sorted(gone)):
+                if isinstance(holders.get(parent), dict) and key not in map(str, holders[parent]):
+                    entries[f"{ATTRIBUTE}removed.{parent}.{key}"] = np.array(True)
+        return entries
+
+    def unchanged(self) -> list[str]:
+        """The names of the entries that are as the constructor left them."""
+        return [n for n, crc in _checksums(self.get()).items() if self._as_made.get(n) == crc]
+
+    def as_made(
+        self, names: Iterable[str], weights: Mapping[str, Any], twin: Callable[[], Any]
+    ) -> list[str]:
+        """Of these entries of `weights`, those whose value here is another, and is not random.
+
+        `twin` gives the attributes of a newly made model, which shows what is random.
+        """
+        given = _checksums({name: weights[name] for name in names if name in weights})
+        differing = [name for name, crc in given.items() if self._as_made.get(name, crc) != crc]
+        again = _checksums(twin().peek()) if differing else {}
+        return [name for name in differing if again.get(name) == self._as_made[name]]
 
     def peek(self) -> dict[str, np.ndarray]:
         """An entry for every value, whether or not it has changed."""
         values = self._values().items()
-        return self._entries({p: v for p, v in values if p in self._first or not self._is_array(v)})
+        kept = {p: v for p, v in values if p in self._first or not self._is_array(v)}
+        return self._entries(
+            {p: v for p, v in kept.items() if not self._backend.is_stateless_module(v)}
+        )
 
     def _entries(self, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
         encoded = {path: self._encoded(value) for path, value in values.items()}
@@ -168,11 +205,20 @@ class ModelAttributes:
             return "tensor", np.array(self._backend.to_arrays(value))
         if isinstance(value, _NUMBER) and np.array(value).dtype.kind in "biuf":
             return "number", np.array(value)
+        if not _is_json(value):
+            return "pickle", np.frombuffer(pickling.dumps(value), np.uint8).copy()
         return "json", np.frombuffer(json.dumps(value).encode(), np.uint8).copy()
 
-    def set(self, weights: Mapping[str, Any], is_change: bool = True) -> None:
-        """Takes the entries among `weights`. One whose place this model lacks is left out."""
+    def set(
+        self, weights: Mapping[str, Any], is_change: bool = True, is_whole: bool = False
+    ) -> None:
+        """Takes the entries among `weights`. One whose place this model lacks is left out.
+
+        With `is_whole`, a value that came with earlier weights and not with these is undone.
+        """
         entries = {name: w for name, w in weights.items() if str(name).startswith(ATTRIBUTE)}
+        if is_whole and (absent := self._received - {name.split(".", 2)[2] for name in entries}):
+            self._put_back(absent)
         if not entries:
             return
         slots, holders = self._slots()
@@ -183,6 +229,12 @@ class ModelAttributes:
             if path in slots:
                 _, holder, key = slots[path]
                 old = holder[key]
+                if kind == "removed":
+                    del holder[key]
+                    self._received.add(path)
+                    continue
+            elif kind == "removed":
+                continue
             elif isinstance(holders.get(parent), dict) and path not in self._ignored:
                 holder, old = holders[parent], None
                 if key in holder:  # It is no plain value here.
@@ -194,6 +246,7 @@ class ModelAttributes:
             self._first.setdefault(path, None)
             if is_change:
                 self._changed.add(path)
+                self._received |= set() if kind in ("tensor", "array") else {path}
 
     def _decoded(self, kind: str, array: np.ndarray, old: Any) -> Any:
         """`old` itself if it has the value, or can take it in place, so that traces stay right."""
@@ -202,6 +255,13 @@ class ModelAttributes:
         if kind == "array":
             is_same = isinstance(old, np.ndarray) and np.array_equal(old, array, equal_nan=True)
             return old if is_same else array.copy()
+        if kind == "pickle":
+            is_same = self._encoded(old)[1].tobytes() == array.tobytes()
+            return (
+                old
+                if is_same
+                else pickling.Pickled(array.tobytes(), import_limit() or Trust()).load()
+            )
         new = array.item() if kind == "number" else json.loads(array.tobytes())
         if isinstance(old, tuple) and isinstance(new, list):
             new = tuple(new)
@@ -211,11 +271,35 @@ class ModelAttributes:
         """Each value that has changed, and has no entry in `keeping`, gets its first one back."""
         self.get()
         kept = {name.split(".", 2)[2] for name in keeping if name.startswith(ATTRIBUTE)}
-        slots = self._slots()[0]
-        for path in (self._changed - kept) & self._first.keys() & slots.keys():
-            if not self._is_array(first := self._first[path]):
-                slots[path].holder[slots[path].key] = copy.deepcopy(first)
+        self._put_back(self._first.keys() - kept)
+
+    def _put_back(self, paths: Iterable[str]) -> None:
+        slots, holders = self._slots()
+        for path in paths:
+            parent, _, key = path.rpartition(".")
+            self._received.discard(path)
+            if self._is_array(first := self._first.get(path)):
+                continue
+            if path in slots and path in self._changed:
+                slots[path].holder[slots[path].key] = _own_copy(first)
+            elif path not in slots and isinstance(holders.get(parent), dict):
+                holders[parent].setdefault(key, _own_copy(first))
 
 
-def _own_list(values: list[Any]) -> list[Any]:
-    return [_own_list(value) if isinstance(value, list) else value for value in values]
+def _own_copy(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_own_copy, value))
+    return set(value) if isinstance(value, set) else value
+
+
+def _checksums(entries: Mapping[str, np.ndarray]) -> dict[str, int]:
+    return {name: zlib.crc32(np.asarray(array).tobytes()) for name, array in entries.items()}
+
+
+def _class_settings(model: Any) -> Iterator[tuple[str, Any]]:
+    """The plain values on the model's own classes, with a holder that writes to the model."""
+    classes: list[Any] = [vars(kind) for kind in type(model).__mro__ if is_users(kind)]
+    holder = ChainMap(vars(model), *classes)
+    for name in dict.fromkeys(name for members in classes for name in members):
+        if not name.startswith("_") and isinstance(holder[name], _NUMBER | str | enum.Enum):
+            yield name, holder

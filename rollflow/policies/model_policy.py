@@ -188,15 +188,21 @@ class ModelPolicy(Policy):
 
     def copy_of_model(self) -> Any:
         """Another model with the same weights, such as for a target network."""
+        copy = self._new_model()
+        self.backend.set_weights(copy, self.backend.get_weights(self.model))
+        if self.buffers is not None:
+            self._attributes_of(copy).set(self.buffers.attributes.get())
+        return copy
+
+    def _attributes_of(self, model: Any) -> ModelAttributes:
+        return ModelAttributes(model, self.backend, lambda: None, 0, is_random=False)
+
+    def _new_model(self) -> Any:
         copy = self.backend.make_model(self.make_model, self.observation_layout, self.placement)
         run, memory = self._make_runner(copy, may_trace=False), self.recurrence
         checks.check_model_outputs(
             self, lambda obs: run(memory.given(obs, None) if memory else obs)
         )
-        self.backend.set_weights(copy, self.backend.get_weights(self.model))
-        if self.buffers is not None:
-            attributes = ModelAttributes(copy, self.backend, lambda: None, 0, is_random=False)
-            attributes.set(self.buffers.attributes.get())
         return copy
 
     def get_initial_state(self) -> list[np.ndarray]:
@@ -339,7 +345,7 @@ class ModelPolicy(Policy):
             weights = self.backend.as_weights(weights)
         fitting = checks.fitting_weights(weights, own, self.backend.to_arrays)
         if self.buffers is not None:
-            self.buffers.attributes.set(weights)
+            self.buffers.attributes.set(weights, is_whole=True)
         self.backend.set_weights(self.model, fitting)
         self.normalizers.set_weights(fitting)
         self.weights_version += 1

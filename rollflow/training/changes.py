@@ -10,6 +10,7 @@ from rollflow.core.errors import ConfigError
 from rollflow.core.settings import Config, merged
 from rollflow.workers import RolloutWorker
 from rollflow.workers.policy_specs import read_multiagent
+from rollflow.workers.sent_weights import plain_settings
 
 _MISSING = object()
 
@@ -40,11 +41,24 @@ class Assignments:
         """As the workers have it."""
         self._worker = worker
         self._multiagent = self._of_the_worker()
+        self._of_policies = {name: plain_settings(p) for name, p in worker.policy_map.items()}
         self._scalars = {
             (name, key): policy.config[key]
             for name, policy in worker.policy_map.items()
             for key in policy.hyper
             if key in policy.config
+        }
+
+    def policy_edits(self, leaving_out: Collection[str]) -> dict[str, dict[str, Any]]:
+        """The plain values that have been assigned to each policy's own config."""
+        return {
+            name: {
+                key: value
+                for key, value in plain_settings(policy).items()
+                if value != self._of_policies[name].get(key)
+                and key not in (*leaving_out, *policy.hyper)
+            }
+            for name, policy in self._worker.policy_map.items()
         }
 
     def _of_the_worker(self) -> dict[str, Any]:

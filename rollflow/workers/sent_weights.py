@@ -13,20 +13,27 @@ class Settings(NamedTuple):
 
     hyper: dict[str, float]
     trainable: dict[str, bool]
+    config: dict[str, Any]
 
     @classmethod
     def of(cls, policy: Any) -> "Settings":
         """A scheduled scalar is left out, since each worker follows the schedule itself."""
         numbers = policy.hyper.numbers().items()
         hyper = {name: x for name, x in numbers if not policy.config.get(f"{name}_schedule")}
-        return cls(hyper, {} if policy.buffers is None else policy.buffers.get_trainable())
+        trainable = {} if policy.buffers is None else policy.buffers.get_trainable()
+        return cls(hyper, trainable, plain_settings(policy))
+
+
+def plain_settings(policy: Any) -> dict[str, Any]:
+    return {k: v for k, v in policy.config.items() if isinstance(v, int | float | str | None)}
 
 
 def apply_settings(worker: Any, settings: Mapping[str, Settings]) -> None:
-    for policy_id, (hyper, trainable) in settings.items():
+    for policy_id, (hyper, trainable, config) in settings.items():
         policy = worker.get_policy(policy_id)
         for name, value in hyper.items():
             policy.hyper[name] = value
+        policy.config.update(config)
         if trainable:
             policy.buffers.set_trainable(trainable)
 
@@ -50,6 +57,12 @@ class SentWeights:
         self._local = local
         self._weights: dict[str, PackedWeights] = {}
         self._settings: dict[str, Settings] = {}
+        self.note_configs()
+
+    def note_configs(self) -> None:
+        """Each worker made its own, so only what is assigned from now on is sent."""
+        policies = getattr(self._local, "policy_map", {})
+        self._configs = {name: plain_settings(policy) for name, policy in policies.items()}
 
     def note(self, weights: Mapping[str, PackedWeights]) -> None:
         self._weights |= weights
@@ -95,4 +108,8 @@ class SentWeights:
         now = {name: Settings.of(policy) for name, policy in self._local.policy_map.items()}
         changed = {name: own for name, own in now.items() if own != self._settings.get(name)}
         self._settings = now
+        for name, own in changed.items():
+            before, self._configs[name] = self._configs.get(name, {}), own.config
+            assigned = {k: v for k, v in own.config.items() if before.get(k, v) != v}
+            changed[name] = own._replace(config=assigned)
         return changed

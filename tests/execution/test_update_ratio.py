@@ -144,3 +144,8 @@ def test_items_that_the_release_saved_in_a_backlog_count_one_each():
     restored = plan()
     assert restored.set_state(state) == []
     assert "".join(restored) == "acbc"
+
+
+def test_a_transform_that_yields_for_ever_from_one_item_starves_no_other_branch():
+    endless = LocalIterator("ab").transform(lambda items: itertools.repeat(next(items)))
+    assert "".join(Concurrently([endless, LocalIterator("WXYZ")]).take(1010)).endswith("Zaaa")

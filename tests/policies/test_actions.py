@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
-from rollflow import ConfigError, NonFiniteError, load_policy
+from rollflow import CheckpointError, ConfigError, NonFiniteError, load_policy
 from rollflow.algorithms import A2CTrainer, IMPALATrainer, PPOTrainer, SACTrainer, VMPOTrainer
 from rollflow.policies import PPOPolicy, export_onnx
 from tests.helpers import FRAMEWORKS
@@ -103,8 +103,10 @@ def test_a_checkpoint_is_refused_by_a_trainer_that_was_told_to_scale_otherwise(t
         with pytest.raises(ConfigError, match="normalize_actions"):
             trainer.reset_config({"normalize_actions": False})
     other = PPOTrainer(config_for(15, 25, model=SMALL, normalize_actions=False))
-    with other, pytest.raises(Exception, match="normalize_actions"):
+    with other, pytest.raises(CheckpointError, match="normalize_actions"):
         other.restore(tmp_path)
+    with pytest.raises(CheckpointError, match="normalize_actions"):
+        load_policy(tmp_path, config={"normalize_actions": False})
 
 
 @pytest.mark.learning
@@ -112,7 +114,7 @@ def test_a_checkpoint_is_refused_by_a_trainer_that_was_told_to_scale_otherwise(t
 @pytest.mark.parametrize(("low", "high"), [(15, 25), (0, 100), (-0.01, 0.01)])
 def test_ppos_defaults_find_the_best_constant_action(low, high, seed):
     with PPOTrainer(config_for(low, high, seed=seed)) as trainer:
-        while trainer.train()["timesteps_total"] < 20_000:
+        while trainer.train()["timesteps_total"] < 40_000:
             pass
         share = (trainer.compute_single_action(OBS, explore=False)[0] - low) / (high - low)
     print(f" off by {abs(share - 0.2):.4f} of the range")

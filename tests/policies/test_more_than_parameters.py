@@ -1,5 +1,7 @@
 """What a model holds besides trained weights, and what a policy's class may say and inherit."""
 
+import enum
+
 import gymnasium
 import numpy as np
 import pytest
@@ -140,3 +142,70 @@ def test_inherited_methods_work_or_refuse():
         SACPolicy(SPACES[0], Box(-1, 1, (1,))).compute_values(obs)
     with pytest.raises((NotImplementedError, ConfigError), match="V-MPO|VMPO"):
         VMPOPolicy(*SPACES).apply_gradients({})
+
+
+class Mode(enum.Enum):
+    PLAIN, DOUBLE = 1, 2
+
+
+class Edited(models.Base):
+    temperature = 1.0
+
+    def __init__(self, *arguments, scale=1.0):
+        super().__init__(*arguments)
+        self.scale, self.shift, self.projection = torch.tensor(scale), scale, torch.randn(4, 4)
+        self.order = np.random.permutation(4)
+        self.activation, self.mode, self.muted, self.gains = (
+            torch.nn.Tanh(),
+            Mode.PLAIN,
+            set(),
+            {"x": 2},
+        )
+        self.norm = torch.nn.BatchNorm1d(4).requires_grad_(False).eval()
+
+    def middle(self, x):
+        x = self.activation(self.norm(x) @ self.projection) * self.scale + self.shift
+        return x * self.mode.value * self.gains.get("x", 1) / (self.temperature + len(self.muted))
+
+
+EDITS = {
+    "number": lambda model, _: setattr(model, "shift", 3.0),
+    "class attribute": lambda _, patch: patch.setattr(Edited, "temperature", 3.0),
+    "enum": lambda model, _: setattr(model, "mode", Mode.DOUBLE),
+    "set": lambda model, _: model.muted.add(1),
+    "activation": lambda model, _: setattr(model, "activation", torch.nn.ReLU()),
+    "removed key": lambda model, _: model.gains.pop("x"),
+}
+
+
+def logits(policy):
+    return policy.compute_outputs({"obs": np.linspace(-3, 3, 8, dtype="f").reshape(2, 4)})[0]
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_travels_with_the_weights_and_earlier_weights_undo_it(edit, monkeypatch):
+    main, opponent = (PPOPolicy(*SPACES, {"model": {"custom_model": Edited}}) for _ in range(2))
+    early = main.get_weights(), logits(main)
+    EDITS[edit](main.model, monkeypatch)
+    late = main.get_weights(), logits(main)
+    monkeypatch.undo()
+    assert not np.allclose(early[1], late[1])
+    for weights, expected in (late, early, late):
+        opponent.set_weights(weights)
+        np.testing.assert_allclose(logits(opponent), expected, rtol=1e-6)
+
+
+def test_a_new_config_changes_the_models_settings_and_keeps_the_rest():
+    with PPOTrainer(
+        {"env": "CartPole-v1", "train_batch_size": 32, "model": {"custom_model": Edited}}
+    ) as trainer:
+        policy = trainer.get_policy()
+        projection, policy.config["gamma"] = policy.model.projection.clone(), 0.5
+        policy.model.norm.requires_grad_(True).train()
+        trainer.reset_config({"model": {"custom_model_config": {"scale": 5.0}}})
+        assert (policy.model.scale, policy.model.shift, policy.config["gamma"]) == (5, 5, 0.5)
+        assert torch.equal(policy.model.projection, projection)
+        trainer.train()
+        assert policy.model.norm.running_mean.all()
+        for schedule in ({"type": "linear", "total_steps": 99}, {"type": "constant"}):
+            trainer.reset_config({"lr_schedule": schedule})

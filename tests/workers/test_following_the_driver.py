@@ -53,3 +53,6 @@ def test_the_next_batch_is_sampled_with_weights_and_scalars_set_on_the_driver(ra
             abs(trainer.train()["info"]["learner"]["default_policy"]["learner_stats"]["kl"]) < 1e-5
         )
         assert trainer.workers.foreach_policy(lambda p, _: p.hyper.value("lr")) == [0, 0]
+        policy.config["gamma"] = 0.5
+        trainer.train()
+        assert trainer.workers.foreach_policy(lambda p, _: p.config["gamma"]) == [0.5, 0.5]

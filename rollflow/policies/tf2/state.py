@@ -70,6 +70,11 @@ def traced_values(model: PolicyModel) -> tuple[list[Any], list[Slot]]:
     return [layer for _, layer in layers_of(model)], list(attribute_slots(model))
 
 
+def is_stateless_module(value: Any) -> bool:
+    """Keras does not let a built model take another layer."""
+    return False
+
+
 def is_plain_tensor(value: Any) -> bool:
     if isinstance(value, tf.Tensor):
         return not tf.is_symbolic_tensor(value) and value.dtype != tf.string

@@ -39,6 +39,7 @@ set_trainable = state.set_trainable
 attribute_holders = state.attribute_holders
 attribute_slots = state.attribute_slots
 is_plain_tensor = state.is_plain_tensor
+is_stateless_module = state.is_stateless_module
 assigned = state.assigned
 eval_mode = state.eval_mode
 training_mode = state.training_mode

@@ -80,12 +80,21 @@ def get_buffers(model: nn.Module) -> dict[str, np.ndarray]:
 
 
 def get_trainable(model: nn.Module) -> dict[str, bool]:
-    return {name: weight.requires_grad for name, weight in model.named_parameters()}
+    """For each weight, and for the running statistics of each module that has any."""
+    eval_mode(model)
+    moving = {name: not vars(module).get(_IN_EVAL) for name, module in _with_buffers(model)}
+    return {name: weight.requires_grad for name, weight in model.named_parameters()} | moving
+
+
+def _with_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((f"{path}.buffers", m) for path, m in model.named_modules() if m._buffers)
 
 
 def set_trainable(model: nn.Module, trainable: Mapping[str, bool]) -> None:
     for name, weight in model.named_parameters():
         weight.requires_grad_(trainable.get(name, weight.requires_grad))
+    for name, module in _with_buffers(model):
+        vars(module)[_IN_EVAL] = not trainable.get(name, not vars(module).get(_IN_EVAL))
 
 
 def attribute_holders(model: nn.Module) -> dict[str, dict[str, Any]]:
@@ -101,6 +110,9 @@ def attribute_slots(model: nn.Module, only_users: bool = False) -> Iterator[Slot
         for name in attributes:
             if name not in _BOOKKEEPING:
                 yield Slot(prefix + name, attributes, name)
+        for name, child in module.named_children():
+            if is_stateless_module(child):
+                yield Slot(prefix + name, module._modules, name)
         for name in sorted(module._non_persistent_buffers_set):
             yield Slot(prefix + name, module._buffers, name)
         if type(module).get_extra_state is not nn.Module.get_extra_state:
@@ -114,6 +126,13 @@ def traced_values(model: nn.Module) -> tuple[list[Any], list[Slot]]:
         for name in ("_forward_hooks", "_forward_pre_hooks"):
             slots.append(Slot(f"{path}.{name}".lstrip("."), vars(module), name))
     return list(model.modules()), slots
+
+
+def is_stateless_module(value: Any) -> bool:
+    """Whether it is one like an activation, which a user may swap for another."""
+    return isinstance(value, nn.Module) and not (
+        value._modules or value._parameters or value._buffers
+    )
 
 
 def is_plain_tensor(value: Any) -> bool:
