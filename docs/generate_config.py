@@ -13,19 +13,20 @@ from rollflow.algorithms.impala import LearnerThreadConfig
 from rollflow.algorithms.on_policy import CuriosityKey, ShufflingConfig
 from rollflow.algorithms.replaying import ReplayConfig, UpdatesConfig
 from rollflow.algorithms.sections import AsyncConfig, LocalTrainingConfig
+from rollflow.curiosity.ensembles import ICMConfig, MembersConfig, MICMConfig
+from rollflow.curiosity.model import CuriosityConfig
+from rollflow.curiosity.ndigo import NDIGOConfig
 from rollflow.execution.metric_ops import ReportingConfig
-from rollflow.policies.actor_critic import ActorCriticConfig, EpochsConfig, PPOPolicyConfig
-from rollflow.policies.config import ModelConfig, PolicyConfig
-from rollflow.policies.constrained import CPPOPolicyConfig
-from rollflow.policies.curiosity.ensembles import ICMConfig, MembersConfig, MICMConfig
-from rollflow.policies.curiosity.module import CuriosityConfig
-from rollflow.policies.curiosity.ndigo import NDIGOConfig
-from rollflow.policies.lookahead import LookaheadPolicyConfig
+from rollflow.models.config import ModelConfig
+from rollflow.policies.config import PolicyConfig
+from rollflow.policies.methods.actor_critic import ActorCriticConfig, EpochsConfig, PPOPolicyConfig
+from rollflow.policies.methods.cppo import CPPOPolicyConfig
+from rollflow.policies.methods.dqn import DQNPolicyConfig
+from rollflow.policies.methods.impala import IMPALAPolicyConfig, VTraceConfig
+from rollflow.policies.methods.lookahead import LookaheadPolicyConfig
+from rollflow.policies.methods.sac import SACPolicyConfig
+from rollflow.policies.methods.vmpo import VMPOPolicyConfig
 from rollflow.policies.off_policy import OffPolicyConfig
-from rollflow.policies.q_learning import DQNPolicyConfig
-from rollflow.policies.soft_actor_critic import SACPolicyConfig
-from rollflow.policies.vmpo import VMPOPolicyConfig
-from rollflow.policies.vtrace_policies import IMPALAPolicyConfig, VTraceConfig
 from rollflow.training.config import INERT_KEYS, RunConfig
 from rollflow.training.evaluation import EvaluationConfig
 from rollflow.workers.config import RemoteConfig, SamplingConfig

@@ -1,9 +1,9 @@
 """A Keras model with each kind of state."""
 
-from rollflow.policies.tf2 import KerasModel  # isort: skip
-
 import keras
 import tensorflow as tf
+
+from rollflow.policies.tf2 import KerasModel
 
 
 class Layers(KerasModel):

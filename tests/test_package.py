@@ -15,9 +15,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.S | re.M)
 
 
+def is_public(module):
+    return not module.startswith(("rollflow.__main__", "rollflow.tensors"))
+
+
 def public_names():
     found = pkgutil.walk_packages(rollflow.__path__, "rollflow.")
-    names = ["rollflow", *(module.name for module in found if "__main__" not in module.name)]
+    names = ["rollflow", *(module.name for module in found if is_public(module.name))]
     for module in map(importlib.import_module, names):
         for name in getattr(module, "__all__", ()):
             getattr(module, name)

@@ -5,10 +5,10 @@ from typing import Any
 
 from rollflow.core.errors import ConfigError
 from rollflow.core.settings import Config, Section
+from rollflow.curiosity import read_curiosity
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import ConcatBatches, Curiosity, MultiGPUTrainOneStep, SelectExperiences
 from rollflow.execution.train_ops import OnPolicies
-from rollflow.policies.curiosity import read_curiosity
 from rollflow.policies.off_policy import OffPolicy
 from rollflow.workers import WorkerSet
 from rollflow.workers.policy_specs import count_steps_by

@@ -6,7 +6,7 @@ from typing import Any
 from rollflow.batches import MultiAgentReplayBuffer
 from rollflow.batches.replay.rows import check_replay_fits, least_observation_bytes
 from rollflow.core.errors import ConfigError
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.core.ray_runtime import ray_is_running
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import (
@@ -70,7 +70,7 @@ def _check_policies(policies: Mapping[str, Any], targets_follow_each_batch: bool
         tau = policy.config.get("tau")
         if tau is not None and (tau == 1 if targets_follow_each_batch else tau < _SMALL_TAU):
             when = "after every batch" if targets_follow_each_batch else "only now and then"
-            say_once(
+            warn_once(
                 f"This plan updates target networks {when}, which does not suit the 'tau' of "
                 f"{name!r}, {tau:g}. Set its 'tau', or 'target_network_update_freq'."
             )

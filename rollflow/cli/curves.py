@@ -13,7 +13,7 @@ import numpy as np
 
 from rollflow.cli.results import PARAMS, RESULTS, flattened
 from rollflow.core.errors import ConfigError, suggest
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 
 _ITERATION = "training_iteration"
 _MOST_POINTS = 2000
@@ -58,7 +58,7 @@ def find_runs(folders: Sequence[Path], keys: Sequence[str]) -> list[Run]:
             raise ConfigError(f"No run has a number under {key!r}. {suggest(key, sorted(known))}")
     for run in runs:
         if not run.results:
-            say_once(f"{run.folder} has no results, and is left out.")
+            warn_once(f"{run.folder} has no results, and is left out.")
     return [run for run in runs if run.results]
 
 
@@ -139,7 +139,7 @@ def grouped(runs: Sequence[Run]) -> list[tuple[str, list[Run]]]:
         same.append(run._replace(settings=others))
         first = seen.setdefault(frozenset(run.settings.items()), run.folder)
         if first != run.folder and run.settings.get("seed", "None") != "None":
-            say_once(f"{first} and {run.folder} have one seed and share a line. Are they alike?")
+            warn_once(f"{first} and {run.folder} have one seed and share a line. Are they alike?")
     groups = list(by_settings.values())
     labels = [_label(group, groups) for group in groups]
     return [
@@ -174,7 +174,7 @@ def band(runs: Sequence[Run], x: str, y: str) -> Band | None:
         if len(curve := _curve(run, x, y)):
             curves.append(curve)
         else:
-            say_once(f"{run.folder} has no number under {y!r}, and is left out.")
+            warn_once(f"{run.folder} has no number under {y!r}, and is left out.")
     if not curves:
         return None
     first, last = max(curve[0, 0] for curve in curves), min(curve[-1, 0] for curve in curves)
@@ -182,7 +182,7 @@ def band(runs: Sequence[Run], x: str, y: str) -> Band | None:
         folders = ", ".join(str(run.folder) for run in runs)
         raise ConfigError(f"These seeds have no stretch of {x!r} in common: {folders}.")
     if (longest := max(curve[-1, 0] for curve in curves)) > 1.05 * last:
-        say_once(f"A line ends with its shortest run, at {last:,.0f}. One ran to {longest:,.0f}.")
+        warn_once(f"A line ends with its shortest run, at {last:,.0f}. One ran to {longest:,.0f}.")
     at = np.unique(np.concatenate([curve[:, 0] for curve in curves]).clip(first, last))
     at = at if len(at) <= _MOST_POINTS else np.linspace(first, last, _MOST_POINTS)
     values = np.array([np.interp(at, *curve.T) for curve in curves])

@@ -8,7 +8,7 @@ from rollflow.cli.progress import notices_shown, say
 from rollflow.cli.results import as_json_data
 from rollflow.cli.video import recording, settings_for_drawing
 from rollflow.core.errors import ConfigError, check_count
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.core.trust import Trust, Unloadable, imports_limited_to
 from rollflow.envs.creation import env_creator_for
 from rollflow.training.checkpoints.files import CheckpointFiles, read_checkpoint
@@ -77,7 +77,7 @@ def _run_config(settings: SavedSettings, env: str | None) -> dict[str, Any]:
         config["callbacks"] = settings.get("callbacks")
     except Unloadable as reason:
         config["callbacks"] = None
-        say_once(f"There will be no custom metrics, since the callbacks are missing: {reason}.")
+        warn_once(f"There will be no custom metrics, since the callbacks are missing: {reason}.")
     return config
 
 

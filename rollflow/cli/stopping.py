@@ -7,7 +7,7 @@ from typing import Any
 
 from rollflow.cli.results import flattened, numbers
 from rollflow.core.errors import ConfigError, suggest
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.training.late_keys import awaited_groups
 
 _STANDARD_KEYS = (
@@ -84,7 +84,7 @@ class StopCriteria:
         for key in self.goals.keys() - self._seen:
             if not self._may_come(key, awaited_groups(result, trained)):
                 raise ConfigError(f"No result has the stop key {key!r}. {suggest(key, self._seen)}")
-            say_once(f"No result has had the stop key {key!r} so far.")
+            warn_once(f"No result has had the stop key {key!r} so far.")
         return "the plan reported done" if result.get("done") else None
 
     def _may_come(self, key: str, awaited: tuple[str, ...]) -> bool:

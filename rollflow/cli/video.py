@@ -17,7 +17,7 @@ from gymnasium.envs.registration import load_env_creator
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.files import replacing
 from rollflow.core.imports import import_extra, import_object
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.envs.creation import is_atari
 
 _USUAL_RATE = 30
@@ -76,7 +76,7 @@ def _frame(env: Any, episode: Any) -> np.ndarray:
         has_colours = drawn.ndim == 3 and drawn.shape[-1] >= _COLOURS
         return drawn[..., :_COLOURS] if has_colours else _newest_frame(drawn)
     if _is_image(obs := episode.last_obs):
-        say_once("The environment draws no frames, so the video shows its observations.")
+        warn_once("The environment draws no frames, so the video shows its observations.")
         return _newest_frame(obs)
     raise ConfigError(
         f"{env} cannot be recorded: with render_mode {_MODE!r}, its render() must give an image "

@@ -2,8 +2,10 @@
 
 import difflib
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 _MOST_CHOICES_LISTED = 16
 
@@ -63,3 +65,18 @@ def check_names(name: str, values: Any) -> list[str]:
     if isinstance(values, str):
         raise ConfigError(f"{name} must be a list of names, such as [{values!r}].")
     return list(values)
+
+
+def check_same_arrays(given: Mapping[str, Any], own: Mapping[str, Any], what: str) -> None:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"Wanted {what} as a dictionary of arrays, not {describe(given)}.")
+    faults = [f"{name} is missing" for name in own if name not in given]
+    faults += [f"{name} is unknown" for name in given if name not in own]
+    faults += [
+        f"{name} has shape {np.shape(given[name])}, not {tuple(array.shape)}"
+        for name, array in own.items()
+        if name in given and np.shape(given[name]) != tuple(array.shape)
+    ]
+    if faults:
+        more = f", and {len(faults) - 4} more" if len(faults) > 4 else ""
+        raise ValueError(f"These {what} do not fit the policy: {', '.join(faults[:4])}{more}.")

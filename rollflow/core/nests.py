@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tree
 
 Nest = Any
@@ -33,3 +34,6 @@ def with_leaves(nest: Nest, new_leaves: list[Any]) -> Nest:
 def named_leaves(name: str, nest: Nest) -> list[tuple[str, Any]]:
     """Each leaf with its path from `name`, such as `obs.camera`."""
     return [(".".join([name, *map(str, at)]), leaf) for at, leaf in tree.flatten_with_path(nest)]
+
+
+Arrays = dict[str, np.ndarray]

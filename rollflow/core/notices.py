@@ -7,7 +7,7 @@ logger = logging.getLogger("rollflow")
 _said: set[str] = set()
 
 
-def say_once(message: str) -> None:
+def warn_once(message: str) -> None:
     if message not in _said:
         _said.add(message)
         logger.warning("%s", message)

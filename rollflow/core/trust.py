@@ -85,7 +85,13 @@ _PURE_FUNCTIONS = {
     "torch": "exp log relu sigmoid tanh",
 }
 # Rollflow's other classes start processes or write files.
-_ROLLFLOWS_OWN = ("rollflow.envs", "rollflow.policies", "rollflow.rllib.policy")
+_ROLLFLOWS_OWN = (
+    "rollflow.distributions",
+    "rollflow.envs",
+    "rollflow.models",
+    "rollflow.policies",
+    "rollflow.rllib.policy",
+)
 # Methods that would run a library's code on what a checkpoint says.
 _ACTIVE_METHODS = {"__call__", "__del__", "__reduce__", "__reduce_ex__", "__setstate__"}
 

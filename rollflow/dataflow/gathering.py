@@ -7,11 +7,11 @@ from typing import Any
 
 from rollflow.core.errors import check_count
 from rollflow.dataflow.metrics import MetricsContext, current_metrics
-from rollflow.dataflow.shards import Shard, ShardLine
+from rollflow.dataflow.shards import Shard, ShardClient
 from rollflow.dataflow.stage import Held, Stage, restored_items
 from rollflow.dataflow.waiting import END, LOST, ActorCall, ActorWait, NotReady, Signal, Wait
 
-_Request = tuple[ShardLine, ActorCall | None]
+_Request = tuple[ShardClient, ActorCall | None]
 
 
 class _Gather(Stage):
@@ -22,7 +22,7 @@ class _Gather(Stage):
         super().__init__(name, list(dict.fromkeys(shard.stages[-1] for shard in shards)))
         if len(shards) > 1:
             shards = [shard.with_own_operators() for shard in shards]
-        self.lines = [ShardLine(shard, index) for index, shard in enumerate(shards)]
+        self.lines = [ShardClient(shard, index) for index, shard in enumerate(shards)]
         self._requests: list[_Request] = []
         self._unsaved: list[str] = []
         self._rounds = 0
@@ -36,11 +36,13 @@ class _Gather(Stage):
     def awaits(self, actor: Any) -> bool:
         return any(line.actor is actor for line, _ in self._requests)
 
-    def _usable(self) -> list[ShardLine]:
+    def _usable(self) -> list[ShardClient]:
         """The lines that can be asked. Requests that a failure has made void are dropped."""
         usable = [line for line in self.lines if not line.ended and line.link.is_up()]
         self._requests = [
-            (line, call) for line, call in self._requests if not call or call.life == line.link.life
+            (line, call)
+            for line, call in self._requests
+            if not call or call.restart_count == line.link.restart_count
         ]
         return usable
 
@@ -60,17 +62,17 @@ class _Gather(Stage):
         answered = [at for at in self._requests if at[1] is None or at[1].ref in done]
         # Even while others answer, or a hung actor would go unnoticed in a busy plan.
         for line, call in self._requests:
-            is_current = call is not None and call.life == line.link.life
+            is_current = call is not None and call.restart_count == line.link.restart_count
             is_late = call is not None and line.link.seconds_left(call.asked_at) <= 0
             if is_current and is_late and all(line is not other for other, _ in answered):
                 line.link.overdue()
         for line, call in answered:
-            if call is None or call.life == line.link.life:
+            if call is None or call.restart_count == line.link.restart_count:
                 self._requests.remove((line, call))
                 return line, call
         return None
 
-    def _actor_wait(self, usable: Sequence[ShardLine]) -> ActorWait | None:
+    def _actor_wait(self, usable: Sequence[ShardClient]) -> ActorWait | None:
         """For the requests in flight, and for actors that are down to come back."""
         down = [line for line in self.lines if not line.ended and line not in usable]
         asked = [(line, call) for line, call in self._requests if call is not None]
@@ -84,12 +86,14 @@ class _Gather(Stage):
         shards = sorted({line.index for line, _ in asked} | {line.index for line in down})
         return ActorWait(
             f"an item from shard {', '.join(map(str, shards))} of {self.inputs[0].name}",
-            [call for _, call in asked] + [line.link.comeback() for line in down],
+            [call for _, call in asked] + [line.link.restart_call() for line in down],
             max(min(left, default=math.inf), 0),
         )
 
     def _has_lost_any(self) -> bool:
-        return any(call and call.life != line.link.life for line, call in self._requests)
+        return any(
+            call and call.restart_count != line.link.restart_count for line, call in self._requests
+        )
 
     def get_state(self) -> dict[str, Any]:
         """The state of each shard's stages. Items still on their way are not part of it."""
@@ -167,7 +171,7 @@ class GatherRounds(_Gather):
             wait = self._actor_wait(usable)
             return END if wait is None else NotReady(wait, keeps_turn=True)
 
-    def _ask_for_the_round(self) -> list[ShardLine]:
+    def _ask_for_the_round(self) -> list[ShardClient]:
         """One that is down, or fails, is not asked before the next round even if it is back."""
         was_asked = {line.index for line, _ in self._requests}
         usable = self._usable()

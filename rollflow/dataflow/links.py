@@ -15,8 +15,8 @@ class ActorRestarted(RuntimeError):
 class ActorLink:
     """As it stands: an actor that nobody looks after, whose failures are raised."""
 
-    life = 0
-    """Goes up with each failure. What was asked in an earlier life is void."""
+    restart_count = 0
+    """Goes up with each failure. What was asked before the last one is void."""
     has_ended = False
     """Its failure has been raised, and it will not be brought back."""
     is_excused = False
@@ -25,12 +25,12 @@ class ActorLink:
     def is_up(self) -> bool:
         return True
 
-    def comeback(self) -> ActorCall:
+    def restart_call(self) -> ActorCall:
         """While it is down: the call that ends when it can be brought back."""
         raise NotImplementedError
 
     def seconds_left(self, asked_at: float | None = None) -> float:
-        """Until it is overdue with a call made then, or else with its comeback."""
+        """Until it is overdue with a call made then, or else with its restart_call."""
         return math.inf
 
     def asked(self, call: ActorCall) -> None:
@@ -79,6 +79,6 @@ def link_of(actor: Any) -> ActorLink:
     return _links.get(actor._actor_id, _UNATTENDED) if is_actor(actor) else _UNATTENDED
 
 
-def attend(actor: Any, link: ActorLink) -> ActorLink:
+def register_link(actor: Any, link: ActorLink) -> ActorLink:
     """Gives the actor's link: the one it has, or else this, for as long as the caller keeps it."""
     return _links.setdefault(actor._actor_id, link)

@@ -13,7 +13,7 @@ from rollflow.core.shared_memory import Address
 from rollflow.dataflow.links import ActorRestarted, link_of
 from rollflow.dataflow.local import LocalIterator
 from rollflow.dataflow.metrics import current_metrics
-from rollflow.dataflow.parcels import Packer, Parcel, Unpacker
+from rollflow.dataflow.serialized import Packer, SerializedItem, Unpacker
 from rollflow.dataflow.stage import RoundWatcher, Site, Stage
 from rollflow.dataflow.waiting import END, LOST, ActorCall
 
@@ -54,7 +54,7 @@ class Reply(NamedTuple):
     figures: list[tuple[float, float, int]]
     counters: dict[str, Any]
     begins_round: bool
-    parcel: Parcel | None = None  # Holds `items`, if shared memory was offered.
+    parcel: SerializedItem | None = None  # Holds `items`, if shared memory was offered.
 
 
 class _Runner:
@@ -116,7 +116,7 @@ def _close(actor: Any, key: str) -> None:
         runner.iterator.close()
 
 
-class ShardLine:
+class ShardClient:
     """The driver's line to one shard. An object that is no Ray actor is run in this process."""
 
     def __init__(self, shard: Shard, index: int) -> None:
@@ -129,14 +129,14 @@ class ShardLine:
         self._remote = is_actor(shard.actor)
         self._key = uuid.uuid4().hex
         self._opened: Any = None
-        self._opened_in_life = 0
+        self._opened_at_restart = 0
         self._unpacker = Unpacker()
         self.link = link_of(shard.actor)
 
     def _open(self) -> Any:
         shard = self._shard
-        if self._opened is None or self._opened_in_life != self.link.life:
-            self._opened_in_life = self.link.life
+        if self._opened is None or self._opened_at_restart != self.link.restart_count:
+            self._opened_at_restart = self.link.restart_count
             self.abandon_slots()
             plan = shard.steps, [(stage.name, stage.site) for stage in shard.stages]
             if self._remote:
@@ -155,7 +155,7 @@ class ShardLine:
             ref = self._call(_run, opened, "packed_reply", lease and lease.address)
         else:
             ref, lease = self._call(_run, opened, "reply"), None
-        self.link.asked(call := ActorCall(ref, self.link.life, lease))
+        self.link.asked(call := ActorCall(ref, self.link.restart_count, lease))
         return call
 
     def ask(self, method: str, *arguments: Any) -> Any:

@@ -103,9 +103,9 @@ def _watchers_of(queue: Any) -> list[Callable[[], None]]:
 class ActorCall:
     """A Ray call in flight."""
 
-    def __init__(self, ref: Any, life: int = 0, lease: Any = None) -> None:
+    def __init__(self, ref: Any, restart_count: int = 0, lease: Any = None) -> None:
         self.ref = ref
-        self.life = life
+        self.restart_count = restart_count
         self.lease = lease
         self.asked_at = time.monotonic()
         self.wake: Callable[[], None] = lambda: None

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
+from gymnasium.spaces import Box
 
+from rollflow.core.errors import ConfigError
 from rollflow.envs.multi_agent import AgentEnv, AgentID, declared_agents
 from rollflow.envs.spaces import ACTION_MASK, SpaceLayout, as_gymnasium_space, has_action_mask
 from rollflow.envs.wrappers import flat_mask
@@ -20,7 +22,7 @@ class AgentSpaces(NamedTuple):
     action_space: Space | None
 
 
-class Survey(NamedTuple):
+class AgentSpacesInfo(NamedTuple):
     """The agents that are declared or are there at the start."""
 
     agents: dict[AgentID, AgentSpaces]
@@ -28,12 +30,14 @@ class Survey(NamedTuple):
     acting_at_once: int
 
 
-def survey(adapted: AgentEnv, seed: int | None) -> Survey:
+def inspect_agents(adapted: AgentEnv, seed: int | None) -> AgentSpacesInfo:
     """Resets the environment, since only then do some show their agents and masks."""
     env, turn = adapted.env, adapted.reset(seed)
     agents = dict.fromkeys([*declared_agents(env), *turn.obs])
     masked = any(mask_in(info) is not None for info in turn.infos.values())
-    return Survey({agent: spaces_of(env, agent) for agent in agents}, masked, len(turn.obs))
+    return AgentSpacesInfo(
+        {agent: spaces_of(env, agent) for agent in agents}, masked, len(turn.obs)
+    )
 
 
 def spaces_of(env: Any, agent: AgentID) -> AgentSpaces:
@@ -109,3 +113,28 @@ def _outline(space: Space) -> list[Any]:
         )
         for path, leaf in zip(layout.paths, layout.leaves, strict=True)
     ]
+
+
+def check_agent_fits(agent: AgentID, spaces: AgentSpaces, name: str, policy: Any) -> None:
+    for key, own in spaces._asdict().items():
+        if not fits(own, getattr(policy, key)):
+            raise ConfigError(
+                f"The agent {agent!r} is mapped to policy {name!r}, but its {key} is {own} and "
+                f"the policy's is {getattr(policy, key)}."
+            )
+
+
+def check_actions_within(agent: AgentID, spaces: AgentSpaces, name: str, policy: Any) -> None:
+    """With many agents, actions are clipped to the policy's bounds alone."""
+    if spaces.action_space is None:
+        return
+    own_leaves = SpaceLayout(spaces.action_space, "actions").leaves
+    for own, policys in zip(own_leaves, policy.action_layout.leaves, strict=True):
+        if not (isinstance(own, Box) and isinstance(policys, Box)):
+            continue
+        low, high = policys.low.astype(own.dtype), policys.high.astype(own.dtype)
+        if np.any(low < own.low) or np.any(high > own.high):
+            raise ConfigError(
+                f"The agent {agent!r} is mapped to policy {name!r}, whose actions in {policys} "
+                f"may lie outside its own {own}. Give it a policy with its bounds."
+            )

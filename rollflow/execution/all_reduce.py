@@ -23,12 +23,12 @@ from rollflow.execution.common import (
 from rollflow.execution.multi_gpu import LearnerInfoBuilder
 from rollflow.execution.protocols import Workers
 from rollflow.execution.train_ops import Info, OnPolicies
+from rollflow.learning.statistics import with_custom_metrics
+from rollflow.learning.updater import NonFiniteGradient, PeerLost
+from rollflow.models.normalizers import PREFIX
 from rollflow.policies import GradientPolicy
-from rollflow.policies.backend import NonFiniteGradient, PeerLost
-from rollflow.policies.normalizers import PREFIX
-from rollflow.policies.statistics import with_custom_metrics
 from rollflow.workers import RolloutWorker, get_global_worker
-from rollflow.workers.calls import Answer, answers_of
+from rollflow.workers.calls import WorkerFuture, results_of
 from rollflow.workers.peer_group import join_as_peers, leave_peers
 from rollflow.workers.weights import PackedWeights
 
@@ -158,7 +158,7 @@ class CollectFromPeers(OnPolicies):
                 )
         self.names = list(self.chosen())
         self._joined = False
-        self._lives = [link_of(actor).life for actor in actors]
+        self._restart_counts = [link_of(actor).restart_count for actor in actors]
         self._versions = self._local_versions()
 
     def _local_versions(self) -> list[int]:
@@ -167,7 +167,7 @@ class CollectFromPeers(OnPolicies):
     def get_state(self) -> dict[str, Any]:
         """Copies the optimizers to the local policies, for a plan that learns there to go on."""
         for first in self.workers.healthy_workers()[:1]:
-            for states in answers_of([first], "apply", _learner_states, self.names):
+            for states in results_of([first], "apply", _learner_states, self.names):
                 for name, policy in self.chosen().items():
                     policy.learner.set_state(states[name])
         return {}
@@ -184,25 +184,35 @@ class CollectFromPeers(OnPolicies):
         self._joined = False  # Until the round has ended well.
         scalars = {name: policy.hyper.numbers() for name, policy in self.chosen().items()}
         for actor in actors:
-            Answer(actor, "apply", _set_scalars, scalars)  # Such as a KL penalty that has adapted.
+            WorkerFuture(
+                actor, "apply", _set_scalars, scalars
+            )  # Such as a KL penalty that has adapted.
 
     def _join(self, actors: Sequence[Any]) -> None:
         """Workers that have been brought back first take a survivor's weights and optimizer."""
         while True:
             self.workers.await_healthy()
-            lives = [link_of(actor).life for actor in actors]
-            if lives != self._lives:
-                kept = (a for a, x, y in zip(actors, lives, self._lives, strict=True) if x == y)
+            restart_counts = [link_of(actor).restart_count for actor in actors]
+            if restart_counts != self._restart_counts:
+                kept = (
+                    a
+                    for a, x, y in zip(actors, restart_counts, self._restart_counts, strict=True)
+                    if x == y
+                )
                 source = next(kept, actors[0])
                 self.workers.share_learner_state([a for a in actors if a != source], source)
-            if join_as_peers(actors, self.names) and lives == [link_of(a).life for a in actors]:
-                self._lives = lives
+            if join_as_peers(actors, self.names) and restart_counts == [
+                link_of(a).restart_count for a in actors
+            ]:
+                self._restart_counts = restart_counts
                 return
 
     def __call__(self, rounds: Sequence[Round | Failure]) -> list[Info]:
         done = [one for one in rounds if isinstance(one, Round)]
         failures = [one for one in rounds if isinstance(one, Failure)]
-        has_lost_one = self._lives != [link_of(a).life for a in self.workers.remote_workers()]
+        has_lost_one = self._restart_counts != [
+            link_of(a).restart_count for a in self.workers.remote_workers()
+        ]
         if has_lost_one and not any(failure.is_cause for failure in failures):
             return []
         if failures:

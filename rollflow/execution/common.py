@@ -6,7 +6,7 @@ from rollflow.batches import Batch
 from rollflow.batches.multi_agent import check_sample_batch_type
 from rollflow.core.errors import describe
 from rollflow.dataflow.metrics import MetricsContext, current_metrics
-from rollflow.policies.statistics import LEARNER_STATS_KEY
+from rollflow.learning.statistics import LEARNER_STATS_KEY
 
 STEPS_SAMPLED_COUNTER = "num_steps_sampled"
 STEPS_TRAINED_COUNTER = "num_steps_trained"

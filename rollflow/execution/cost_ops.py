@@ -11,11 +11,11 @@ import numpy as np
 
 from rollflow.batches import Batch, SampleBatch
 from rollflow.core.errors import ConfigError, check_choice, check_count
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.execution.common import get_shared_metrics, record_info
 from rollflow.execution.protocols import Workers
 from rollflow.execution.train_ops import OnPolicies, rows_for
-from rollflow.policies.constrained import (
+from rollflow.policies.methods.cppo import (
     COST_BALANCE,
     COST_MULTIPLIER,
     COST_PROBE,
@@ -198,7 +198,7 @@ class BalanceCostAndReward(_OnConstrained):
                 f"hyper[{COST_PROBE!r}], so it cannot be balanced. Set 'cost_balance' to None."
             )
         if policy.hyper.value(COST_BALANCE) > 8 and of_reward > 10 * of_cost:
-            say_once(
+            warn_once(
                 f"The rewards of {name!r} outweigh its costs by more than β makes up for, so "
                 "it may stay over its limit. Set 'normalize_rewards', or lower 'cost_scale'."
             )

@@ -9,13 +9,13 @@ from rollflow.batches import Batch, SampleBatch, compute_advantages, per_policy
 from rollflow.batches.columns import standardized
 from rollflow.batches.multi_agent import with_policy_batches
 from rollflow.core.errors import ConfigError
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.core.seeding import derive_seed
+from rollflow.curiosity import read_curiosity
 from rollflow.execution.common import LEARNER_STATS_KEY, record_info
 from rollflow.execution.protocols import Workers
 from rollflow.execution.train_ops import OnPolicies, rows_for
 from rollflow.policies import DualPPOPolicy
-from rollflow.policies.curiosity import read_curiosity
 from rollflow.policies.randomness import generators_kept
 
 INTRINSIC_REWARDS = "intrinsic_rewards"
@@ -99,7 +99,9 @@ class Curiosity(OnPolicies):
             if name in state:
                 module.set_state(state[name])
             else:
-                say_once(f"The checkpoint has no curiosity model for {name!r}, so it starts fresh.")
+                warn_once(
+                    f"The checkpoint has no curiosity model for {name!r}, so it starts fresh."
+                )
 
 
 def _recompute_advantages(rows: SampleBatch, gamma: float, lambda_: float) -> None:

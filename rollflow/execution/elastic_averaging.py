@@ -17,7 +17,7 @@ from rollflow.execution.local_training import MergesLocalWork
 from rollflow.execution.protocols import Workers
 from rollflow.execution.replicas import ExchangedWeights
 from rollflow.execution.train_ops import Info
-from rollflow.workers.calls import Answer
+from rollflow.workers.calls import WorkerFuture
 
 
 class EASGDUpdateLearnerWeights(MergesLocalWork):
@@ -45,7 +45,7 @@ class EASGDUpdateLearnerWeights(MergesLocalWork):
         self.broadcast_interval = check_count("broadcast_interval", broadcast_interval)
         self._centre = {name: ExchangedWeights(policy) for name, policy in self.chosen().items()}
         self._updates: Counter[int] = Counter()
-        self._moves: dict[int, Answer] = {}
+        self._moves: dict[int, WorkerFuture] = {}
         workers.local_worker().on_settle(self.settle)
 
     def __call__(self, item: tuple[Any, tuple[Info, int, int]]) -> Info:
@@ -57,7 +57,9 @@ class EASGDUpdateLearnerWeights(MergesLocalWork):
         if self._updates[number] >= self.broadcast_interval and number not in self._moves:
             with metrics.timers[WORKER_UPDATE_TIMER]:
                 centre = {name: weights.get() for name, weights in self._centre.items()}
-                self._moves[number] = Answer(actor, "apply", _move_towards, centre, self.alpha)
+                self._moves[number] = WorkerFuture(
+                    actor, "apply", _move_towards, centre, self.alpha
+                )
                 self.workers.sync_normalizers(actor)
             self._updates[number] = 0
             metrics.counters["num_weight_broadcasts"] += 1

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from rollflow.batches import Batch, MultiAgentBatch
 from rollflow.core.errors import ConfigError, check_count
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.dataflow import LocalIterator
+from rollflow.execution.closable_queue import ClosableQueue, Closed
 from rollflow.execution.common import (
     LEARN_ON_BATCH_TIMER,
     LEARNER_INFO,
@@ -19,11 +20,10 @@ from rollflow.execution.common import (
     record_learner_info,
 )
 from rollflow.execution.concurrency_ops import Dequeue
-from rollflow.execution.handoff import Closed, Handoff
-from rollflow.execution.learner_figures import LearnerFigures, lag_of
+from rollflow.execution.learner_stats import LearnerStats, lag_of
 from rollflow.execution.multi_gpu import place_policies
 from rollflow.execution.train_ops import Info, OnPolicies, load_for_training, rows_for
-from rollflow.policies.statistics import with_custom_metrics
+from rollflow.learning.statistics import with_custom_metrics
 from rollflow.workers import RolloutWorker, WorkerSet
 
 _MOST_RESULTS_WAITING = 256
@@ -72,11 +72,11 @@ class LearnerThread(threading.Thread):
         self.local_worker = local_worker
         self.num_sgd_iter = check_count("num_sgd_iter", num_sgd_iter)
         self.sgd_minibatch_size = check_count("sgd_minibatch_size", sgd_minibatch_size, least=0)
-        self.inqueue = Handoff(check_count("learner_queue_size", learner_queue_size))
-        self.outqueue = Handoff(_MOST_RESULTS_WAITING)
+        self.inqueue = ClosableQueue(check_count("learner_queue_size", learner_queue_size))
+        self.outqueue = ClosableQueue(_MOST_RESULTS_WAITING)
         self.weights_updated = False
         self.stats: Info = {}
-        self.figures = LearnerFigures()
+        self.figures = LearnerStats()
         self._policies = OnPolicies(WorkerSet(local_worker), policies).chosen
         self._queues = [self.inqueue, self.outqueue]
         self._threads: list[threading.Thread] = [self]
@@ -181,7 +181,7 @@ class LearnerThread(threading.Thread):
         self.figures.add(idle_s, time.perf_counter() - busy_since, self.inqueue.qsize(), lags)
         self.num_updates += 1
         if self.outqueue.full():
-            say_once("The learner thread waits, since its results go unread. Pull its results().")
+            warn_once("The learner thread waits, since its results go unread. Pull its results().")
         self.outqueue.give(result)
         self.inqueue.task_done()
 
@@ -216,7 +216,7 @@ class MultiGPULearnerThread(LearnerThread):
         super().__init__(local_worker, **arguments)
         place_policies(self._policies(), num_gpus, _fake_gpus, self.sgd_minibatch_size)
         buffers = check_count("num_multi_gpu_tower_stacks", num_multi_gpu_tower_stacks)
-        self._free, self._full = Handoff(buffers), Handoff(buffers)
+        self._free, self._full = ClosableQueue(buffers), ClosableQueue(buffers)
         self._queues += [self._free, self._full]
         self._num_loaders = check_count("num_data_load_threads", num_data_load_threads)
 

@@ -20,7 +20,7 @@ from rollflow.execution.protocols import Workers
 from rollflow.execution.replicas import Significance, replica_of
 from rollflow.execution.train_ops import Info, OnPolicies, do_minibatch_sgd, rows_for
 from rollflow.workers import get_global_worker
-from rollflow.workers.calls import Answer
+from rollflow.workers.calls import WorkerFuture
 
 _UPDATES_BETWEEN_STEP_COUNTS = 20
 
@@ -122,4 +122,4 @@ class MergesLocalWork(OnPolicies):
         record_learner_info(info)
         self.workers.local_worker().set_global_vars(get_global_vars())
         if self._has_schedules or updates % _UPDATES_BETWEEN_STEP_COUNTS == 0:
-            Answer(actor, "set_global_vars", get_global_vars())
+            WorkerFuture(actor, "set_global_vars", get_global_vars())

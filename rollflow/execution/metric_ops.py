@@ -9,7 +9,7 @@ import numpy as np
 
 from rollflow.batches import DEFAULT_POLICY_ID
 from rollflow.core.errors import ConfigError, check_count, describe
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.core.settings import Config, Count, CountOrZero, NonNegative, Section, merged
 from rollflow.dataflow import LocalIterator, MetricsContext
 from rollflow.execution.common import (
@@ -21,7 +21,7 @@ from rollflow.execution.common import (
     steps_so_far,
 )
 from rollflow.execution.protocols import Workers
-from rollflow.workers.episodes import Summary, summary_from
+from rollflow.sampling.episodes import Summary, summary_from
 
 _ITEMS_BEFORE_A_NOTICE = 1000
 
@@ -218,7 +218,7 @@ class OncePerTimestepsElapsed:
         now = steps_so_far(self._counter)
         self._items += 1
         if not now and self.steps and self._items == _ITEMS_BEFORE_A_NOTICE:
-            say_once(f"No stage of the plan counts {self._counter!r}, so no result will come.")
+            warn_once(f"No stage of the plan counts {self._counter!r}, so no result will come.")
         if now - self._last < self.steps:
             return False
         self._last = now

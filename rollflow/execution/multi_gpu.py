@@ -10,8 +10,8 @@ from rollflow.batches import DEFAULT_POLICY_ID
 from rollflow.core.errors import ConfigError, check_count, suggest
 from rollflow.execution.protocols import Workers
 from rollflow.execution.train_ops import Info, TrainOneStep
-from rollflow.policies.placement import Placement
-from rollflow.policies.statistics import TD_ERROR, learner_info, reduce_statistic
+from rollflow.learning.placement import Placement
+from rollflow.learning.statistics import TD_ERROR, learner_info, reduce_statistic
 
 
 class MultiGPUTrainOneStep(TrainOneStep):

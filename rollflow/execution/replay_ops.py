@@ -12,7 +12,7 @@ from rollflow.batches.multi_agent import from_rllib
 from rollflow.batches.replay.buffer import BATCH_INDEXES
 from rollflow.batches.replay.shards import paged_state, restore_shards
 from rollflow.core.errors import ConfigError, check_count, describe
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.core.ray_runtime import is_actor
 from rollflow.dataflow import LocalIterator, NotReady
 from rollflow.dataflow.stage import Stage
@@ -24,7 +24,7 @@ from rollflow.execution.replay_actors import (
     ReplayActor,
     ShardedReplay,
 )
-from rollflow.policies.statistics import TD_ERROR
+from rollflow.learning.statistics import TD_ERROR
 
 _CALLS_PER_ACTOR = 8
 _STEPS_PER_TURN = 512
@@ -63,7 +63,7 @@ class StoreToReplayBuffer:
         rows = next((rows for rows in per_policy(batch).values() if rows.count), None)
         self._steps_without_rows = self._steps_without_rows + batch.count if rows is None else 0
         if self._steps_without_rows > _PATIENCE:
-            say_once(
+            warn_once(
                 f"{_PATIENCE:,} steps have brought no row to store, so nothing can be replayed. "
                 "See that 'policy_mapping_fn' gives agents to the policies that are trained."
             )

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollflow.core.errors import ConfigError
-from rollflow.policies.normalizers import PREFIX
-from rollflow.policies.update_rules import FlatLayout
+from rollflow.learning.update_rules import FlatLayout
+from rollflow.models.normalizers import PREFIX
 
 
 class ExchangedWeights:

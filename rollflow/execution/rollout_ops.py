@@ -19,7 +19,7 @@ from rollflow.execution.common import (
     record_learner_info,
     step_count,
 )
-from rollflow.execution.learner_figures import LearnerFigures
+from rollflow.execution.learner_stats import LearnerStats
 from rollflow.execution.protocols import LocalWorker, Workers
 from rollflow.workers import WorkerSet, get_global_worker
 
@@ -86,7 +86,7 @@ class _RecordGradients:
 
     def __init__(self, workers: Workers) -> None:
         self._policies = workers.local_worker().policy_map
-        self._figures = LearnerFigures()
+        self._figures = LearnerStats()
         self._asked_at = self._given_at = time.perf_counter()
 
     def _on_fetch_start(self) -> None:

@@ -18,7 +18,7 @@ from rollflow.execution.local_training import MergesLocalWork
 from rollflow.execution.protocols import Workers
 from rollflow.execution.replicas import ExchangedWeights, Updates, replica_of
 from rollflow.execution.train_ops import Info
-from rollflow.workers.calls import Answer
+from rollflow.workers.calls import WorkerFuture
 
 _UPDATES_BETWEEN_MERGES = 20
 
@@ -39,8 +39,10 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
         # In double precision, so that thousands of small additions lose nothing.
         self._totals = {name: w.get().astype(np.float64) for name, w in self._weights.items()}
         self._clocks: Counter[Any] = Counter()
-        self._lives = {actor: link_of(actor).life for actor in workers.remote_workers()}
-        self._bases = dict.fromkeys(self._lives, 0)
+        self._restart_counts = {
+            actor: link_of(actor).restart_count for actor in workers.remote_workers()
+        }
+        self._bases = dict.fromkeys(self._restart_counts, 0)
         self._new_bases = itertools.count(1)
 
     def __call__(self, item: tuple[Any, tuple[Updates, Info, int, int]]) -> Info:
@@ -73,8 +75,8 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
         ):
             self._start_over(with_weights=True)
         for actor in healthy:
-            if self._lives[actor] != link_of(actor).life:
-                self._lives[actor] = link_of(actor).life
+            if self._restart_counts[actor] != link_of(actor).restart_count:
+                self._restart_counts[actor] = link_of(actor).restart_count
                 self._clocks[actor] = max(self._clocks[other] for other in healthy)
                 self._rebase(actor, with_weights=True)
 
@@ -85,7 +87,7 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
 
     def _rebase(self, actor: Any, with_weights: bool) -> None:
         self._bases[actor] = next(self._new_bases)
-        Answer(actor, "apply", _rebase, self._bases[actor], dict(self._totals), with_weights)
+        WorkerFuture(actor, "apply", _rebase, self._bases[actor], dict(self._totals), with_weights)
 
     def _spread(self, updates: Updates, others: list[Any]) -> None:
         if not any(update.entries for update in updates.values()):
@@ -94,7 +96,7 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
             self._totals[name] = self._totals[name] + update.dense(self._weights[name].layout)
             self._weights[name].set(self._totals[name].astype(np.float32))
         for other in others:
-            Answer(other, "apply", _receive, updates)
+            WorkerFuture(other, "apply", _receive, updates)
 
     def _count_bytes(self, updates: Updates) -> None:
         counters = get_shared_metrics().counters

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollflow.batches import Batch, SampleBatch, per_policy
 from rollflow.core.errors import ConfigError, check_count, check_names, describe, suggest
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.execution.common import (
     APPLY_GRADS_TIMER,
     COMPUTE_GRADS_TIMER,
@@ -30,7 +30,7 @@ from rollflow.execution.common import (
 )
 from rollflow.execution.protocols import LocalWorker, Workers
 from rollflow.execution.rollout_ops import StandardizeFields
-from rollflow.policies.statistics import with_custom_metrics
+from rollflow.learning.statistics import with_custom_metrics
 
 Info = dict[str, Any]
 
@@ -90,7 +90,7 @@ class OnPolicies:
         self.workers = workers
         self.policies = None if policies is None else check_names("policies", policies)
         if self.policies is not None and not self.policies:
-            say_once(
+            warn_once(
                 f"{type(self).__name__} is given no policies. For all that are trained, pass None."
             )
         for name in self.policies or ():

@@ -1,34 +1,30 @@
 """The policy contract, models, distributions, losses, and the policies made of them."""
 
+from rollflow.distributions.base import Distribution
+from rollflow.distributions.catalog import register_distribution
+from rollflow.distributions.composite import MultiCategorical
+from rollflow.distributions.continuous import DiagGaussian, SquashedGaussian
+from rollflow.distributions.discrete import Bernoulli, Categorical
+from rollflow.learning.hyper import pure
+from rollflow.learning.statistics import Spanning
+from rollflow.learning.weight_groups import WeightGroup
+from rollflow.losses.actor_critic import a2c_loss, ppo_loss
+from rollflow.models.custom import register_model
+from rollflow.models.layers import SideNetwork
 from rollflow.policies import ops
-from rollflow.policies.actor_critic import A2CPolicy, PPOPolicy, add_advantages
-from rollflow.policies.backend import register_model
 from rollflow.policies.building import build_policy_class
-from rollflow.policies.constrained import CPPOPolicy, cppo_loss
-from rollflow.policies.distributions import (
-    Bernoulli,
-    Categorical,
-    DiagGaussian,
-    Distribution,
-    MultiCategorical,
-    SquashedGaussian,
-    register_distribution,
-)
 from rollflow.policies.exporting import export_onnx
 from rollflow.policies.gradient_policy import GradientPolicy
-from rollflow.policies.hyper import pure
-from rollflow.policies.layers import SideNetwork
-from rollflow.policies.lookahead import LookaheadPolicy
-from rollflow.policies.losses import a2c_loss, ppo_loss
+from rollflow.policies.methods.actor_critic import A2CPolicy, PPOPolicy, add_advantages
+from rollflow.policies.methods.cppo import CPPOPolicy, cppo_loss
+from rollflow.policies.methods.dqn import DQNPolicy, dqn_loss
+from rollflow.policies.methods.dual_ppo import DualPPOPolicy
+from rollflow.policies.methods.impala import APPOPolicy, IMPALAPolicy
+from rollflow.policies.methods.lookahead import LookaheadPolicy
+from rollflow.policies.methods.sac import SACPolicy, sac_loss
+from rollflow.policies.methods.vmpo import VMPOPolicy, vmpo_loss
 from rollflow.policies.policy import Policy
-from rollflow.policies.q_learning import DQNPolicy, dqn_loss
 from rollflow.policies.random_policy import RandomPolicy
-from rollflow.policies.soft_actor_critic import SACPolicy, sac_loss
-from rollflow.policies.statistics import Spanning
-from rollflow.policies.twins import DualPPOPolicy
-from rollflow.policies.vmpo import VMPOPolicy, vmpo_loss
-from rollflow.policies.vtrace_policies import APPOPolicy, IMPALAPolicy
-from rollflow.policies.weight_groups import WeightGroup
 
 __all__ = [
     "A2CPolicy",

@@ -11,7 +11,7 @@ from rollflow.batches.columns import non_finite_rows
 from rollflow.core.errors import NonFiniteError
 from rollflow.core.nests import Nest
 from rollflow.envs.spaces import SpaceLayout, has_action_mask
-from rollflow.policies.features import check_something_is_legal
+from rollflow.models.features import check_something_is_legal
 
 _ACTING: ContextVar[Any] = ContextVar("rollflow_acting_policy", default=None)
 

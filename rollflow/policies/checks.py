@@ -7,11 +7,11 @@ import numpy as np
 
 from rollflow.batches import SampleBatch
 from rollflow.batches.columns import non_finite_rows
-from rollflow.core.errors import ConfigError, describe
+from rollflow.core.errors import ConfigError, check_same_arrays, describe
 from rollflow.core.nests import Nest, named_leaves
 from rollflow.envs.spaces import SpaceLayout
-from rollflow.policies.model_attributes import ATTRIBUTE
-from rollflow.policies.statistics import GRADIENT_NORM
+from rollflow.learning.statistics import GRADIENT_NORM
+from rollflow.models.attributes import ATTRIBUTE
 
 TRIAL_ROWS = 3
 _BATCH_COUNT = "num_batches_tracked"
@@ -46,21 +46,6 @@ def check_loss(policy: Any, loss: Any) -> None:
     if shape is None or len(shape):
         got = describe(loss) if shape is None else f"shape {tuple(shape)}"
         raise TypeError(f"{type(policy).__name__}'s loss must be a scalar tensor, not {got}.")
-
-
-def check_same_arrays(given: Mapping[str, Any], own: Mapping[str, Any], what: str) -> None:
-    if not isinstance(given, Mapping):
-        raise TypeError(f"Wanted {what} as a dictionary of arrays, not {describe(given)}.")
-    faults = [f"{name} is missing" for name in own if name not in given]
-    faults += [f"{name} is unknown" for name in given if name not in own]
-    faults += [
-        f"{name} has shape {np.shape(given[name])}, not {tuple(array.shape)}"
-        for name, array in own.items()
-        if name in given and np.shape(given[name]) != tuple(array.shape)
-    ]
-    if faults:
-        more = f", and {len(faults) - 4} more" if len(faults) > 4 else ""
-        raise ValueError(f"These {what} do not fit the policy: {', '.join(faults[:4])}{more}.")
 
 
 def fitting_weights(

@@ -14,22 +14,20 @@ from rollflow.batches import SampleBatch
 from rollflow.core.errors import ConfigError
 from rollflow.core.files import replacing
 from rollflow.core.imports import import_extra
-from rollflow.core.nests import Nest, map_leaves
+from rollflow.core.nests import Arrays, Nest, map_leaves
 from rollflow.envs.spaces import ACTION_MASK
-from rollflow.policies import ops
-from rollflow.policies.backend import run_once
-from rollflow.policies.minibatches import tensor_dtype
+from rollflow.learning.minibatches import tensor_dtype
+from rollflow.learning.placement import ON_THE_CPU
+from rollflow.models.calls import run_once
+from rollflow.models.recurrence import run_step
 from rollflow.policies.model_policy import ModelPolicy
-from rollflow.policies.ops import Tensor
-from rollflow.policies.placement import ON_THE_CPU
 from rollflow.policies.policy import Policy
 from rollflow.policies.randomness import generators_kept
-from rollflow.policies.recurrence import run_step
+from rollflow.tensors import ops
+from rollflow.tensors.ops import Tensor
 
 _ROWS_TRACED = 5
 _ROWS_CHECKED = (1, 7, 64)
-
-Arrays = dict[str, np.ndarray]
 
 
 def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> list[str]:
@@ -39,7 +37,7 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> list[str]:
     if not isinstance(policy, ModelPolicy):
         raise ConfigError(f"{type(policy).__name__} has no model, so there is nothing to export.")
     with replacing(Path(path), (".onnx",)) as draft, generators_kept([policy]):
-        from rollflow.policies.torch.onnx import traced_as_onnx
+        from rollflow.backends.torch.onnx import traced_as_onnx
 
         twin = _on_torch(policy)  # Tracing leaves it unfit to act.
         model = traced_as_onnx(twin.model, _Greedy(twin), _examples(policy, _ROWS_TRACED))

@@ -10,25 +10,23 @@ from rollflow.batches.columns import take_rows
 from rollflow.core.errors import NonFiniteError
 from rollflow.core.locks import locked
 from rollflow.core.nests import Nest
-from rollflow.policies import checks
-from rollflow.policies.backend import (
-    NonFiniteGradient,
-    run_once,
-)
-from rollflow.policies.distributions import (
+from rollflow.distributions.base import (
     Distribution,
 )
-from rollflow.policies.hyper import is_pure, pure
+from rollflow.learning.hyper import is_pure, pure
+from rollflow.learning.placement import Placement
+from rollflow.learning.sequences import GRID, SequenceModel, Sequences
+from rollflow.learning.statistics import flat_statistics
+from rollflow.learning.updater import NonFiniteGradient
+from rollflow.learning.weight_groups import WeightGroup, check_groups
+from rollflow.models.calls import run_once
+from rollflow.policies import checks
 from rollflow.policies.model_policy import ModelPolicy
 from rollflow.policies.numpy_acting import RecordedActing
-from rollflow.policies.ops import Tensor
-from rollflow.policies.placement import Placement
 from rollflow.policies.policy import Weights
 from rollflow.policies.randomness import generators_kept
-from rollflow.policies.sequences import GRID, SequenceModel, Sequences
-from rollflow.policies.statistics import flat_statistics
 from rollflow.policies.subclassing import updated_policy_class
-from rollflow.policies.weight_groups import WeightGroup, check_groups
+from rollflow.tensors.ops import Tensor
 
 # For `learn_on_batch` and `compute_gradients`, so that they leave loaded batches alone.
 _OWN_BUFFER = -1
@@ -50,7 +48,7 @@ class GradientPolicy(ModelPolicy):
         optimizer, groups = self.make_optimizer(), self.weight_groups()
         names = list(self.backend.weight_shapes(self.model))
         check_groups(groups, names, self.hyper, optimizer is not None)
-        self.learner = self.backend.make_learner(
+        self.learner = self.backend.make_updater(
             self.model,
             self._objective,
             untraceable,

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium import Space
 
+from rollflow.backends.backend import FEWEST_WEIGHTS_FOR_THREADS, Runner, load_backend
 from rollflow.batches import SampleBatch
 from rollflow.core.errors import ConfigError
 from rollflow.core.locks import locked
@@ -13,30 +14,23 @@ from rollflow.core.memory import check_fits_in_memory
 from rollflow.core.nests import Nest
 from rollflow.core.seeding import derive_seed, global_generators_kept, global_random_state
 from rollflow.core.settings import Config, Sections
+from rollflow.distributions.catalog import custom_distribution, distribution_for
+from rollflow.distributions.composite import input_size
 from rollflow.envs.spaces import SpaceLayout, has_action_mask
-from rollflow.policies import checks, features
-from rollflow.policies.backend import (
-    FEWEST_WEIGHTS_FOR_THREADS,
-    Runner,
-    custom_model,
-    load_backend,
-    run_once,
-)
-from rollflow.policies.distributions import (
-    custom_distribution,
-    distribution_for,
-    input_size,
-)
-from rollflow.policies.model_attributes import ModelAttributes, generators_moved
-from rollflow.policies.model_buffers import ModelBuffers
-from rollflow.policies.network import Network, resolve_model_config
+from rollflow.learning.schedules import schedule_section
+from rollflow.learning.sequences import Sequences
+from rollflow.models import features
+from rollflow.models.attributes import ModelAttributes, generators_moved
+from rollflow.models.buffers import ModelBuffers
+from rollflow.models.calls import run_once
+from rollflow.models.custom import custom_model
+from rollflow.models.network import Network, resolve_model_config
+from rollflow.models.recurrence import Recurrence, run_step
+from rollflow.models.recurrent_network import MEMORY_KEYS, RecurrentNetwork
+from rollflow.policies import checks
 from rollflow.policies.numpy_acting import RecordedActing, in_pieces, numpy_actor
-from rollflow.policies.ops import Tensor
 from rollflow.policies.policy import FragmentActor, Policy, Weights
-from rollflow.policies.recurrence import Recurrence, run_step
-from rollflow.policies.recurrent_network import MEMORY_KEYS, RecurrentNetwork
-from rollflow.policies.schedules import schedule_section
-from rollflow.policies.sequences import Sequences
+from rollflow.tensors.ops import Tensor
 
 # The weights, Adam's two moments, a gradient, and the copies kept in case an update fails.
 _BYTES_PER_WEIGHT = 4 * 8

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from rollflow.backends.backend import Runner
 from rollflow.batches import SampleBatch
 from rollflow.batches.columns import take_rows
 from rollflow.core.nests import Nest, leaves, map_leaves
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.envs.spaces import has_action_mask
-from rollflow.policies import features
-from rollflow.policies.backend import Runner
+from rollflow.models import features
 from rollflow.policies.policy import FragmentActor
 
 # With more, OpenBLAS wakes its threads for a small network, and they then spin on a core each.
@@ -79,7 +79,7 @@ class RecordedActing:
         outputs, values = self._run(obs)
         if not np.allclose(replayed, outputs, 1e-3, 1e-3):
             self.has_failed = True
-            say_once(
+            warn_once(
                 "The model's outputs depend on more than its weights and one observation, so it "
                 "acts in its framework from now on, which is slower. The fragment that showed "
                 "this was discarded, and the episodes under way start again."

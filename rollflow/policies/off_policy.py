@@ -14,11 +14,11 @@ from rollflow.batches.returns import N_STEPS, n_step_transitions
 from rollflow.core.errors import ConfigError
 from rollflow.core.locks import locked
 from rollflow.core.settings import Count, Positive, Section, Sections
-from rollflow.policies import ops
+from rollflow.learning.statistics import TD_ERROR
 from rollflow.policies.config import PolicyConfig
 from rollflow.policies.gradient_policy import GradientPolicy
-from rollflow.policies.ops import Tensor
-from rollflow.policies.statistics import TD_ERROR
+from rollflow.tensors import ops
+from rollflow.tensors.ops import Tensor
 
 TARGET = "target."
 
@@ -67,7 +67,7 @@ class OffPolicy(GradientPolicy):
         weights = self.backend.get_weights(self.model)
         self._sources = {TARGET + name: name for name in names if weights[name].dtype.kind == "f"}
         self.add_weights({target: weights[name] for target, name in self._sources.items()}, False)
-        self._blend = self.backend.make_blender(self.model, self._sources)
+        self._blend = self.backend.make_polyak_update(self.model, self._sources)
 
     def target_tensors(self) -> dict[str, Tensor]:
         """Each under the name of the weight that it follows."""

@@ -14,16 +14,17 @@ from rollflow.core.nests import Nest, map_leaves
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections, merged
 from rollflow.envs.spaces import SpaceLayout, as_gymnasium_space
+from rollflow.learning.hyper import Hyper
+from rollflow.learning.minibatches import minibatch_rows
+from rollflow.learning.placement import Placement
+from rollflow.learning.schedules import scheduled_value
+from rollflow.learning.statistics import learner_info
+from rollflow.models.buffers import ModelBuffers
+from rollflow.models.config import ModelConfig
+from rollflow.models.normalizers import Normalizers
 from rollflow.policies.acting import for_the_environment, raw_actions_from
 from rollflow.policies.action_scaling import ActionScaling
-from rollflow.policies.config import ModelConfig, PolicyConfig
-from rollflow.policies.hyper import Hyper
-from rollflow.policies.minibatches import minibatch_rows
-from rollflow.policies.model_buffers import ModelBuffers
-from rollflow.policies.normalizers import Normalizers
-from rollflow.policies.placement import Placement
-from rollflow.policies.schedules import scheduled_value
-from rollflow.policies.statistics import learner_info
+from rollflow.policies.config import PolicyConfig
 
 Weights = dict[str, np.ndarray]
 

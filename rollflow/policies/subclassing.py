@@ -7,8 +7,8 @@ from typing import Any
 from rollflow.core.errors import ConfigError, check_names, describe, suggest
 from rollflow.core.imports import calling_module
 from rollflow.core.settings import Config, merged
+from rollflow.learning.hyper import is_pure, pure
 from rollflow.policies.config import PolicyConfig
-from rollflow.policies.hyper import is_pure, pure
 from rollflow.policies.policy import Policy
 
 _SPACES_AND_CONFIG = ("policy", "observation_space", "action_space", "config")

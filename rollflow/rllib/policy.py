@@ -12,11 +12,11 @@ from rollflow.core.errors import ConfigError
 from rollflow.core.imports import import_extra
 from rollflow.core.locks import locked
 from rollflow.core.nests import Nest
+from rollflow.learning.minibatches import minibatch_rows
+from rollflow.learning.statistics import CUSTOM_METRICS_KEY, LEARNER_STATS_KEY, TD_ERROR
 from rollflow.policies import Policy
 from rollflow.policies.action_scaling import ActionScaling
-from rollflow.policies.minibatches import minibatch_rows
 from rollflow.policies.policy import Weights
-from rollflow.policies.statistics import CUSTOM_METRICS_KEY, LEARNER_STATS_KEY, TD_ERROR
 
 
 def to_rllib(batch: Batch) -> Any:

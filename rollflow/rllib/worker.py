@@ -12,9 +12,9 @@ from rollflow.core.errors import ConfigError, check_count, describe
 from rollflow.core.imports import import_extra
 from rollflow.envs.multi_agent import is_multi_agent
 from rollflow.rllib.policy import RLlibPolicy
+from rollflow.sampling.callbacks import Hooks
+from rollflow.sampling.episodes import AgentsSummary, FinishedEpisodes
 from rollflow.workers import WorkerSet
-from rollflow.workers.callbacks import Hooks
-from rollflow.workers.episodes import AgentsSummary, FinishedEpisodes
 from rollflow.workers.policy_holder import PolicyHolder
 
 T = TypeVar("T")

@@ -18,7 +18,8 @@ from rollflow.core.settings import (
     refuse_unknown_keys,
 )
 from rollflow.execution.metric_ops import ReportingConfig
-from rollflow.policies.config import ModelConfig, PolicyConfig
+from rollflow.models.config import ModelConfig
+from rollflow.policies.config import PolicyConfig
 from rollflow.training.evaluation import EvaluationConfig
 from rollflow.workers.config import RemoteConfig, SamplingConfig
 from rollflow.workers.policy_specs import MULTIAGENT_DEFAULTS

@@ -8,14 +8,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
+from rollflow.backends.backend import load_backend
 from rollflow.core.errors import ConfigError, describe, suggest
 from rollflow.core.imports import calling_module
 from rollflow.core.seeding import global_generators_kept
 from rollflow.core.settings import Config, Sections, merged
 from rollflow.dataflow import LocalIterator, ParallelIterator
+from rollflow.learning.placement import Placement
 from rollflow.policies import Policy
-from rollflow.policies.backend import load_backend
-from rollflow.policies.placement import Placement
 from rollflow.training.config import COMMON_SECTIONS, PARENTS, declared, resolve_config
 from rollflow.training.misplaced import refuse_unread_attributes
 from rollflow.training.policies import keys_of, listed_classes, policy_specs

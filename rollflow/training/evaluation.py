@@ -13,16 +13,17 @@ from rollflow.core.errors import ConfigError, check_count
 from rollflow.core.settings import Config, Count, CountOrZero, Section, merged
 from rollflow.envs.agent_spaces import fits
 from rollflow.execution.metric_ops import summarize_episodes
+from rollflow.learning.placement import ON_THE_CPU
 from rollflow.policies import Policy
-from rollflow.policies.placement import ON_THE_CPU
 from rollflow.policies.policy import for_acting
 from rollflow.policies.randomness import generators_kept
+from rollflow.sampling import env_statistics
+from rollflow.sampling.callbacks import Hooks
+from rollflow.sampling.env_statistics import Statistics
+from rollflow.sampling.episodes import Summary
 from rollflow.training.evaluation_episodes import Show, StopSampling, Tally, spare_idle_members
-from rollflow.workers import PolicySpec, RolloutWorker, env_statistics
-from rollflow.workers.callbacks import Hooks
+from rollflow.workers import PolicySpec, RolloutWorker
 from rollflow.workers.config import SamplingConfig
-from rollflow.workers.env_statistics import Statistics
-from rollflow.workers.episodes import Summary
 from rollflow.workers.global_worker import global_worker_kept
 from rollflow.workers.policy_setup import WORKER_WIDE_KEYS
 

@@ -6,8 +6,8 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import SyncVectorEnv
 
-from rollflow.workers.callbacks import Callbacks, Hooks
-from rollflow.workers.episodes import AgentsSummary, EpisodeSummary, Summary
+from rollflow.sampling.callbacks import Callbacks, Hooks
+from rollflow.sampling.episodes import AgentsSummary, EpisodeSummary, Summary
 
 Show = Callable[[Any, Any], None]
 

@@ -9,9 +9,9 @@ from typing import Any
 from rollflow.core.errors import ConfigError, check_choice
 from rollflow.core.files import SHARED
 from rollflow.policies.exporting import export_onnx
+from rollflow.sampling.env_statistics import observation_normalizers
 from rollflow.training.checkpoints.storage import folder_at
 from rollflow.training.checkpoints.trainer_state import save_policies
-from rollflow.workers.env_statistics import observation_normalizers
 
 
 def export_trainer(trainer: Any, formats: Collection[str], folder: str) -> dict[str, str]:

@@ -5,18 +5,18 @@ from typing import Any
 
 from rollflow.core.errors import ConfigError
 from rollflow.core.memory import check_fits_in_memory
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, merged
+from rollflow.distributions.catalog import DISTRIBUTIONS
 from rollflow.envs.creation import EnvContext, EnvCreator, env_creator_for
 from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.envs.vector import Envs, NativeEnvs, open_envs
-from rollflow.policies.backend import MODELS
-from rollflow.policies.distributions import DISTRIBUTIONS
-from rollflow.workers.opening import specs_for_one_agent, survey_and_close
+from rollflow.models.custom import MODELS
 from rollflow.workers.policy_setup import Specs, with_agents_spaces
 from rollflow.workers.policy_specs import PolicyMapping, count_steps_by, read_multiagent
+from rollflow.workers.sampler_factory import inspect_and_close, specs_for_one_agent
 
 DEFAULT_NUM_ENVS = 8
 # A batch exists as fragments, joined, and on the learner's device.
@@ -32,7 +32,7 @@ def worker_arguments(
     mapping = PolicyMapping(multiagent["policy_mapping_fn"], specs)
     envs, context = _open_one_env(creator, config, 1 if replays else _automatic_num_envs(config))
     if isinstance(envs, AgentEnvs):
-        seen = survey_and_close(envs, context.seed)
+        seen = inspect_and_close(envs, context.seed)
         specs, agents = with_agents_spaces(specs, seen, mapping), max(seen.acting_at_once, 1)
     else:
         envs.close()
@@ -113,7 +113,7 @@ def _settle_sizes(
         lambda share: f"Lower {key!r} to {int(share * config[key]):,} or less.",
     )
     if not by_fragment and rows > 1.3 * batch_steps:
-        say_once(
+        warn_once(
             f"Batches will have {rows:,} steps, not {batch_steps:,}, because a "
             f"round of fragments has {a_round:,}. Change 'rollout_fragment_length'."
         )

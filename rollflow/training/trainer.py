@@ -17,7 +17,7 @@ from ray.tune.result import TRIAL_INFO
 from rollflow.batches import DEFAULT_POLICY_ID, SampleBatch
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.files import PRIVATE
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, merged
 from rollflow.dataflow import LocalIterator, metrics_context
@@ -188,7 +188,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
                 try:
                     self._restart(given)
                     for notice in trainer_state.set_trainer_state(self, state, described):
-                        say_once(notice)
+                        warn_once(notice)
                 except Exception as error:
                     self._restart(old)
                     trainer_state.set_trainer_state(self, state, described)

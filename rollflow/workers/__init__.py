@@ -1,9 +1,9 @@
 """Workers that sample, in this process or as Ray actors, and how weights reach them."""
 
-from rollflow.workers.callbacks import Callbacks
-from rollflow.workers.episodes import EpisodeSummary, FinishedEpisodes
+from rollflow.sampling.callbacks import Callbacks
+from rollflow.sampling.episodes import EpisodeSummary, FinishedEpisodes
+from rollflow.sampling.observer import Episode
 from rollflow.workers.global_worker import get_global_worker
-from rollflow.workers.observer import Episode
 from rollflow.workers.policy_specs import PolicySpec
 from rollflow.workers.rollout_worker import RolloutWorker
 from rollflow.workers.worker_set import WorkerSet

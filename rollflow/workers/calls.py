@@ -8,7 +8,7 @@ from rollflow.dataflow.links import link_of
 from rollflow.dataflow.waiting import LOST, ActorCall
 
 
-class Answer:
+class WorkerFuture:
     """What a worker's method gives, now or later. A worker in this process is called at once."""
 
     def __init__(self, worker: Any, method: str, *arguments: Any) -> None:
@@ -19,10 +19,12 @@ class Answer:
         if not is_actor(worker):
             self._value = getattr(worker, method)(*arguments)
         elif self._link.is_up():
-            self._call = ActorCall(getattr(worker, method).remote(*arguments), self._link.life)
+            self._call = ActorCall(
+                getattr(worker, method).remote(*arguments), self._link.restart_count
+            )
 
     def is_ready(self) -> bool:
-        if self._call is None or self._call.life != self._link.life:
+        if self._call is None or self._call.restart_count != self._link.restart_count:
             return True
         import ray
 
@@ -33,7 +35,7 @@ class Answer:
         was_reported = self._link.has_ended and not self._had_ended
         if (
             call is not None
-            and call.life == self._link.life
+            and call.restart_count == self._link.restart_count
             and not (was_reported or self._link.is_excused)
         ):
             self._value = self._link.result_of(call)
@@ -43,10 +45,10 @@ class Answer:
 def call_all(workers: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
     """The actors all at once, and the results in order."""
     actors_first = sorted(range(len(workers)), key=lambda index: not is_actor(workers[index]))
-    answers = {index: Answer(workers[index], method, *arguments) for index in actors_first}
+    answers = {index: WorkerFuture(workers[index], method, *arguments) for index in actors_first}
     return [answers[index].get() for index in range(len(workers))]
 
 
-def answers_of(workers: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
+def results_of(workers: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
     """Those of `call_all` that came."""
     return [result for result in call_all(workers, method, *arguments) if result is not LOST]

@@ -8,7 +8,7 @@ from typing import Any
 
 from rollflow.core import shared_memory
 from rollflow.core.errors import ConfigError, WorkerFailedError
-from rollflow.core.notices import logger, printable, say_once
+from rollflow.core.notices import logger, printable, warn_once
 from rollflow.core.ray_runtime import node_id
 from rollflow.core.settings import Config
 from rollflow.dataflow.links import ActorLink, ActorRestarted
@@ -28,12 +28,12 @@ class WorkerLink(ActorLink):
     """
 
     def __init__(
-        self, actor: Any, index: int, settings: Config, revive: Callable[[Any, int], None]
+        self, actor: Any, index: int, settings: Config, reinitialize: Callable[[Any, int], None]
     ) -> None:
         self.actor = actor
         self.index = index
         self.settings = settings
-        self._revive = revive
+        self._reinitialize = reinitialize
         self._is_down = False
         self._cause: Exception | None = None
         self._failures_in_a_row = 0
@@ -42,9 +42,9 @@ class WorkerLink(ActorLink):
         self._heard_at = time.monotonic()
         self._requests: weakref.WeakSet[ActorCall] = weakref.WeakSet()
         self._is_near: bool | None = None
-        self._greeting = self._greet()
+        self._greeting = self._ping()
 
-    def _greet(self) -> ActorCall:
+    def _ping(self) -> ActorCall:
         """Ray retries it until the actor is there. It answers whether it can share our memory."""
         lease = shared_memory.Slots(1, 1).lease() if shared_memory.is_supported() else None
         call = self.actor.__ray_call__.options(max_task_retries=-1)
@@ -57,7 +57,7 @@ class WorkerLink(ActorLink):
             self._is_near, self._greeting.lease = ray.get(self._greeting.ref), None
             self._heard_at = time.monotonic()
             if not self._is_near and self.settings["transport"] == "shared_memory":
-                say_once(f"Worker {self.index} cannot share memory, so Ray carries its data.")
+                warn_once(f"Worker {self.index} cannot share memory, so Ray carries its data.")
         return self._is_near is not None
 
     def _has_started(self) -> bool:
@@ -87,10 +87,10 @@ class WorkerLink(ActorLink):
         except ray.exceptions.RayError as error:
             raise self._failure(f"cannot be restarted: {_summary(error)}") from error
         self._is_down = False
-        self._revive(self.actor, self.life)
+        self._reinitialize(self.actor, self.restart_count)
         return True
 
-    def comeback(self) -> ActorCall:
+    def restart_call(self) -> ActorCall:
         return self._greeting
 
     def seconds_left(self, asked_at: float | None = None) -> float:
@@ -104,7 +104,7 @@ class WorkerLink(ActorLink):
 
     def ping(self) -> ActorCall:
         """It ends when the actor has done all that it was asked before."""
-        return ActorCall(self.actor.__ray_call__.remote(bool), self.life)
+        return ActorCall(self.actor.__ray_call__.remote(bool), self.restart_count)
 
     def answers(self, ping: ActorCall, patience_s: float) -> bool:
         """Waits for as long as the actor finishes some call every `patience_s`."""
@@ -130,7 +130,7 @@ class WorkerLink(ActorLink):
         import ray
 
         for call in list(self._requests):
-            if call.life == self.life and ray.wait([call.ref], timeout=0)[0]:
+            if call.restart_count == self.restart_count and ray.wait([call.ref], timeout=0)[0]:
                 self._requests.discard(call)
                 self._heard_at = time.monotonic()
 
@@ -176,9 +176,9 @@ class WorkerLink(ActorLink):
             times = self._failures_in_a_row
             raise self._failure(f"has failed {times} times in a row. Last it {what}") from cause
         logger.warning("Worker %d %s. It is being brought back.", self.index, printable(what))
-        self.life += 1
+        self.restart_count += 1
         self._is_down, self._cause, self._is_near = True, cause, None
-        self._heard_at, self._greeting = time.monotonic(), self._greet()
+        self._heard_at, self._greeting = time.monotonic(), self._ping()
 
     def _failure(self, what: str) -> WorkerFailedError:
         self.has_ended = True

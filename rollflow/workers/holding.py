@@ -5,7 +5,7 @@ from typing import Any
 
 from rollflow.envs.snapshots import Snapshots
 from rollflow.policies import Policy
-from rollflow.workers.callbacks import Hooks
+from rollflow.sampling.callbacks import Hooks
 
 
 class HeldEnvs:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollflow.dataflow.links import link_of
 from rollflow.dataflow.waiting import LOST, ActorCall
-from rollflow.workers.calls import answers_of
+from rollflow.workers.calls import results_of
 from rollflow.workers.rollout_worker import RolloutWorker
 
 # A peer may be sampling slow episodes, or compiling, while the others wait for it.
@@ -37,7 +37,7 @@ def join_as_peers(actors: Sequence[Any], policy_ids: Sequence[str]) -> bool:
     """
     import ray
 
-    addresses = answers_of(actors, "apply", _leave_and_locate)
+    addresses = results_of(actors, "apply", _leave_and_locate)
     if len(addresses) < len(actors):
         return False
     rendezvous: Any = ray.remote(num_cpus=0)(Rendezvous).remote()

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from rollflow.batches import DEFAULT_POLICY_ID, Batch, SampleBatch, per_policy
 from rollflow.core.errors import ConfigError, suggest
+from rollflow.learning.statistics import with_custom_metrics
+from rollflow.models.normalizers import Moments
 from rollflow.policies import Policy
-from rollflow.policies.normalizers import Moments
-from rollflow.policies.statistics import with_custom_metrics
-from rollflow.workers.callbacks import Hooks
+from rollflow.sampling.callbacks import Hooks
 from rollflow.workers.global_worker import forget_global_worker, set_global_worker
 from rollflow.workers.weights import PackedWeights, SharedWeights, WeightsReader
 

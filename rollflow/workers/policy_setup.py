@@ -4,19 +4,15 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-from gymnasium.spaces import Box
-
 from rollflow.batches import DEFAULT_POLICY_ID
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.seeding import derive_seed, global_generators_kept
 from rollflow.core.settings import Config, merged
-from rollflow.envs.agent_spaces import AgentSpaces, Survey, fits, with_mask
+from rollflow.envs.agent_spaces import AgentSpaces, AgentSpacesInfo, fits, with_mask
 from rollflow.envs.creation import is_atari
 from rollflow.envs.multi_agent import AgentID
-from rollflow.envs.spaces import SpaceLayout
 from rollflow.policies import Policy
-from rollflow.workers.agents import MultiAgentEpisode
+from rollflow.sampling.agents import MultiAgentEpisode
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.policy_specs import PolicyMapping, PolicySpec, as_specs
 
@@ -84,7 +80,7 @@ def with_shared_spaces(specs: Specs, observation_space: Any, action_space: Any) 
     return {name: _filled(name, spec, {"agent": shared}) for name, spec in specs.items()}
 
 
-def with_agents_spaces(specs: Specs, seen: Survey, mapping: PolicyMapping) -> Specs:
+def with_agents_spaces(specs: Specs, seen: AgentSpacesInfo, mapping: PolicyMapping) -> Specs:
     """Each policy gets the spaces of its agents. The mapping is tried only if theirs differ."""
     played = dict.fromkeys(specs, seen.agents)
     first = next(iter(seen.agents.values()), None)
@@ -99,7 +95,9 @@ def with_agents_spaces(specs: Specs, seen: Survey, mapping: PolicyMapping) -> Sp
     }
 
 
-def _agents_by_policy(seen: Survey, mapping: PolicyMapping) -> dict[str, dict[Any, AgentSpaces]]:
+def _agents_by_policy(
+    seen: AgentSpacesInfo, mapping: PolicyMapping
+) -> dict[str, dict[Any, AgentSpaces]]:
     played: dict[str, dict[Any, AgentSpaces]] = {name: {} for name in mapping.policy_ids}
     with global_generators_kept():
         for number in range(_TRIAL_EPISODES):
@@ -139,28 +137,3 @@ def _filled(name: str, spec: PolicySpec, agents: Mapping[AgentID, AgentSpaces]) 
                     f"whose is {space}. Give them different policies in 'multiagent'."
                 )
     return spec._replace(**found)
-
-
-def check_agent_fits(agent: AgentID, spaces: AgentSpaces, name: str, policy: Any) -> None:
-    for key, own in spaces._asdict().items():
-        if not fits(own, getattr(policy, key)):
-            raise ConfigError(
-                f"The agent {agent!r} is mapped to policy {name!r}, but its {key} is {own} and "
-                f"the policy's is {getattr(policy, key)}."
-            )
-
-
-def check_actions_within(agent: AgentID, spaces: AgentSpaces, name: str, policy: Policy) -> None:
-    """With many agents, actions are clipped to the policy's bounds alone."""
-    if spaces.action_space is None:
-        return
-    own_leaves = SpaceLayout(spaces.action_space, "actions").leaves
-    for own, policys in zip(own_leaves, policy.action_layout.leaves, strict=True):
-        if not (isinstance(own, Box) and isinstance(policys, Box)):
-            continue
-        low, high = policys.low.astype(own.dtype), policys.high.astype(own.dtype)
-        if np.any(low < own.low) or np.any(high > own.high):
-            raise ConfigError(
-                f"The agent {agent!r} is mapped to policy {name!r}, whose actions in {policys} "
-                f"may lie outside its own {own}. Give it a policy with its bounds."
-            )

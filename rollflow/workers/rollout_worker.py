@@ -21,19 +21,20 @@ from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.policies import Policy
 from rollflow.policies.numpy_acting import RecordingFailed
 from rollflow.policies.randomness import get_global_generators, set_global_generators
-from rollflow.workers import env_statistics, opening, policy_setup
-from rollflow.workers.callbacks import Hooks
+from rollflow.sampling import env_statistics
+from rollflow.sampling.callbacks import Hooks
+from rollflow.sampling.env_statistics import Statistics
+from rollflow.sampling.episodes import FinishedEpisodes
+from rollflow.sampling.multi_agent_sampler import MultiAgentSampler
+from rollflow.sampling.postprocessing import postprocess, works_per_trajectory
+from rollflow.sampling.sampler import Sampler
+from rollflow.sampling.whole_episodes import WholeEpisodes
+from rollflow.workers import policy_setup, sampler_factory
 from rollflow.workers.config import SamplingConfig
-from rollflow.workers.env_statistics import Statistics
-from rollflow.workers.episodes import FinishedEpisodes
 from rollflow.workers.holding import Held, HeldEnvs
-from rollflow.workers.multi_agent_sampler import MultiAgentSampler
 from rollflow.workers.policy_holder import PolicyHolder
 from rollflow.workers.policy_specs import PolicyMapping, read_multiagent
-from rollflow.workers.postprocessing import postprocess, works_per_trajectory
-from rollflow.workers.sampler import Sampler
 from rollflow.workers.weights import PackedWeights
-from rollflow.workers.whole_episodes import WholeEpisodes
 
 T = TypeVar("T")
 
@@ -89,10 +90,10 @@ class RolloutWorker(PolicyHolder):
         self._creator = env_creator_for(env_creator)
         self._length = check_count("rollout_fragment_length", rollout_fragment_length)
         self._num_envs = check_count("num_envs", num_envs)
-        self._life = 0
+        self._restart_count = 0
         self.made_envs: list[Any] = []
         """What `env_creator` returned for sampling: each environment, or the vector of them."""
-        self._awaits_revival = worker_index > 0 and was_restarted()
+        self._awaits_reinitialization = worker_index > 0 and was_restarted()
         self.hooks = self._held.hooks or Hooks(self.config["callbacks"])
         self._classes = [spec.policy_class for spec in specs.values()]
         for cls in self._classes:
@@ -143,14 +144,14 @@ class RolloutWorker(PolicyHolder):
         if spaces is not None:
             return policy_setup.with_shared_spaces(specs, *spaces)
         if isinstance(envs := self._sampler.envs, AgentEnvs):
-            seen = opening.survey_a_copy(self._creator, self._context())
+            seen = sampler_factory.inspect_a_copy(self._creator, self._context())
             return policy_setup.with_agents_spaces(specs, seen, self.policy_mapping)
-        return opening.specs_for_one_agent(specs, envs, self.policy_mapping)
+        return sampler_factory.specs_for_one_agent(specs, envs, self.policy_mapping)
 
     def _context(self) -> EnvContext:
         # A worker that has been brought back must not play its first episodes again.
-        lives = (self._life,) if self._life else ()
-        seed = derive_seed(self.seed, "envs", self.worker_index, *lives)
+        restart_counts = (self._restart_count,) if self._restart_count else ()
+        seed = derive_seed(self.seed, "envs", self.worker_index, *restart_counts)
         return EnvContext(self.config["env_config"], self.worker_index, 0, self._num_envs, seed)
 
     @cached_property
@@ -163,8 +164,8 @@ class RolloutWorker(PolicyHolder):
         envs, self.made_envs = (
             (held.envs, held.made) if held and held.num_envs == self._num_envs else (None, [])
         )
-        return opening.open_sampler(
-            self, make, self._context(), self._classes, self._length, self._life, envs
+        return sampler_factory.open_sampler(
+            self, make, self._context(), self._classes, self._length, self._restart_count, envs
         )
 
     @cached_property
@@ -204,12 +205,12 @@ class RolloutWorker(PolicyHolder):
             raise
 
     def _check_has_weights(self) -> None:
-        if self._awaits_revival:
+        if self._awaits_reinitialization:
             raise ActorRestarted("its process ended, and Ray has started a new one")
 
-    def revive(
+    def reinitialize(
         self,
-        life: int,
+        restart_count: int,
         arguments: Mapping[str, Any] | None,
         weights: Mapping[str, PackedWeights],
         global_vars: Mapping[str, Any],
@@ -219,10 +220,10 @@ class RolloutWorker(PolicyHolder):
             self.stop()
         if arguments is not None:
             RolloutWorker.__init__(self, **arguments, worker_index=self.worker_index)
-        self._life, self._awaits_revival, self.scratch = life, False, {}
-        seed_global_generators(derive_seed(self.seed, "globals", self.worker_index, life))
+        self._restart_count, self._awaits_reinitialization, self.scratch = restart_count, False, {}
+        seed_global_generators(derive_seed(self.seed, "globals", self.worker_index, restart_count))
         for policy in self.policy_map.values():
-            policy.reseed(self.worker_index, life)
+            policy.reseed(self.worker_index, restart_count)
         self.become_global_worker()
         self.receive_weights(weights, global_vars)
 
@@ -308,7 +309,7 @@ class RolloutWorker(PolicyHolder):
         """Becomes a new worker with these arguments, which spares an actor its start-up."""
         self.stop()
         RolloutWorker.__init__(self, **arguments, worker_index=self.worker_index)
-        self._awaits_revival = False
+        self._awaits_reinitialization = False
 
     def stop(self) -> None:
         """Closes the environments, and ends any thread that learns for this worker."""

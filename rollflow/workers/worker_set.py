@@ -10,16 +10,16 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.core.ray_runtime import is_actor, ray_is_running
-from rollflow.dataflow.links import attend, link_of
+from rollflow.dataflow.links import link_of, register_link
 from rollflow.dataflow.metrics import RUNNING, MetricsContext, current_metrics, metrics_context
 from rollflow.dataflow.waiting import LOST
 from rollflow.policies.policy import for_acting
+from rollflow.sampling.episodes import FinishedEpisodes
 from rollflow.workers.actors import worker_actor_class
-from rollflow.workers.calls import Answer, answers_of, call_all
+from rollflow.workers.calls import WorkerFuture, call_all, results_of
 from rollflow.workers.config import RemoteConfig
-from rollflow.workers.episodes import FinishedEpisodes
 from rollflow.workers.health import LARGEST_INLINE_BYTES, WorkerLink
 from rollflow.workers.rollout_worker import RolloutWorker
 from rollflow.workers.sent_weights import SentWeights, apply_settings, is_trained
@@ -42,7 +42,7 @@ class WorkerSet:
         self._local = local_worker
         self._remotes: list[Any] = []
         self._links: list[Any] = []
-        self._awaited: dict[tuple[Any, str], Answer] = {}
+        self._awaited: dict[tuple[Any, str], WorkerFuture] = {}
         self._weights_buffer = WeightsBuffer()
         self._sent = SentWeights(local_worker)
         self._last_sent: dict[Any, int] = {}
@@ -57,9 +57,9 @@ class WorkerSet:
     def _add(self, worker: Any) -> None:
         self._remotes.append(worker)
         if is_actor(worker):
-            revive = functools.partial(_revive, self._local, self._rebuilt_with)
-            link = WorkerLink(worker, len(self._remotes), self._settings, revive)
-            self._links.append(attend(worker, link))
+            reinitialize = functools.partial(_reinitialize, self._local, self._rebuilt_with)
+            link = WorkerLink(worker, len(self._remotes), self._settings, reinitialize)
+            self._links.append(register_link(worker, link))
 
     def counting(self) -> AbstractContextManager[MetricsContext]:
         """The running plan's metrics. Outside a plan this set's own, so that steps still add up."""
@@ -135,7 +135,9 @@ class WorkerSet:
             for link, ping in zip(links, pings, strict=True):
                 if not link.answers(ping, patience_s):
                     link.is_excused = True
-                    say_once(f"Worker {link.index} does not answer, so its episodes are not saved.")
+                    warn_once(
+                        f"Worker {link.index} does not answer, so its episodes are not saved."
+                    )
             yield
         finally:
             for link in links:
@@ -179,7 +181,7 @@ class WorkerSet:
             self.send_unmerged(changed)
         if settings := self._sent.take_changed_settings():
             for worker in self._remotes:
-                Answer(worker, "apply", apply_settings, settings)
+                WorkerFuture(worker, "apply", apply_settings, settings)
 
     @contextlib.contextmanager
     def following_changes(self) -> Iterator[None]:
@@ -249,7 +251,7 @@ class WorkerSet:
                 name: p.normalizers.get_weights() | (p.buffers.get() if p.buffers else {})
                 for name, p in policies.items()
             }
-            Answer(worker, "receive_statistics", statistics)
+            WorkerFuture(worker, "receive_statistics", statistics)
 
     def _collect_statistics(self, workers: Sequence[Any]) -> list[Any]:
         for policy in self._local.policy_map.values():
@@ -279,7 +281,7 @@ class WorkerSet:
         source = self._remotes[0] if source is None else source
         if source in to:
             return
-        for states in answers_of([source], "foreach_policy", lambda p, _: p.get_state()):
+        for states in results_of([source], "foreach_policy", lambda p, _: p.get_state()):
             unseeded = [{**state, "generators": [], "pending_moments": {}} for state in states]
             by_name = dict(zip(self._local.policy_map, unseeded, strict=True))
             call_all(to, "apply", _set_policy_states, by_name)
@@ -315,13 +317,13 @@ class WorkerSet:
             if earlier is not None and (worker not in busy or earlier.is_ready()):
                 answers.append(self._awaited.pop((worker, method)).get())
             if worker in busy and (worker, method) not in self._awaited:
-                self._awaited[worker, method] = Answer(worker, method)
+                self._awaited[worker, method] = WorkerFuture(worker, method)
         answers += call_all([worker for worker in workers if worker not in busy], method)
         return [answer for answer in answers if answer is not LOST]
 
     def foreach_worker(self, fn: Callable[[RolloutWorker], T]) -> list[T]:
         """`fn(worker)` on the local worker, then on each remote one."""
-        return answers_of(self._all(), "apply", fn)
+        return results_of(self._all(), "apply", fn)
 
     def foreach_policy(self, fn: Callable[[Any, str], T]) -> list[T]:
         """`fn(policy, policy_id)` for every policy of every worker, in one list."""
@@ -360,7 +362,7 @@ class WorkerSet:
     def call_each(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         """Calls a method with one argument per worker, the local worker's first."""
         pairs = zip(self._all(), arguments, strict=False)
-        return [x for worker, argument in pairs for x in answers_of([worker], method, argument)]
+        return [x for worker, argument in pairs for x in results_of([worker], method, argument)]
 
     def _all(self) -> list[Any]:
         return self._remotes if self._local is None else [self._local, *self._remotes]
@@ -382,8 +384,12 @@ class WorkerSet:
         call_all([worker for worker in workers if not is_actor(worker)], "stop")
 
 
-def _revive(local: RolloutWorker, arguments: dict[str, Any], actor: Any, life: int) -> None:
-    actor.revive.remote(life, arguments or None, local.packed_weights(), local.global_vars)
+def _reinitialize(
+    local: RolloutWorker, arguments: dict[str, Any], actor: Any, restart_count: int
+) -> None:
+    actor.reinitialize.remote(
+        restart_count, arguments or None, local.packed_weights(), local.global_vars
+    )
 
 
 def _set_policy_states(worker: RolloutWorker, states: Mapping[str, Any]) -> None:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollflow.core.shared_memory import Attachment, Slots
-from rollflow.dataflow import parcels
+from rollflow.dataflow import serialized
 from rollflow.workers.weights import PackedWeights, Snapshot, WeightsBuffer, WeightsReader
 
 MOVES = st.tuples(
@@ -14,7 +14,7 @@ MOVES = st.tuples(
 
 @given(st.lists(MOVES, max_size=120))
 def test_a_slot_always_has_one_owner_and_an_item_never_changes(moves):
-    packer, unpacker = parcels.Packer(), parcels.Unpacker()
+    packer, unpacker = serialized.Packer(), serialized.Unpacker()
     unpacker.unpack(packer.pack(np.zeros(50), None), None, 0)
     slots, lent, filled, held = unpacker._slots, [], [], []
 
@@ -40,12 +40,12 @@ def test_a_slot_always_has_one_owner_and_an_item_never_changes(moves):
         addresses = [lease.address for lease in (*lent, *(f[2] for f in filled)) if lease]
         addresses += [address for _, _, address in held if address]
         owned = [address.offset // slots.size for address in addresses]
-        assert sorted(owned + slots.free) == list(range(parcels._SLOTS_PER_SHARD))
+        assert sorted(owned + slots.free) == list(range(serialized._SLOTS_PER_SHARD))
         assert all((array == sent).all() for sent, item, _ in held for array in item.values())
 
 
 def test_an_item_that_outgrows_its_slot_travels_whole_and_the_next_slots_fit_it():
-    packer, unpacker, in_a_slot = parcels.Packer(), parcels.Unpacker(), []
+    packer, unpacker, in_a_slot = serialized.Packer(), serialized.Unpacker(), []
     for size in (10, 10, 1000, 1000):
         lease = unpacker.lease()
         parcel = packer.pack(np.arange(size), lease and lease.address)

@@ -21,7 +21,7 @@ from rollflow.execution import (
     significant_updates,
 )
 from rollflow.execution.replicas import Significance, SparseUpdate, replica_of
-from rollflow.policies.update_rules import FlatLayout
+from rollflow.learning.update_rules import FlatLayout
 from rollflow.testing import StandInPolicy, make_batch, metrics_context, stand_in_workers
 from rollflow.workers import RolloutWorker, WorkerSet
 from tests.helpers import flat
@@ -214,7 +214,7 @@ class Network:
                 return self.done[0]
 
         for module in (elastic_averaging, local_training, significant_updates):
-            monkeypatch.setattr(module, "Answer", Delayed)
+            monkeypatch.setattr(module, "WorkerFuture", Delayed)
 
     def play(self, exchange, events):
         for kind, index in events:

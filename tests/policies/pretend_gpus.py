@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from rollflow.policies.torch import learner
+from rollflow.backends.torch import updater
 
 CPU = torch.device("cpu")
 READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__array__"}
@@ -113,6 +113,6 @@ def pretend_gpus(monkeypatch, count):
     for name in ("Stream", "Event", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, getattr(torch.cpu, name))
     threads = functools.partial(ThreadPoolExecutor, initializer=enter_mode)
-    monkeypatch.setattr(learner, "ThreadPoolExecutor", threads)
+    monkeypatch.setattr(updater, "ThreadPoolExecutor", threads)
     with Mode(record):
         yield record

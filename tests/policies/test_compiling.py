@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from rollflow import NonFiniteError
-from rollflow.policies import A2CPolicy, PPOPolicy, compile_schedule, ppo_loss, pure
+from rollflow.learning import compile_schedule
+from rollflow.policies import A2CPolicy, PPOPolicy, ppo_loss, pure
 from tests.helpers import assert_same, flat, make_worker, relative_error, run_python
 from tests.policies.test_models import Small, observing, pixels
 

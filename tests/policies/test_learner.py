@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollflow import NonFiniteError, SampleBatch
+from rollflow.backends.torch.updater import TorchUpdater
+from rollflow.learning.minibatches import minibatch_rows
+from rollflow.learning.statistics import reduce_statistic
 from rollflow.policies import PPOPolicy, ops, ppo_loss, pure
-from rollflow.policies.minibatches import minibatch_rows
-from rollflow.policies.statistics import reduce_statistic
-from rollflow.policies.torch.learner import TorchLearner
 from tests.helpers import assert_same, flat, make_worker, relative_error
 
 
@@ -98,7 +98,7 @@ def test_the_three_parts_unfused_equal_one_update():
     batch = make_worker().sample()
     gradients, _ = halves.compute_gradients(batch)
     parts = [torch.tensor(flat(halves.compute_gradients(b)[0])) for b in (batch[:10], batch[10:])]
-    assert relative_error(TorchLearner.reduce(parts, [10, 54]).numpy(), flat(gradients)) < 1e-5
+    assert relative_error(TorchUpdater.reduce(parts, [10, 54]).numpy(), flat(gradients)) < 1e-5
     whole.learn_on_batch(batch)
     halves.apply_gradients(gradients)
     assert_same(whole.get_weights(), halves.get_weights())

@@ -2,20 +2,20 @@ import numpy as np
 import pytest
 import torch
 
-from rollflow.policies import A2CPolicy, losses
+from rollflow.losses.actor_critic import clipped_surrogate
+from rollflow.losses.values import clipped_squared_error, explained_variance, squared_error
+from rollflow.policies import A2CPolicy
 from tests.helpers import make_worker
 
 
 def test_the_surrogate_clips_gains_but_not_losses():
     ratios, advantages = np.array([1.5, 1.5, 0.5, 0.5]), np.array([1, -1, 1, -1])
-    assert losses.clipped_surrogate(ratios, advantages, 0.2) == pytest.approx(
-        [-1.2, 1.5, -0.5, 0.8]
-    )
+    assert clipped_surrogate(ratios, advantages, 0.2) == pytest.approx([-1.2, 1.5, -0.5, 0.8])
 
 
 def test_the_value_clip_limits_movement_and_not_the_error():
     values = torch.tensor([0.0, 5.0, -5.0], requires_grad=True)
-    errors = losses.clipped_squared_error(values, torch.zeros(3), torch.full((3,), 100.0), 1.0)
+    errors = clipped_squared_error(values, torch.zeros(3), torch.full((3,), 100.0), 1.0)
     errors.sum().backward()
     assert errors.tolist() == [100**2, 99**2, 105**2]
     assert values.grad.tolist() == [-200, 0, -210]
@@ -23,14 +23,14 @@ def test_the_value_clip_limits_movement_and_not_the_error():
 
 def test_explained_variance_at_its_landmarks():
     targets = np.array([1.0, 2, 3])
-    spanning = [losses.explained_variance(v, targets) for v in (targets, 0 * targets, -9 * targets)]
+    spanning = [explained_variance(v, targets) for v in (targets, 0 * targets, -9 * targets)]
     explained = [merge([parts], [1.0]) for merge, parts in spanning]
     assert explained == pytest.approx([1, 0, -1], abs=1e-6)
 
 
 def test_shapes_that_would_broadcast_are_refused():
     with pytest.raises(ValueError, match=r"\[rows\]"):
-        losses.squared_error(np.zeros((3, 1)), np.zeros(3))
+        squared_error(np.zeros((3, 1)), np.zeros(3))
 
 
 def statistics(worker, batch):

@@ -9,12 +9,12 @@ from rollflow import ConfigError, SampleBatch, load_policy
 from rollflow.algorithms import A2CTrainer, APPOTrainer, IMPALATrainer, PPOTrainer, VMPOTrainer
 from rollflow.batches import per_policy
 from rollflow.envs import CountingEnv, CueRecallEnv, WithActionMask
+from rollflow.learning.minibatches import minibatch_rows
+from rollflow.learning.sequences import Sequences
+from rollflow.models.attention import Gate, GatedTransformer, _Block
+from rollflow.models.cells import GRU, LSTM
+from rollflow.models.config import ModelConfig
 from rollflow.policies import IMPALAPolicy, PPOPolicy, ops, ppo_loss, pure
-from rollflow.policies.attention import Gate, GatedTransformer, _Block
-from rollflow.policies.cells import GRU, LSTM
-from rollflow.policies.config import ModelConfig
-from rollflow.policies.minibatches import minibatch_rows
-from rollflow.policies.sequences import Sequences
 from rollflow.policies.tf2 import KerasModel
 from rollflow.policies.torch import TorchModel
 from tests.helpers import FRAMEWORKS, assert_same, flat, make_worker, relative_error

@@ -79,7 +79,6 @@ def test_a_compiled_learner_follows_a_global(monkeypatch):
 
 def keras_kernel(layer_of, **config):
     """The first layer's kernel, after a few updates."""
-    from rollflow.policies.tf2 import KerasModel  # noqa: F401  # isort: skip
     import keras
 
     def model(obs_space, action_space, num_outputs, model_config):

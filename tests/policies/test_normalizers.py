@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rollflow import ConfigError
 from rollflow.envs import CountingEnv
 from rollflow.execution import TrainOneStep
-from rollflow.policies.normalizers import Moments
+from rollflow.models.normalizers import Moments
 from rollflow.workers import WorkerSet
 from tests.helpers import ZeroPolicy, assert_same, make_worker
 

@@ -9,7 +9,7 @@ from rollflow import ConfigError, SampleBatch
 from rollflow.batches import n_step_transitions
 from rollflow.envs import MatchingEnv, SparseGridEnv
 from rollflow.policies import DQNPolicy, LookaheadPolicy, SACPolicy, SquashedGaussian
-from rollflow.policies.q_learning import q_values
+from rollflow.policies.methods.dqn import q_values
 from rollflow.policies.tf2 import KerasModel
 from rollflow.policies.torch import TorchModel
 from tests.helpers import FRAMEWORKS, assert_same, flat, make_worker, relative_error

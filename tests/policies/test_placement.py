@@ -9,9 +9,9 @@ import torch
 
 from rollflow import load_policy
 from rollflow.algorithms import PPOTrainer
+from rollflow.backends.tf2 import devices as tf_devices
 from rollflow.envs import MatchingEnv
 from rollflow.policies import PPOPolicy, ppo_loss, pure
-from rollflow.policies.tf2 import devices as tf_devices
 from tests.helpers import flat, make_worker, relative_error
 from tests.policies.pretend_gpus import pretend_gpus
 from tests.policies.test_compiling import Normalised

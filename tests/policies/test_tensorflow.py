@@ -8,13 +8,13 @@ import torch
 from rollflow import ConfigError, NonFiniteError, load_policy
 from rollflow.algorithms import PPOTrainer
 from rollflow.envs import MatchingEnv, WithActionMask
+from rollflow.learning import compile_schedule
 from rollflow.policies import (
     A2CPolicy,
     Distribution,
     PPOPolicy,
     add_advantages,
     build_policy_class,
-    compile_schedule,
     ops,
     ppo_loss,
     pure,

@@ -6,7 +6,7 @@ from gymnasium.wrappers import TransformReward
 from rollflow import NonFiniteError
 from rollflow.algorithms import VMPOTrainer
 from rollflow.policies import DiagGaussian, VMPOPolicy
-from rollflow.policies.vmpo import better_half, trust_regions
+from rollflow.policies.methods.vmpo import better_half, trust_regions
 from tests.helpers import FRAMEWORKS, assert_same, flat, make_worker, relative_error
 
 ADVANTAGES = np.array([-2, -1, 0, np.log(3)], np.float32)

@@ -14,8 +14,8 @@ from rollflow import Callbacks, ConfigError
 from rollflow.algorithms import PPOTrainer
 from rollflow.cli.commands import app
 from rollflow.envs import CountingEnv
+from rollflow.sampling import env_statistics
 from rollflow.training import evaluation
-from rollflow.workers import env_statistics
 from tests.many_agents import Relay, Visitors, by_name
 
 SMALL = {"seed": 0, "compile": False, "train_batch_size": 64, "num_sgd_iter": 1}

@@ -19,7 +19,7 @@ from tests.policies.test_models import Small
 RUN = """
     import hashlib, json, sys
     from rollflow.algorithms import PPOTrainer
-    from rollflow.policies import compile_schedule
+    from rollflow.learning import compile_schedule
 
     compile_schedule.EAGER_STEPS["torch"] = 56  # So that `auto` compiles in the eighth iteration.
     config, folder, resuming = json.loads(sys.argv[1]), sys.argv[2], sys.argv[3] == "resume"

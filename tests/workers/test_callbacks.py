@@ -4,7 +4,7 @@ from gymnasium.vector import AutoresetMode
 from rollflow import Callbacks, ConfigError
 from rollflow.algorithms import PPOTrainer
 from rollflow.envs import CountingEnv
-from rollflow.workers import observer
+from rollflow.sampling import observer
 from tests.envs.test_episode_ends import counting
 from tests.helpers import ZeroPolicy, assert_same, make_worker
 

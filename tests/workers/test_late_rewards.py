@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rollflow import ConfigError, MultiAgentBatch
 from rollflow.envs import MultiAgentEnv
-from rollflow.workers import games
+from rollflow.sampling import games
 from tests.helpers import ZeroPolicy, assert_same
 from tests.many_agents import CLOCK, Relay, Visitors, clock, worker_for
 

@@ -3,6 +3,7 @@
 Format 1 keeps configs in its manifest, and all else but the weights in the one part `state`.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,8 @@ def _encoded(described: Any) -> Any:
 def policy_from_format_1(entry: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
     """What the part `policy-<n>` holds, from the policy's entry in the manifest and its state."""
     config = config_from_format_1(entry["config"])
-    return {**entry, "config": config, "state": {**state, "learner": None}}
+    classes = {key: _class_from_format_1(entry[key]) for key in ("class", "acts_like")}
+    return {**entry, **classes, "config": config, "state": {**state, "learner": None}}
 
 
 def state_from_format_1(state: dict[str, Any]) -> dict[str, Any]:
@@ -47,3 +49,8 @@ def normalizers_from_format_1(state: Mapping[str, Any]) -> list[str]:
     each = ((worker["sampler"] or {}).get("envs") for worker in state["workers"])
     classes = {n for envs in each if isinstance(envs, dict) for n in envs["snapshot"]["classes"]}
     return sorted(classes & {"NormalizeObservation"})
+
+
+def _class_from_format_1(path: str | None) -> str | None:
+    """A stock policy was named by the file that defined it. It is found by its public name."""
+    return path and re.sub(r"^rollflow\.policies\.\w+:", "rollflow.policies:", path)

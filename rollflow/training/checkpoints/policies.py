@@ -10,12 +10,12 @@ from safetensors import numpy as safetensors
 
 from rollflow.batches import DEFAULT_POLICY_ID
 from rollflow.core.errors import CheckpointError, suggest
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.core.settings import Config, merged
 from rollflow.core.trust import Trust, Unloadable, Untrusted, imports_limited_to, path_of
+from rollflow.learning.placement import ON_THE_CPU
 from rollflow.policies import Policy
 from rollflow.policies.action_scaling import ActionScaling
-from rollflow.policies.placement import ON_THE_CPU
 from rollflow.policies.policy import for_acting
 from rollflow.training.checkpoints import migrations
 from rollflow.training.checkpoints.descriptions import describe_space, import_path, space_from
@@ -183,7 +183,7 @@ def _unless_unloadable(decode: Callable[..., Any], data: Any, name: str) -> Any:
     try:
         return decode(data)
     except Unloadable as reason:
-        say_once(f"The policy starts without its saved {name!r}, because {reason}.")
+        warn_once(f"The policy starts without its saved {name!r}, because {reason}.")
         return _LEFT_OUT
 
 

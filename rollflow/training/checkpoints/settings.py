@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rollflow.sampling.env_statistics import Statistics, observation_normalizers
 from rollflow.training.checkpoints import migrations
 from rollflow.training.checkpoints.encoding import Decoder, Encoder
 from rollflow.training.checkpoints.files import CheckpointFiles, CheckpointWriter
-from rollflow.workers.env_statistics import Statistics, observation_normalizers
 
 
 def write_settings(

@@ -10,7 +10,7 @@ import numpy as np
 import rollflow
 from rollflow.core.errors import ConfigError
 from rollflow.core.files import SHARED
-from rollflow.core.notices import say_once
+from rollflow.core.notices import warn_once
 from rollflow.core.object_state import shared_objects
 from rollflow.core.trust import EVERYTHING, Trust, Untrusted
 from rollflow.dataflow.state import get_plan_state
@@ -18,6 +18,7 @@ from rollflow.envs.snapshots import why_not_exact
 from rollflow.policies import Policy
 from rollflow.policies.action_scaling import ActionScaling
 from rollflow.policies.checks import fitting_weights
+from rollflow.sampling.env_statistics import pooled
 from rollflow.training.checkpoints import migrations
 from rollflow.training.checkpoints.descriptions import (
     describe_config,
@@ -30,7 +31,6 @@ from rollflow.training.checkpoints.files import CheckpointFiles, Refusal, read_c
 from rollflow.training.checkpoints.policies import SavedPolicies, write_policies
 from rollflow.training.checkpoints.settings import write_settings
 from rollflow.workers.calls import call_all
-from rollflow.workers.env_statistics import pooled
 
 
 def run_objects(trainer: Any) -> contextlib.AbstractContextManager[None]:
@@ -84,11 +84,11 @@ def save_trainer(
         (encoder := Encoder("state", writer.write, _workers(trainer))).save(state)
     parts = state["plan"], *state["workers"]
     for notice in (*encoder.unsaved, *(notice for part in parts for notice in part["unsaved"])):
-        say_once(f"This checkpoint will not resume exactly: {notice}")
+        warn_once(f"This checkpoint will not resume exactly: {notice}")
     for worker in state["workers"]:
         envs = (worker["sampler"] or {}).get("envs")
         if envs and (reason := why_not_exact(envs["snapshot"])):
-            say_once(
+            warn_once(
                 f"Part of the environment's state is not saved. {reason}. A resumed run starts "
                 "new episodes, unless the environment is given get_state and set_state."
             )
@@ -164,7 +164,7 @@ def _restore(trainer: Any, files: CheckpointFiles) -> None:
             set_trainer_state(trainer, before, own_config)
             raise
     for notice in notices:
-        say_once(notice)
+        warn_once(notice)
 
 
 def _adopt_action_scaling(trainer: Any, saved: Mapping[str, Any], setting: bool | None) -> None:

@@ -1,0 +1,1 @@
+"""What each deep-learning framework implements, in a subfolder of its own."""

@@ -1,0 +1,59 @@
+"""Named weights that a policy adds to a model, such as a target network's or a critic's."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from rollflow.backends.tf2.models import PolicyModel, WatchedVariable
+from rollflow.core.errors import ConfigError
+from rollflow.core.nests import Nest
+from rollflow.models.calls import run_once
+
+
+def add_weights(model: PolicyModel, weights: Mapping[str, np.ndarray], trained: bool) -> None:
+    own = {name.partition(".")[0] for name in model.named_weights().keys() - model._added.keys()}
+    for name in weights:
+        if (first := name.partition(".")[0]) in own:
+            raise ConfigError(
+                f"The policy adds the weight {name}, but {type(model).__name__} has a "
+                f"{first!r} of its own. Rename that."
+            )
+    with tf.device(model.home):
+        arrays = ((name, np.array(array, np.float32)) for name, array in weights.items())
+        model.add_named({n: WatchedVariable(a, trainable=trained, name=n) for n, a in arrays})
+
+
+def added_weights(model: PolicyModel) -> dict[str, tf.Tensor]:
+    return {name: tf.convert_to_tensor(variable) for name, variable in model._added.items()}
+
+
+def run_with(model: PolicyModel, weights: Mapping[str, tf.Tensor], obs: Nest) -> Any:
+    # Keras's scopes do not nest, so this one is given every value of the one around it.
+    values = {id(variable): tf.convert_to_tensor(variable) for variable in model.variables}
+    named = model.named_weights()
+    values |= {id(named[name].variable): named[name].to_own(w) for name, w in weights.items()}
+    with keras.StatelessScope([(v, values[id(v)]) for v in model.variables]):
+        outputs = run_once(model, obs)
+    return tuple(None if output is None else tf.stop_gradient(output) for output in outputs)
+
+
+def make_polyak_update(model: PolicyModel, sources: Mapping[str, str]) -> Callable[[float], None]:
+    named = model.named_weights()
+    pairs = [(named[target].variable, named[source]) for target, source in sources.items()]
+
+    def move(share: tf.Tensor) -> None:
+        for target, source in pairs:
+            goal = tf.cast(source.to_shared(source.variable), tf.float32)
+            target.value.assign((1 - share) * target.value + share * goal)
+
+    traced = tf.function(move, autograph=False).get_concrete_function(tf.TensorSpec(()))
+
+    def blend(share: float) -> None:
+        traced(tf.constant(share, tf.float32))
+        for target, _ in pairs:
+            target.copies.pop(target.name, None)
+
+    return blend

@@ -1,0 +1,100 @@
+"""Running a Keras model to choose actions."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from rollflow.backends.tf2 import randomness
+from rollflow.backends.tf2.models import DefaultModel, PolicyModel
+from rollflow.backends.tf2.naming import Tables
+from rollflow.backends.tf2.state import traced_values
+from rollflow.core.nests import Nest, leaves, map_leaves
+from rollflow.core.notices import warn_once
+from rollflow.learning.compile_schedule import why_compiling_failed
+from rollflow.learning.minibatches import capacity_for, tensor_dtype
+from rollflow.models.python_values import PythonValues
+
+
+def acting(model: PolicyModel) -> Any:
+    return tf.device(model.home)
+
+
+def to_tensors(arrays: Nest, model: PolicyModel) -> Nest:
+    with acting(model):
+        return map_leaves(lambda a: tf.identity(np.asarray(a, tensor_dtype(a.dtype))), arrays)
+
+
+def to_arrays(tensors: Nest) -> Nest:
+    return map_leaves(lambda t: _to_array(t) if tf.is_tensor(t) else t, tensors)
+
+
+def _to_array(tensor: tf.Tensor) -> np.ndarray:
+    return np.asarray(
+        (tf.cast(tensor, tf.float32) if tensor.dtype == "bfloat16" else tensor).numpy()
+    )
+
+
+def watch_values(model: PolicyModel, run: Callable[[], Any]) -> PythonValues:
+    """The Python values that tracing `run` would freeze. Trying it changes no variable."""
+    if isinstance(model, DefaultModel):
+        return PythonValues(lambda: ([], []), run)
+    untrained = [(v, tf.convert_to_tensor(v)) for v in model.non_trainable_variables]
+    generators = randomness.get_random_state()
+    values = PythonValues(lambda: traced_values(model), run)
+    randomness.set_random_state(generators)
+    for variable, value in untrained:
+        variable.assign(value)
+    return values
+
+
+class Runner:
+    """A model that may be traced runs as a graph, since an eager Keras call takes milliseconds."""
+
+    def __init__(self, model: PolicyModel, may_trace: bool, run: Callable[..., Any]) -> None:
+        self._run = run
+        self._model = model
+        self._traces = may_trace
+        self._graphs: dict[Hashable, Any] = {}
+        self._python_state: PythonValues | None = None
+        self._tables = Tables(model)
+
+    def __call__(self, obs: Nest) -> tuple[Any, ...]:
+        if self._traces and self._python_state and (changed := self._python_state.changed()):
+            self._stop_tracing(f"its {changed} changes; keep it in a variable")
+        if self._graphs and self._tables.have_changed():
+            self._graphs.clear()
+        with acting(self._model):
+            if self._traces and (outputs := self._run_graph(obs)) is not None:
+                return outputs
+            return tuple(map(to_arrays, self._run(self._model, to_tensors(obs, self._model))))
+
+    def _run_graph(self, obs: Nest) -> Any:
+        rows = len(leaves(obs)[0])
+        # The number of rows varies when episodes are bootstrapped, and each costs a trace.
+        kept = np.minimum(np.arange(capacity_for(rows)), rows - 1)
+        padded = map_leaves(lambda a: tf.constant(np.asarray(a[kept], tensor_dtype(a.dtype))), obs)
+        given = padded, tf.constant(randomness.new_seed())
+        key = tuple((*leaf.shape, leaf.dtype) for leaf in leaves(padded))
+        if key not in self._graphs:
+            self._python_state = watch_values(self._model, lambda: self._seeded(*given))
+            self._tables = Tables(self._model)
+            if changed := self._python_state.changed():
+                self._stop_tracing(f"its {changed} changes; keep it in a variable")
+                return None
+            try:
+                function = tf.function(self._seeded, autograph=False)
+                self._graphs[key] = function.get_concrete_function(*given)
+            except Exception as error:
+                self._stop_tracing(why_compiling_failed(error))
+                return None
+        return tuple(t if t is None else t.numpy()[:rows] for t in self._graphs[key](*given))
+
+    def _seeded(self, obs: Nest, seed: tf.Tensor) -> Any:
+        with randomness.drawing_from(seed):
+            return self._run(self._model, obs)
+
+    def _stop_tracing(self, reason: str) -> None:
+        self._traces = False
+        warn_once(f"The model chooses actions eagerly, which is slower: {reason}.")

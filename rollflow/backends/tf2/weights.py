@@ -1,0 +1,182 @@
+"""A model's variables as plain tensors, so that an update is a pure function of them."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.random.seed_generator import global_seed_generator
+
+from rollflow.backends.tf2.constraints import constrained, constraints_of
+from rollflow.backends.tf2.models import DefaultModel, PolicyModel
+from rollflow.backends.tf2.naming import Tables, refuse_untracked_variables
+from rollflow.backends.tf2.state import as_array
+from rollflow.core.errors import ConfigError
+from rollflow.learning.update_rules import FlatLayout
+
+
+def variables_of(model: PolicyModel) -> list[tuple[int, bool]]:
+    """Changes when a variable is added, replaced, frozen or thawed."""
+    trained = {id(variable) for variable in model.trainable_variables}
+    return [(id(variable), id(variable) in trained) for variable in model.variables]
+
+
+class FlatWeights:
+    """The trained weights as one flat tensor in the shared layout, and the rest as they are."""
+
+    def __init__(self, model: PolicyModel) -> None:
+        self._model = model
+        refuse_untracked_variables(model)  # Again, now that its layers have been built.
+        self._variables = variables_of(model)
+        self._tables = Tables(model)
+        # Keras forgets the added losses when its outermost layer returns.
+        self._around = model if isinstance(model, DefaultModel) else PolicyModel("loss")
+        is_trained, named = dict(self._variables), model.named_weights()
+        self.trained = {n: weight for n, weight in named.items() if is_trained[id(weight.variable)]}
+        if not self.trained:
+            raise ConfigError(f"{type(model).__name__} has no weights to train.")
+        for name, weight in self.trained.items():
+            if weight.variable.dtype != "float32":
+                raise ConfigError(f"The weight {name} is {weight.variable.dtype}. Use float32.")
+        self.layout = FlatLayout({name: weight.shape for name, weight in self.trained.items()})
+        self.untrained = [v for v in model.variables if not is_trained[id(v)]]
+        weights = {id(weight.variable) for weight in named.values()}
+        self.seeds = [variable for variable in self.untrained if id(variable) not in weights]
+        # One call each, in place of one for every variable.
+        self.read: Callable[[], tuple[tf.Tensor, list[tf.Tensor]]] = _graph(self._read)
+        self._write_at_once = _graph(self._write, *self.read())
+        self._constraints = constraints_of(model)
+        if self._constraints:  # Or the first step would change the outputs, whatever its size.
+            flat, untrained = self.read()
+            self.write(self.constrained(flat), untrained)
+
+    def are_current(self) -> bool:
+        return variables_of(self._model) == self._variables and not self._tables.have_changed()
+
+    def split(self, flat: tf.Tensor) -> list[tf.Tensor]:
+        """Each trained weight, in its variable's own layout."""
+        parts = zip(self.trained.values(), tf.split(flat, self.layout.sizes), strict=True)
+        return [weight.to_own(tf.reshape(part, weight.shape)) for weight, part in parts]
+
+    def join(self, tensors: Sequence[Any]) -> tf.Tensor:
+        parts = zip(self.trained.values(), tensors, strict=True)
+        return tf.concat([tf.reshape(weight.to_shared(part), [-1]) for weight, part in parts], 0)
+
+    def constrained(self, flat: tf.Tensor) -> tf.Tensor:
+        if not self._constraints:
+            return flat
+        pairs = zip(self.trained.values(), self.split(flat), strict=True)
+        return self.join(
+            [constrained(value, self._constraints.get(id(w.variable), [])) for w, value in pairs]
+        )
+
+    def _read(self) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        flat = self.join([weight.variable for weight in self.trained.values()])
+        return flat, [tf.convert_to_tensor(variable) for variable in self.untrained]
+
+    def _write(self, flat: tf.Tensor, untrained: Sequence[tf.Tensor]) -> None:
+        variables = [*(weight.variable for weight in self.trained.values()), *self.untrained]
+        for variable, value in zip(variables, [*self.split(flat), *untrained], strict=True):
+            variable.assign(value)
+
+    def write(self, flat: tf.Tensor, untrained: Sequence[tf.Tensor]) -> None:
+        self._write_at_once(flat, list(untrained))
+        self._model.learned(self.layout.split(flat.numpy()))
+
+    def train_on(
+        self,
+        weights: Sequence[tf.Tensor],
+        untrained: list[tf.Tensor],
+        tower: int,
+        function: Callable[[], Any],
+    ) -> Any:
+        """Calls it while the model is these tensors. What that assigns ends up in `untrained`."""
+        seeds = {id(variable) for variable in self.seeds}
+        mapping = list(zip((w.variable for w in self.trained.values()), weights, strict=True))
+        for variable, value in zip(self.untrained, untrained, strict=True):
+            if tower and id(variable) in seeds:  # Or every tower would drop out the same units.
+                value += tf.constant([tower, 0], value.dtype)
+            mapping.append((variable, value))
+        with tf.init_scope():
+            global_seed_generator()  # Made within the scope, it would have no value.
+        scope = _ScopeOfOneModel(mapping, collect_losses=True)
+        with scope, _functions_inlined():
+            self._model._clear_losses()
+            result = self._around.in_keras(lambda: self._regularized(function))
+        if len(self._model.variables) != len(self._variables):
+            self._refuse_new_weights()
+        untrained[:] = [scope.get_current_value(variable) for variable in self.untrained]
+        return result
+
+    def _regularized(self, function: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
+        """Adds the layers' own losses, unless the function has read them itself."""
+        self._model.__dict__["_training_read_losses"] = False
+        loss, statistics = function()
+        if self._model._training_read_losses or not (terms := self._model.losses):
+            return loss, statistics
+        penalty = tf.add_n([tf.cast(tf.reduce_sum(term), tf.float32) for term in terms])
+        total = {"total_loss": loss + penalty, "regularization_loss": penalty}
+        return loss + penalty, statistics | total
+
+    def _refuse_new_weights(self) -> None:
+        known, named = dict(self._variables), self._model.named_weights()
+        new = [name for name, weight in named.items() if id(weight.variable) not in known]
+        raise ConfigError(
+            f"The model made {', '.join(new)} only when the loss ran, so the workers have no such "
+            "weights. Call that layer's build() in the model's __init__."
+        )
+
+
+_inlining = threading.RLock()
+
+
+@contextlib.contextmanager
+def _functions_inlined() -> Iterator[None]:
+    """A user's own `tf.function` would keep the tensors of its first call, and train nothing."""
+    with _inlining:
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            yield
+        finally:
+            tf.config.run_functions_eagerly(before)
+
+
+class _ScopeOfOneModel(keras.StatelessScope):
+    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+        """Keras would drop what a loss assigns to a variable of its own."""
+        variable, value = update
+        if id(variable) in self.state_mapping:
+            super().add_update(update)
+        else:
+            variable._direct_assign(value)
+
+
+def _graph(function: Callable[..., Any], *examples: Any) -> Any:
+    return tf.function(function, autograph=False).get_concrete_function(*examples)
+
+
+def get_weights(model: PolicyModel) -> dict[str, np.ndarray]:
+    if isinstance(model, DefaultModel):
+        arrays = model.arrays()
+        return {name: arrays[name].copy() for name in model.by_name}
+    named = model.named_weights().items()
+    return {name: as_array(weight) for name, weight in named}
+
+
+def weight_shapes(model: PolicyModel) -> Mapping[str, Any]:
+    return model.arrays() if isinstance(model, DefaultModel) else model.named_weights()
+
+
+def set_weights(model: PolicyModel, weights: Mapping[str, np.ndarray]) -> None:
+    if isinstance(model, DefaultModel):
+        model.assign_all(weights)
+        return
+    named = {name: weight for name, weight in model.named_weights().items() if name in weights}
+    arrays = {name: np.array(weights[name], w.variable.dtype) for name, w in named.items()}
+    with Tables(model).following_the_weights():
+        for name, weight in named.items():
+            weight.variable.assign(weight.to_own(arrays[name]))

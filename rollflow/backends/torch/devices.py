@@ -1,0 +1,56 @@
+"""The devices of a placement, and getting data onto them without making the host wait."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollflow.learning.placement import Placement
+
+
+def for_towers(placement: Placement) -> list[torch.device]:
+    if not placement.real_gpus:
+        return [torch.device("cpu")] * placement.towers
+    placement.check_available(torch.cuda.device_count(), "PyTorch")
+    return [torch.device("cuda", index) for index in range(placement.gpus)]
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory would wait for all that the device has queued."""
+    return tensor.pin_memory().to(device, non_blocking=True) if is_accelerator(device) else tensor
+
+
+def generators_kept(devices: Sequence[torch.device]) -> contextlib.AbstractContextManager[Any]:
+    return torch.random.fork_rng([device for device in devices if is_accelerator(device)])
+
+
+class CopyStream:
+    """Copies to a device beside its computing. On the CPU, PyTorch's streams do nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._module = torch.get_device_module(device)
+        self._stream = self._module.Stream(device) if is_accelerator(device) else None
+        self._copied = self._module.Event()
+
+    @contextlib.contextmanager
+    def copying(self, into_new_memory: bool) -> Iterator[None]:
+        if into_new_memory and self._stream is not None:
+            # The allocator may have taken it from a tensor that queued work still uses.
+            self._stream.wait_stream(self._module.current_stream(self._device))
+        with self._module.stream(self._stream):
+            yield
+            self._copied.record(self._stream)
+
+    def before_reading(self) -> None:
+        """Has the device, not the host, wait for the copies."""
+        self._copied.wait(self._module.current_stream(self._device))
+
+    def before_reusing_the_source(self) -> None:
+        self._copied.synchronize()

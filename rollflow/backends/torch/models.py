@@ -1,0 +1,71 @@
+"""PyTorch models: the default one, a base for users' own, and what every model is given."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollflow.backends.torch import devices
+from rollflow.backends.torch.extra_weights import add_weights, added_weights, holders
+from rollflow.backends.torch.state import adopt_modes, check_extra_state
+from rollflow.core.errors import ConfigError, describe
+from rollflow.envs.spaces import SpaceLayout, has_action_mask
+from rollflow.learning.placement import Placement
+from rollflow.models.calls import ModelCalls
+from rollflow.models.network import Network
+
+
+class DefaultModel(nn.Module):
+    """Holds the weights of a `Network`, each under its own name."""
+
+    def __init__(self, network: Network, weights: Mapping[str, np.ndarray]) -> None:
+        super().__init__()
+        self.network = network
+        add_weights(self, weights, trained=True)
+        self._values = torch.empty(0)
+        self._rollflow_views: tuple[list[int], dict[str, np.ndarray]] = [], {}
+
+    def acts_in_numpy(self) -> bool:
+        return not self.network.has_images and next(self.parameters()).is_cpu
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """NumPy views of the weights, made anew if any weight has been given other memory."""
+        weights = [holder[key] for holder, key in holders(self).values()]
+        if (addresses := [weight.data_ptr() for weight in weights]) != self._rollflow_views[0]:
+            views = {name: tensor.numpy() for name, tensor in self.state_dict().items()}
+            self._rollflow_views = addresses, views
+        return self._rollflow_views[1]
+
+    def get_initial_state(self) -> list[np.ndarray]:
+        return [np.zeros(shape, np.float32) for shape in self.network.state_shapes]
+
+    def forward(
+        self, batch: Mapping[str, Any], state: Any = (), seq_lens: Any = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        outputs, self._values, after = self.network.run(added_weights(self), batch, state)
+        return outputs, after
+
+    def value_function(self) -> Tensor:
+        return self._values
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The last values belong to a graph, and `deepcopy` refuses those.
+        return {**super().__getstate__(), "_values": torch.empty(0), "_rollflow_views": ([], {})}
+
+
+def make_model(make: Callable[[], Any], observations: SpaceLayout, placement: Placement) -> Any:
+    model = make()
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"With framework='torch', a model must be a torch.nn.Module, not {describe(model)}."
+        )
+    adopt_modes(model)
+    check_extra_state(model)
+    calls = ModelCalls(observations, model.forward)
+    if type(model) is not DefaultModel:
+        model.register_forward_pre_hook(calls.before)
+    if type(model) is not DefaultModel or has_action_mask(observations.space):
+        model.register_forward_hook(calls.after)
+    return model.to(devices.for_towers(placement)[0])

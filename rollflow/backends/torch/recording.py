@@ -1,0 +1,166 @@
+"""Choosing actions with a user's model in NumPy, by recording what it does and replaying that.
+
+On a few rows, PyTorch spends several times as long as NumPy on each operation.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rollflow.backends.torch.numpy_kernels import KERNELS
+from rollflow.core.nests import Nest, leaves, with_leaves
+from rollflow.core.notices import logger
+from rollflow.learning.minibatches import tensor_dtype
+from rollflow.models.calls import ModelCalls
+
+_PLAIN = int, float, str, np.generic, np.ndarray
+
+
+class _Call(NamedTuple):
+    kernel: Callable[..., Any]
+    reads: list[int]
+    writes: int
+
+
+class _Tape(TorchDispatchMode):
+    """Every value has a slot: the inputs, then constants, weights and results as they come."""
+
+    def __init__(self, inputs: list[Tensor], weights: list[Tensor]) -> None:
+        super().__init__()
+        self.slots: list[Any] = [t.numpy() for t in inputs] + [w.detach().numpy() for w in weights]
+        self.calls: list[_Call] = []
+        self._of_weights = range(len(inputs), len(self.slots))
+        self._tensors = [*inputs, *weights]  # Held, so that no id can be used again.
+        self._places = {id(tensor): place for place, tensor in enumerate(self._tensors)}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first recording would import Dynamo, which takes a second.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__name__.removesuffix(".default")
+        if name not in KERNELS:
+            raise NotImplementedError(f"it uses {name}")
+        kernel, keywords = KERNELS[name], kwargs or {}
+        call = (lambda *given: kernel(*given, **keywords)) if keywords else kernel
+        place = self._add(call, [self.place_of(argument) for argument in args])
+        if name == "t" and self._places[id(args[0])] in self._of_weights:
+            self.calls.pop()  # A view of a weight follows it, so it need not be made again.
+        result = func(*args, **keywords)
+        if isinstance(result, Tensor):
+            self._name(result, place)
+        else:
+            for index, part in enumerate(result):
+                self._name(part, self._add(lambda parts, at=index: parts[at], [place]))
+        return result
+
+    def place_of(self, value: Any) -> int:
+        if isinstance(value, Tensor):
+            if id(value) not in self._places:
+                raise NotImplementedError("it reads a tensor that is no weight or buffer")
+            return self._places[id(value)]
+        if isinstance(value, list) and any(isinstance(part, Tensor) for part in value):
+            return self._add(lambda *parts: parts, [self.place_of(part) for part in value])
+        self.slots.append(value)
+        return len(self.slots) - 1
+
+    def _add(self, kernel: Callable[..., Any], reads: list[int]) -> int:
+        self.slots.append(kernel(*(self.slots[place] for place in reads)))
+        self.calls.append(_Call(kernel, reads, len(self.slots) - 1))
+        return len(self.slots) - 1
+
+    def _name(self, tensor: Tensor, place: int) -> None:
+        self._tensors.append(tensor)
+        self._places[id(tensor)] = place
+
+
+def _record(model: nn.Module, obs: Nest, modules: list[nn.Module]) -> Callable[[list[Any]], Any]:
+    inputs = [torch.tensor(leaf) for leaf in leaves(obs)]
+    held = (t for m in modules for t in (*m._parameters.values(), *m._buffers.values()))
+    tape = _Tape(inputs, [tensor for tensor in held if tensor is not None])
+    with torch.no_grad(), tape:
+        outputs, _ = model({"obs": with_leaves(obs, inputs)})
+    last, slots = tape.place_of(outputs), tape.slots
+    if not np.allclose(slots[last], outputs.numpy(force=True), 1e-3, 1e-4, equal_nan=True):
+        raise NotImplementedError("NumPy gives other outputs")
+    needed, calls = {last}, list[_Call]()
+    for call in reversed(tape.calls):  # Without those that only the value needs.
+        if call.writes in needed:
+            needed.update(call.reads)
+            calls.insert(0, call)
+
+    def replay(arrays: list[Any]) -> np.ndarray:
+        slots[: len(arrays)] = arrays
+        for kernel, reads, writes in calls:
+            slots[writes] = kernel(*[slots[place] for place in reads])
+        return np.array(slots[last], np.float32)
+
+    return replay
+
+
+class Recorder:
+    """Records anew for each fragment, so whatever changed between them is followed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._reason: str | None = None
+
+    def for_a_fragment(self) -> Callable[[Nest], np.ndarray | None]:
+        """Observations → the model's outputs, or None if it has to be run itself."""
+        replays: dict[int, Any] = {}
+
+        def outputs(obs: Nest) -> np.ndarray | None:
+            arrays = [_as_model_takes(leaf) for leaf in leaves(obs)]
+            if (rows := len(arrays[0])) not in replays:
+                replays[rows] = self._replay_of(with_leaves(obs, arrays))
+            return replays[rows] and replays[rows](arrays)
+
+        return outputs
+
+    def _replay_of(self, obs: Nest) -> Callable[[list[Any]], Any] | None:
+        try:
+            with _left_as_it_was(modules := list(self._model.modules())):
+                if _has_users_hooks(modules):
+                    raise NotImplementedError("it has forward hooks")
+                return _record(self._model, obs, modules)
+        except Exception as error:  # If the model is at fault, running it itself will say so.
+            if self._reason is None:
+                self._reason = str(error).partition("\n")[0]
+                logger.info("The model acts in PyTorch, which is slower: %s.", self._reason)
+            return None
+
+
+@contextlib.contextmanager
+def _left_as_it_was(modules: list[nn.Module]) -> Iterator[None]:
+    """Undoes what a recording did to the model, and raises if a replay would have to do it too."""
+    attributes = [(vars(module), dict(vars(module))) for module in modules]
+    buffers = [(module._buffers, dict(module._buffers)) for module in modules]
+    try:
+        yield
+        changed = [n for now, old in buffers for n in now if now[n] is not old.get(n)]
+        for now, old in attributes:
+            changed += [n for n, x in now.items() if x is not old.get(n) and isinstance(x, _PLAIN)]
+        if changed:
+            raise NotImplementedError(f"it changes its {changed[0]}")
+    finally:
+        for now, old in (*attributes, *buffers):
+            for name in now.keys() - old.keys():
+                del now[name]
+            now.update(old)
+
+
+def _as_model_takes(leaf: np.ndarray) -> np.ndarray:
+    return np.asarray(leaf, tensor_dtype(leaf.dtype))
+
+
+def _has_users_hooks(modules: list[nn.Module]) -> bool:
+    """They expect to be called at every step."""
+    hooks = (
+        h for m in modules for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())
+    )
+    return any(not isinstance(getattr(hook, "__self__", None), ModelCalls) for hook in hooks)

@@ -1,0 +1,1 @@
+"""Action distributions, written once over `ops`. Inputs have the shape [rows, inputs]."""

@@ -1,0 +1,41 @@
+"""Choosing the distribution of an action space, or a user's own."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from rollflow.core.errors import ConfigError
+from rollflow.core.registry import Registry
+from rollflow.core.settings import Config
+from rollflow.distributions.base import Distribution
+from rollflow.distributions.composite import Nested, default_distribution
+from rollflow.envs.spaces import SpaceLayout
+
+DISTRIBUTIONS = Registry("distribution")
+
+
+def register_distribution(name: str, dist_class: Callable[..., Any]) -> None:
+    """Lets `name` be used as `model.custom_action_dist`."""
+    DISTRIBUTIONS.register(name, dist_class)
+
+
+def distribution_for(actions: SpaceLayout) -> Callable[..., Distribution]:
+    """The `dist_class` of an action space, to be called with `(dist_inputs, model)`."""
+    if actions.nested:
+        return functools.partial(Nested, layout=actions)
+    return functools.partial(default_distribution(actions.space), space=actions.space)
+
+
+def custom_distribution(action_space: Space, model: Config) -> tuple[Callable[..., Any], int]:
+    """The `dist_class` that `custom_action_dist` names, and how many inputs it needs."""
+    found: Any = DISTRIBUTIONS.resolve(model["custom_action_dist"])
+    for method in ("required_model_output_shape", "sample", "logp"):
+        if getattr(found, method, None) in (None, getattr(Distribution, method)):
+            raise ConfigError(f"The distribution {found.__name__} must define {method}.")
+    size = int(np.prod(found.required_model_output_shape(action_space, model)))
+    takes_space = "space" in inspect.signature(found).parameters
+    return functools.partial(found, space=action_space) if takes_space else found, size

@@ -1,0 +1,86 @@
+"""Distributions over Box actions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rollflow.distributions.base import ArrayDistribution
+from rollflow.tensors import ops
+from rollflow.tensors.ops import Tensor
+
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+_LOG_STD_RANGE = -20.0, 2.0
+
+
+class DiagGaussian(ArrayDistribution):
+    """The inputs are all the means, then all the log standard deviations."""
+
+    def __init__(self, inputs: Tensor, model: Any = None, space: Any = None) -> None:
+        super().__init__(inputs, model, space)
+        size = inputs.shape[1] // 2
+        self.mean, self.log_std = inputs[:, :size], inputs[:, size:]
+        self.std = ops.exp(self.log_std)
+
+    @staticmethod
+    def required_model_output_shape(action_space: Any, model_config: Any = None) -> int:
+        return 2 * math.prod(action_space.shape)
+
+    def sample(self, rng: np.random.Generator | None = None) -> Tensor:
+        return self._as_action(self.mean + self.std * ops.normal_like(self.mean, rng))
+
+    def deterministic_sample(self) -> Tensor:
+        return self._as_action(self.mean)
+
+    def logp(self, actions: Tensor) -> Tensor:
+        z = (self._as_flat(actions) - self.mean) / self.std
+        return -ops.sum_last(0.5 * z * z + self.log_std + _HALF_LOG_2PI)
+
+    def entropy(self) -> Tensor:
+        return ops.sum_last(self.log_std + (0.5 + _HALF_LOG_2PI))
+
+    def kl(self, other: DiagGaussian) -> Tensor:
+        spread = (self.std**2 + (self.mean - other.mean) ** 2) / (2 * other.std**2)
+        return ops.sum_last(other.log_std - self.log_std + spread - 0.5)
+
+
+class SquashedGaussian(DiagGaussian):
+    """A Gaussian through tanh, stretched to the bounds of `space` if there is one.
+
+    Its densities are those in [-1, 1], so that an entropy target does not depend on the bounds.
+    """
+
+    def __init__(self, inputs: Tensor, model: Any = None, space: Any = None) -> None:
+        super().__init__(inputs, model, space)
+        self.log_std = ops.clip(self.log_std, *_LOG_STD_RANGE)
+        self.std = ops.exp(self.log_std)
+
+    def _centre_and_reach(self) -> tuple[Tensor, Tensor]:
+        low, high = (-1, 1) if self.space is None else (self.space.low, self.space.high)
+        halves = np.ravel(high) / 2 + np.ravel(low) / 2, np.ravel(high) / 2 - np.ravel(low) / 2
+        return ops.constant(self.inputs, halves[0]), ops.constant(self.inputs, halves[1])
+
+    def _as_action(self, flat: Tensor) -> Tensor:
+        centre, reach = self._centre_and_reach()
+        return super()._as_action(centre + reach * ops.tanh(flat))
+
+    def logp(self, actions: Tensor) -> Tensor:
+        centre, reach = self._centre_and_reach()
+        unit = ops.clip((self._as_flat(actions) - centre) / reach, -1 + 1e-6, 1 - 1e-6)
+        return self._logp_before_tanh(0.5 * ops.log((1 + unit) / (1 - unit)))
+
+    def unit_sample_and_logp(self, rng: np.random.Generator | None = None) -> tuple[Tensor, Tensor]:
+        """A flat action in [-1, 1] that gradients pass through, and its log density."""
+        drawn = self.mean + self.std * ops.normal_like(self.mean, rng)
+        return ops.tanh(drawn), self._logp_before_tanh(drawn)
+
+    def _logp_before_tanh(self, drawn: Tensor) -> Tensor:
+        z = (drawn - self.mean) / self.std
+        # log(1 - tanh²), in a form that stays finite where tanh rounds to 1.
+        slope = 2 * (math.log(2) - drawn - ops.softplus(-2 * drawn))
+        return -ops.sum_last(0.5 * z * z + self.log_std + _HALF_LOG_2PI + slope)
+
+    def entropy(self) -> Tensor:
+        raise NotImplementedError("A squashed Gaussian's entropy has no closed form.")

@@ -1,0 +1,1 @@
+"""The SGD loop and its parts: minibatches, update rules, hyperparameters, statistics."""

@@ -1,0 +1,119 @@
+"""Running a model with memory on whole sequences, for a loss that sees only its own rows.
+
+The model gets a padded grid: each sequence that the minibatch touches, from its stored state. Its
+outputs for the minibatch's rows are then picked out. So no loss has to know about padding.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollflow.batches import SampleBatch
+from rollflow.batches.columns import take_rows
+from rollflow.core.nests import Nest, map_leaves
+from rollflow.learning.minibatches import Minibatch, capacity_for
+from rollflow.learning.placement import shard_sizes
+from rollflow.tensors import ops
+from rollflow.tensors.ops import Tensor
+
+GRID = "sequence_grid"
+_SEQUENCE_OF_ROW, _SPANS, _STATES = "sequence_of_row", "sequence_spans", "sequence_states"
+
+
+def stacked_states(states: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    return [np.stack(parts) for parts in zip(*states, strict=True)]
+
+
+class Sequences:
+    """A batch's sequences. Each begins at a row that has a `state_in`."""
+
+    def __init__(self, batch: SampleBatch, num_states: int) -> None:
+        if SampleBatch.STATE_IN not in batch:
+            raise ValueError("A policy with memory learns from its own samples, with 'state_in'.")
+        self.lengths = batch[SampleBatch.SEQ_LENS]
+        self.starts = self.lengths.cumsum() - self.lengths
+        needed = np.flatnonzero(np.roll(batch.segment_ends(), 1))
+        if missing := [row for row in needed if batch[SampleBatch.STATE_IN][row] is None]:
+            raise ValueError(
+                f"Row {missing[0]} has been parted from the rows before it, and has no stored "
+                "state. A policy with memory needs whole sequences: cut batches by 'seq_lens'."
+            )
+        self._states = stacked_states(batch[SampleBatch.STATE_IN][self.starts])[:num_states]
+        self._of_row = np.arange(len(self.lengths)).repeat(self.lengths)
+
+    def columns(self) -> dict[str, Nest]:
+        """For the learner's devices."""
+        spans = np.stack([self.starts, self.lengths], 1)
+        return {_SEQUENCE_OF_ROW: self._of_row, _SPANS: spans, _STATES: tuple(self._states)}
+
+    def grid_for(self, minibatches: Sequence[np.ndarray], towers: int, longest: int) -> np.ndarray:
+        """An array whose shape gives the grid's. It is rounded up, since each costs a compile."""
+        cuts = ((rows, np.cumsum(shard_sizes(len(rows), towers))[:-1]) for rows in minibatches)
+        shards = (shard for rows, at in cuts for shard in np.split(self._of_row[rows], at))
+        most = max(np.count_nonzero(np.diff(shard)) + 1 for shard in shards)
+        steps = int(self.lengths.max())
+        steps = max(min(capacity_for(steps), longest), steps)
+        return np.zeros((1, capacity_for(int(most)), steps), bool)
+
+    def run_all(self, run: Callable[..., Any], inputs: Mapping[str, Nest]) -> tuple[Any, Any]:
+        """On the host: the distribution inputs and values of every row."""
+        steps = np.arange(self.lengths.max())
+        grid = self.starts[:, None] + np.minimum(steps, self.lengths[:, None] - 1)
+        outputs, values, *_ = run(take_rows(dict(inputs), grid.ravel()), self._states, self.lengths)
+        real = (steps < self.lengths[:, None]).ravel()
+        return outputs[real], None if values is None else values[real]
+
+
+class SequenceModel:
+    """What a loss is given as `model`. Anything else that it asks for is the real model's."""
+
+    def __init__(self, model: Any, batch: Minibatch) -> None:
+        self._model, self._batch = model, batch
+        _, room, steps = batch.whole(GRID).shape
+        sequences = batch[_SEQUENCE_OF_ROW]
+        changes = ops.to_int(sequences != ops.concat([sequences[:1], sequences[:-1]]))
+        lanes = ops.cumsum(changes)
+        # A lane that is not needed runs the first sequence again, and nothing reads it.
+        in_lane = ops.to_int(lanes[None] == ops.arange(lanes, room)[:, None])
+        chosen = ops.max_last(in_lane * sequences[None])
+        starts, self._lengths = ops.unstack(ops.take_rows(batch.whole(_SPANS), chosen), 1)
+        late = ops.minimum(ops.arange(lanes, steps)[None], self._lengths[:, None] - 1)
+        self._grid = ops.reshape(starts[:, None] + late, (-1,))
+        self._places = lanes * steps + batch.indices - ops.take_rows(starts, lanes)
+        self._state = [ops.take_rows(part, chosen) for part in batch.whole(_STATES)]
+
+    def __call__(self, batch: Mapping[str, Any], *_: Any) -> tuple[Tensor, list[Tensor]]:
+        if batch is not self._batch:
+            raise ValueError(
+                "A model with memory runs on whole sequences: call model(train_batch)."
+            )
+        inputs, _ = self._model(_OnGrid(self._batch, self._grid), self._state, self._lengths)
+        return self.rows_of(inputs), []
+
+    def value_function(self) -> Tensor:
+        return self.rows_of(self._model.value_function())
+
+    def rows_of(self, padded: Tensor) -> Tensor:
+        """The minibatch's rows of anything that the model computed for its grid."""
+        return ops.take_rows(padded, self._places)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+class _OnGrid(Mapping[str, Any]):
+    def __init__(self, batch: Minibatch, grid: Tensor) -> None:
+        self._batch, self._grid = batch, grid
+
+    def __getitem__(self, name: str) -> Any:
+        return map_leaves(lambda x: ops.take_rows(x, self._grid), self._batch.whole(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._batch
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._batch)
+
+    def __len__(self) -> int:
+        return int(self._grid.shape[0])

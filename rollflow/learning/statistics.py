@@ -1,0 +1,192 @@
+"""How the statistics of towers and minibatches become one `info`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollflow.core.errors import describe
+from rollflow.tensors import ops
+from rollflow.tensors.ops import Tensor
+
+LEARNER_STATS_KEY = "learner_stats"
+CUSTOM_METRICS_KEY = "custom_metrics"
+TD_ERROR = "td_error"
+GRADIENT_NORM = "grad_gnorm"
+_CUSTOM = f"{CUSTOM_METRICS_KEY}/"
+_EXTREMES = {"min_": ops.amin, "max_": ops.amax}
+
+Merge = Callable[[Sequence[Sequence[Tensor]], Sequence[float]], Tensor]
+Layout = tuple[tuple[str, int, Merge | None], ...]
+"""Each statistic's name, how many numbers it takes, and what merges them."""
+
+
+class Spanning(NamedTuple):
+    """A statistic that is no mean over rows, such as a variance.
+
+    `merge(parts of each tower, each tower's share of the rows)` gives it. Write that with `ops`.
+    """
+
+    merge: Merge
+    parts: Sequence[Tensor]
+
+
+class Packed(NamedTuple):
+    """One tower's statistics as one vector, or as a matrix with a row for each step."""
+
+    layout: Layout
+    values: Tensor
+    td_error: Tensor | None
+
+
+def pack(
+    statistics: Mapping[str, Any],
+    rows: int,
+    is_only_tower: bool,
+    stack: Callable[[list[Any]], Tensor],
+) -> Packed:
+    """`stack` is the backend's way to make one vector of the means of numbers and tensors."""
+    layout: list[tuple[str, int, Merge | None]] = []
+    numbers: list[Any] = []
+    for name, value in statistics.items():
+        if isinstance(value, Spanning) and not is_only_tower:
+            layout.append((name, len(value.parts), value.merge))
+            numbers += value.parts
+        elif name != TD_ERROR:
+            if isinstance(value, Spanning):
+                value = value.merge([value.parts], [1.0])
+            elif not (hasattr(value, "shape") or isinstance(value, int | float)):
+                raise TypeError(f"The statistic {name!r} must be a number, not {describe(value)}.")
+            elif (kind := name.removeprefix(_CUSTOM)[:4]) in _EXTREMES and len(
+                getattr(value, "shape", ())
+            ):
+                value = _EXTREMES[kind](ops.to_float(value))
+            layout.append((name, 1, None))
+            numbers.append(value)
+    if (td_error := statistics.get(TD_ERROR)) is not None:
+        if tuple(td_error.shape) != (rows,):
+            raise ValueError(f"td_error must have the shape [rows], not {list(td_error.shape)}.")
+        td_error = ops.stop_gradient(td_error)
+    return Packed(tuple(layout), stack(numbers), td_error)
+
+
+class Updates:
+    """The statistics of the gradient steps of one call, on the host."""
+
+    def __init__(self, norm_names: Sequence[str] = (GRADIENT_NORM,)) -> None:
+        self._norm_names = norm_names
+        self._values: defaultdict[str, list[float]] = defaultdict(list)
+        self._rows: defaultdict[str, list[int]] = defaultdict(list)
+        self._td_errors: list[np.ndarray | None] = []
+
+    def add(self, towers: Sequence[Packed], rows: Sequence[int], norms: np.ndarray) -> None:
+        """Steps in a row that were shared out alike. Each array has a row per step."""
+        spanning: defaultdict[tuple[str, Merge], list[Any]] = defaultdict(list)
+        for tower, count in zip(towers, rows, strict=True):
+            columns = iter(tower.values.T.tolist())
+            for name, width, merge in tower.layout:
+                if merge is None:
+                    self._add(name, next(columns), count)
+                else:
+                    spanning[name, merge].append(
+                        ([np.array(next(columns)) for _ in range(width)], count)
+                    )
+        for (name, merge), given in spanning.items():
+            total = sum(count for _, count in given)
+            with np.errstate(all="ignore"):
+                merged = merge([parts for parts, _ in given], [n / total for _, n in given])
+            self._add(name, merged.tolist(), total)
+        for name, of_group in zip(self._norm_names, norms.T.tolist(), strict=True):
+            self._add(name, of_group, sum(rows))
+        if GRADIENT_NORM not in self._norm_names:
+            self._add(GRADIENT_NORM, np.hypot.reduce(norms, 1).tolist(), sum(rows))
+        errors = [tower.td_error for tower in towers if tower.td_error is not None]
+        self._td_errors += list(np.concatenate(errors, 1)) if len(errors) == len(towers) else [None]
+
+    def _add(self, name: str, values: list[float], rows: int) -> None:
+        self._values[name] += values
+        self._rows[name] += [rows] * len(values)
+
+    def non_finite(self) -> list[str]:
+        """The names of those that were NaN or infinite in some step."""
+        return [n for n, v in self._values.items() if not np.isfinite(v).all()]
+
+    def info(self, minibatches: Sequence[np.ndarray], extra: Mapping[str, Any]) -> dict[str, Any]:
+        reduced = {
+            name: reduce_statistic(name, values, self._rows[name])
+            for name, values in self._values.items()
+        }
+        return _info(reduced | dict(extra), self._td_errors, minibatches)
+
+
+def reduce_statistic(name: str, values: Any, rows: Sequence[float]) -> float:
+    """`min_*` and `max_*` take the extreme, the rest a mean weighted by rows. NaNs are skipped."""
+    if len(values) == 1 and rows[0] > 0:
+        return float(values[0])
+    known = [(float(x), n) for x, n in zip(values, rows, strict=True) if x == x and n > 0]
+    if not known:
+        return float("nan")
+    least, most = min(known)[0], max(known)[0]
+    name = name.removeprefix(_CUSTOM)
+    # A constant comes back exactly, so that a learning rate reads as it was set.
+    if name.startswith("min_") or least == most:
+        return least
+    if name.startswith("max_"):
+        return most
+    return float(sum(value * weight for value, weight in known) / sum(n for _, n in known))
+
+
+def reduce_statistics(updates: Sequence[Mapping[str, Any]], rows: Sequence[int]) -> dict[str, Any]:
+    """Reduces each number over the updates. Of anything else, the last is kept."""
+    reduced = {}
+    for name in dict.fromkeys(name for update in updates for name in update):
+        values = [update.get(name, np.nan) for update in updates]
+        if all(isinstance(value, float | int | np.number) for value in values):
+            reduced[name] = reduce_statistic(name, values, rows)
+        else:
+            reduced[name] = next(u[name] for u in reversed(updates) if name in u)
+    return reduced
+
+
+def learner_info(
+    updates: Sequence[Mapping[str, Any]], minibatches: Sequence[np.ndarray]
+) -> dict[str, Any]:
+    """One policy's `info`. Each of its updates gives an `info` of its own, or just statistics."""
+    rows = [len(minibatch) for minibatch in minibatches]
+    reduced = reduce_statistics([flat_statistics(update) for update in updates], rows)
+    reduced.pop(TD_ERROR, None)
+    return _info(reduced, [update.get(TD_ERROR) for update in updates], minibatches)
+
+
+def _info(
+    reduced: Mapping[str, Any], td_errors: Sequence[Any], minibatches: Sequence[np.ndarray]
+) -> dict[str, Any]:
+    """`td_error` stays per row, in batch order, with the latest value for each."""
+    info: dict[str, Any] = {LEARNER_STATS_KEY: {}, CUSTOM_METRICS_KEY: {}}
+    for name, value in reduced.items():
+        group = CUSTOM_METRICS_KEY if name.startswith(_CUSTOM) else LEARNER_STATS_KEY
+        info[group][name.removeprefix(_CUSTOM)] = value
+    if td_errors and all(errors is not None for errors in td_errors):
+        was_trained = np.bincount(np.concatenate(minibatches)) > 0
+        latest = np.empty(len(was_trained), np.float32)
+        for errors, minibatch in zip(td_errors, minibatches, strict=True):
+            latest[minibatch] = errors
+        info[TD_ERROR] = latest[was_trained]
+    return info
+
+
+def with_custom_metrics(info: dict[str, Any], custom: Mapping[str, Any]) -> dict[str, Any]:
+    if not custom:
+        return info
+    return {**info, CUSTOM_METRICS_KEY: {**info.get(CUSTOM_METRICS_KEY, {}), **custom}}
+
+
+def flat_statistics(update: Mapping[str, Any]) -> dict[str, Any]:
+    """One level of names. Custom metrics keep their place by a prefix."""
+    flat = dict(update)
+    custom = {_CUSTOM + name: value for name, value in flat.pop(CUSTOM_METRICS_KEY, {}).items()}
+    return {**flat.pop(LEARNER_STATS_KEY, {}), **flat, **custom}
+
+
+LossAndStatistics = tuple[Tensor, dict[str, Tensor]]

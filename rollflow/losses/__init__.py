@@ -1,0 +1,1 @@
+"""Losses and loss terms that several methods share."""

@@ -1,0 +1,1 @@
+"""The default networks, and what is needed to call, check and save a user's model."""

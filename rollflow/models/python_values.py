@@ -1,0 +1,182 @@
+"""Noticing that a Python value which a model may read has changed. Tracing freezes such values."""
+
+import functools
+import inspect
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollflow.models.attributes import MOST_MEMBERS, Slot, is_library_code
+
+_SCALAR = bool | int | float | str | np.generic | None
+_MOST_VALUES = 20_000
+_MISSING = object()
+
+
+class _Watched(NamedTuple):
+    path: str
+    read: Callable[[], Any]
+    value: Any
+
+
+class PythonValues:
+    """The attributes of a model's modules, and the class attributes, globals and closures that
+    their code names, as they are now.
+
+    `find` gives the modules and their slots. `forward` runs the model, which shows the attributes
+    that it only leaves behind, such as activations.
+    """
+
+    def __init__(
+        self, find: Callable[[], tuple[list[Any], list[Slot]]], forward: Callable[[], Any]
+    ) -> None:
+        forward()
+        before = _Search(*find(), skipped=set())
+        forward()
+        replaced = {
+            one.path
+            for one in before.values
+            if (now := one.read()) is not one.value and not isinstance(now, _SCALAR)
+        }
+        self._changed_by_forward = before.changed(replaced)
+        self._found = _Search(*find(), skipped=replaced)
+
+    def changed(self) -> str | None:
+        """The name of one that has another value by now."""
+        return self._changed_by_forward or self._found.changed()
+
+
+class _Search:
+    """Finds the values. Of any object but a module, only attributes that code names count."""
+
+    def __init__(self, modules: list[Any], slots: list[Slot], skipped: set[str]) -> None:
+        self.values: list[_Watched] = []
+        self._lengths: list[tuple[str, Any, int]] = []
+        self._arrays: list[tuple[str, np.ndarray, bytes]] = []
+        self._skipped = skipped
+        self._seen = {id(module) for module in modules}
+        self._names: set[str] = set()
+        self._objects: list[tuple[str, Mapping[str, Any], set[str]]] = []
+        self._waiting: deque[tuple[str, Any]] = deque()
+        for module in modules:
+            self._waiting.append((type(module).__name__, type(module)))
+        for path, holder, key in slots:
+            self._watch(path, functools.partial(holder.get, key, _MISSING))
+        self._search()
+        # An attribute that is set later may hide its class's, or a default of `getattr`.
+        for module in modules:
+            for name in self._names - vars(module).keys() - skipped:
+                if isinstance(getattr(type(module), name, None), _SCALAR):
+                    self._watch(name, functools.partial(vars(module).get, name, _MISSING))
+
+    def _search(self) -> None:
+        while self._waiting and len(self.values) < _MOST_VALUES:
+            path, value = self._waiting.popleft()
+            if id(value) not in self._seen:
+                self._seen.add(id(value))
+                self._look_into(path, value)
+            if not self._waiting:
+                for owner, attributes, done in self._objects:
+                    for name in (self._names - done) & attributes.keys():
+                        done.add(name)
+                        read = functools.partial(attributes.get, name, _MISSING)
+                        self._watch(f"{owner}.{name}", read)
+
+    def _watch(self, path: str, read: Callable[[], Any]) -> None:
+        if path not in self._skipped:
+            self.values.append(_Watched(path, read, value := read()))
+            if not isinstance(value, _SCALAR):
+                self._waiting.append((path, value))
+
+    def _look_into(self, path: str, value: Any) -> None:
+        if isinstance(value, np.ndarray):
+            self._arrays.append((path, value, value.tobytes()))
+        elif isinstance(value, dict | list | tuple | set | deque):
+            self._lengths.append((path, value, len(value)))
+            if len(value) <= MOST_MEMBERS and not isinstance(value, set):
+                for key in list(value) if isinstance(value, dict) else range(len(value)):
+                    self._watch(f"{path}.{key}", functools.partial(_item, value, key))
+        elif isinstance(value, type):
+            self._look_into_class(value)
+        elif inspect.isfunction(value):
+            self._look_into_function(value)
+        elif parts := _parts_of_callable(value):
+            self._waiting += ((path, part) for part in parts)
+        elif inspect.ismodule(value) and is_library_code(value.__name__):
+            return
+        elif isinstance(attributes := getattr(value, "__dict__", None), dict):
+            self._objects.append((path, attributes, set()))
+            self._waiting.append((path, type(value)))
+
+    def _look_into_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if not is_library_code(base.__module__):
+                for name in vars(base):
+                    if name == "__call__" or not name.startswith(("__", "_abc_")):
+                        read = functools.partial(vars(base).get, name, _MISSING)
+                        self._watch(f"{base.__name__}.{name}", read)
+
+    def _look_into_function(self, function: types.FunctionType) -> None:
+        if wrapped := getattr(function, "__wrapped__", None):
+            self._waiting.append((function.__name__, wrapped))
+        if is_library_code(function.__globals__.get("__name__")):
+            return
+        names = set(_names_in(function.__code__))
+        self._names |= names
+        for name in names & function.__globals__.keys():
+            self._watch(name, functools.partial(function.__globals__.get, name, _MISSING))
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
+            self._watch(name, functools.partial(_contents, cell))
+
+    def changed(self, ignoring: Iterable[str] = ()) -> str | None:
+        ignored = tuple(f"{path}." for path in ignoring)
+        return next((path for path in self._changes() if not f"{path}.".startswith(ignored)), None)
+
+    def _changes(self) -> Iterator[str]:
+        for path, read, old in self.values:
+            if (now := read()) is not old and not _is_same_scalar(now, old):
+                yield path
+        yield from (path for path, members, length in self._lengths if len(members) != length)
+        yield from (path for path, array, data in self._arrays if array.tobytes() != data)
+
+
+def _is_same_scalar(now: Any, old: Any) -> bool:
+    return isinstance(now, _SCALAR) and isinstance(old, _SCALAR) and bool(now == old)
+
+
+def _item(members: Any, key: Any) -> Any:
+    try:
+        return members[key] if not isinstance(members, dict) else members.get(key, _MISSING)
+    except IndexError:
+        return _MISSING
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # Its variable has no value yet.
+        return _MISSING
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that it names, and its strings, which `getattr` may be given."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():
+            yield constant
+
+
+def _parts_of_callable(value: Any) -> list[Any]:
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    return [value.fget] if isinstance(value, property) else []

@@ -1,0 +1,1 @@
+"""The policy of each method, with its config section and its own loss."""

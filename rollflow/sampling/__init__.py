@@ -1,0 +1,1 @@
+"""Stepping environments with policies, to fill batches."""

@@ -1,0 +1,1 @@
+"""Tensor operations that run in NumPy, PyTorch or TensorFlow, whichever they are given."""

@@ -1,0 +1,81 @@
+"""Making a worker's environments, and the sampler that suits them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rollflow.batches import DEFAULT_POLICY_ID
+from rollflow.core.errors import ConfigError
+from rollflow.envs.agent_spaces import (
+    AgentSpaces,
+    AgentSpacesInfo,
+    check_agent_fits,
+    inspect_agents,
+)
+from rollflow.envs.creation import EnvContext, EnvCreator
+from rollflow.envs.multi_agent import AgentEnvs
+from rollflow.envs.vector import Envs, open_envs
+from rollflow.policies import Policy
+from rollflow.sampling.multi_agent_sampler import MultiAgentSampler
+from rollflow.sampling.observer import EpisodeObserver
+from rollflow.sampling.postprocessing import works_per_trajectory
+from rollflow.sampling.sampler import Sampler
+from rollflow.workers.policy_setup import Specs, with_shared_spaces
+from rollflow.workers.policy_specs import PolicyMapping
+
+
+def open_sampler(
+    worker: Any,
+    creator: EnvCreator,
+    context: EnvContext,
+    classes: Iterable[type[Policy]],
+    length: int,
+    restart_count: int,
+    envs: Envs | AgentEnvs | None = None,
+) -> Sampler | MultiAgentSampler:
+    """With `envs`, no new ones are made."""
+    hooks, seed = worker.hooks, context.seed
+    per_trajectory = [works_per_trajectory(cls, hooks) for cls in classes]
+    follows = any([*per_trajectory, hooks.episode_start, hooks.episode_step, hooks.episode_end])
+    envs = open_envs(creator, context) if envs is None else envs
+    if isinstance(envs, AgentEnvs):
+        return MultiAgentSampler(envs, worker, length, seed, restart_count, follows)
+    try:
+        _check_suits_one_agent(worker.policy_mapping)
+        if context.num_envs not in (1, envs.num_envs):
+            raise ConfigError(
+                f"num_envs is {context.num_envs}, but the vector environment has {envs.num_envs}."
+            )
+    except ConfigError:
+        envs.close()
+        raise
+    observer = EpisodeObserver(envs, hooks, worker) if follows else None
+    return Sampler(envs, length, worker.config, seed, worker.worker_index, observer, restart_count)
+
+
+def _check_suits_one_agent(mapping: PolicyMapping) -> None:
+    if mapping.policy_ids != [DEFAULT_POLICY_ID] or mapping.function is not None:
+        raise ConfigError(
+            "The environment has one agent, so it has no use for a 'policy_mapping_fn', or for "
+            f"policies other than {DEFAULT_POLICY_ID!r}. One with many agents is PettingZoo's, "
+            "or a subclass of rollflow.envs.MultiAgentEnv."
+        )
+
+
+def specs_for_one_agent(specs: Specs, envs: Envs, mapping: PolicyMapping) -> Specs:
+    _check_suits_one_agent(mapping)
+    spaces = AgentSpaces(envs.observations.space, envs.actions.space)
+    specs = with_shared_spaces(specs, *spaces)
+    check_agent_fits("agent", spaces, DEFAULT_POLICY_ID, specs[DEFAULT_POLICY_ID])
+    return specs
+
+
+def inspect_a_copy(creator: EnvCreator, context: EnvContext) -> AgentSpacesInfo:
+    """In an environment of its own, so that those which sample are reset only to play."""
+    return inspect_and_close(AgentEnvs([creator(context.at(0))]), context.seed)
+
+
+def inspect_and_close(envs: AgentEnvs, seed: int | None) -> AgentSpacesInfo:
+    try:
+        return inspect_agents(envs.each[0], seed)
+    finally:
+        envs.close()
