@@ -15,6 +15,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rollflow.core.errors import ConfigError
+from rollflow.core.ray_compat import ensure_auth_token, loopback_only
+
 ENDING_SIGNALS = [
     getattr(signal, n) for n in ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU") if hasattr(signal, n)
 ]
@@ -24,18 +27,32 @@ _start_lock = threading.Lock()
 _own_cluster: str | None = None
 
 
+def import_ray(needed_for: str) -> Any:
+    """Returns the `ray` module, or raises a `ConfigError` that says how to install it."""
+    try:
+        import ray
+    except ImportError as error:
+        raise ConfigError(
+            f"{needed_for} needs Ray, which cannot be imported ({error}). "
+            "Install it: pip install 'ray[tune]'"
+        ) from error
+    return ray
+
+
 def is_actor(candidate: Any) -> bool:
+    """Whether it is a Ray actor handle. It never imports Ray."""
     ray = sys.modules.get("ray")
     return ray is not None and isinstance(candidate, ray.actor.ActorHandle)
 
 
 def ray_is_running() -> bool:
+    """Whether this process is connected to Ray. It never imports Ray."""
     ray = sys.modules.get("ray")
     return ray is not None and ray.is_initialized()
 
 
 def was_restarted() -> bool:
-    """Whether this process is an actor's second, or later."""
+    """Whether this process is an actor that Ray has restarted."""
     context = sys.modules["ray"].get_runtime_context() if ray_is_running() else None
     if context is None or context.worker.mode != sys.modules["ray"].WORKER_MODE:
         return False
@@ -55,8 +72,7 @@ def start_ray(**options: Any) -> None:
     `ray.init`. Call this before `tune.run`, which would otherwise start Ray with its defaults.
     """
     global _own_cluster
-    import ray
-
+    ray = import_ray("Starting actors")
     with _start_lock:
         if ray.is_initialized():
             return
@@ -66,7 +82,7 @@ def start_ray(**options: Any) -> None:
         runtime_env = dict(options.pop("runtime_env", None) or {})
         runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
         options = {"include_dashboard": False, "logging_level": logging.WARNING, **options}
-        with _daemons_kept_local(), _sigterm_handler_kept(), _daemons_deaf():
+        with _daemons_kept_local(), _sigterm_handler_kept(), _ending_signals_blocked():
             ray.init(address="local", runtime_env=runtime_env, **options)
         _own_cluster = node_id()
 
@@ -78,14 +94,13 @@ def stop_ray() -> None:
 
 
 def node_id() -> str:
+    """The id of the Ray node that this process runs on."""
     return sys.modules["ray"].get_runtime_context().get_node_id()
 
 
 @contextlib.contextmanager
 def _daemons_kept_local() -> Iterator[None]:
-    """Ray has no one switch for this. Its daemons inherit these, and this process is put back."""
-    from ray._private import ray_constants
-
+    """Keeps the daemons that start within the block on loopback, and stops their usage reports."""
     settings = {
         **_token_settings(),
         "HOME": str(_scratch_home()),
@@ -97,13 +112,11 @@ def _daemons_kept_local() -> Iterator[None]:
         "RAY_USAGE_STATS_REPORT_URL": "off://",
     }
     before = {name: os.environ.get(name) for name in settings}
-    # Ray read the variable when it was imported, which may have been long ago.
-    was_routable, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     os.environ.update(settings)
     try:
-        yield
+        with loopback_only():
+            yield
     finally:
-        ray_constants.ENABLE_RAY_CLUSTER = was_routable
         for name, value in before.items():
             if value is None:
                 del os.environ[name]
@@ -120,10 +133,8 @@ def _scratch_home() -> Path:
 
 
 def _token_settings() -> dict[str, str]:
-    """Daemons and workers have different homes, yet must read the user's one token."""
-    from ray._private.authentication import authentication_token_setup
-
-    authentication_token_setup.ensure_token_if_auth_enabled()
+    """Points Ray at the user's token, which the daemons would not find in their own home."""
+    ensure_auth_token()
     token = Path.home() / ".ray" / "auth_token"
     chosen_by_user = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys()
     return {"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() and not chosen_by_user else {}
@@ -131,6 +142,7 @@ def _token_settings() -> dict[str, str]:
 
 @contextlib.contextmanager
 def _sigterm_handler_kept() -> Iterator[None]:
+    """Restores the SIGTERM handler that `ray.init` replaces."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -140,8 +152,8 @@ def _sigterm_handler_kept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _daemons_deaf() -> Iterator[None]:
-    """Such signals go to a whole process group. Ray must outlive them, for the driver to save."""
+def _ending_signals_blocked() -> Iterator[None]:
+    """Shields new daemons from signals sent to the process group, so that the driver can save."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS) if ENDING_SIGNALS else ()
     try:
         yield

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from rollflow.core.errors import ConfigError, describe, suggest
 from rollflow.core.imports import import_object
+from rollflow.core.ray_compat import find_in_tunes_registry
 
 _TUNES_REGISTRY = "ray.tune.registry"
 
@@ -48,10 +49,8 @@ class Registry:
         return list(self._entries)
 
     def find(self, name: str, shared: bool = True) -> Callable[..., Any] | None:
-        if name not in self._entries and shared and (tune := sys.modules.get(_TUNES_REGISTRY)):
-            key = tune.ENV_CREATOR, self._prefix + name
-            if tune._global_registry.contains(*key):
-                return tune._global_registry.get(*key)
+        if name not in self._entries and shared:
+            return find_in_tunes_registry(self._prefix + name)
         return self._entries.get(name)
 
     def resolve(self, reference: Any) -> Callable[..., Any]:

@@ -76,9 +76,9 @@ _links: weakref.WeakValueDictionary[Any, ActorLink] = weakref.WeakValueDictionar
 
 
 def link_of(actor: Any) -> ActorLink:
-    return _links.get(actor._actor_id, _UNATTENDED) if is_actor(actor) else _UNATTENDED
+    return _links.get(actor, _UNATTENDED) if is_actor(actor) else _UNATTENDED
 
 
 def register_link(actor: Any, link: ActorLink) -> ActorLink:
     """Gives the actor's link: the one it has, or else this, for as long as the caller keeps it."""
-    return _links.setdefault(actor._actor_id, link)
+    return _links.setdefault(actor, link)

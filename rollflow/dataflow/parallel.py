@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from rollflow.core.errors import ConfigError, check_count, describe
-from rollflow.core.ray_runtime import start_ray
+from rollflow.core.ray_runtime import import_ray, start_ray
 from rollflow.dataflow.gathering import GatherAsync, GatherRounds, GatherSync
 from rollflow.dataflow.linear_stages import check_operator
 from rollflow.dataflow.local import LocalIterator
@@ -140,12 +140,14 @@ class _Calls:
 class ShardActor:
     """A process for a shard to run in."""
 
+    def apply(self, fn: Callable[..., T], *args: Any) -> T:
+        return fn(self, *args)
+
 
 def _on_new_actors(name: str, sources: Sequence[Any], repeat: bool) -> ParallelIterator[Any]:
-    import ray
-
     if not sources:
         raise ConfigError(f"{name} needs at least one source, but the list is empty.")
+    ray = import_ray(name)
     start_ray()
     actor_class = ray.remote(num_cpus=0)(ShardActor)
     actors = [actor_class.remote() for _ in sources]

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from rollflow.core.ray_compat import function_caller
 from rollflow.core.ray_runtime import is_actor, ray_is_running
 from rollflow.core.shared_memory import Address
 from rollflow.dataflow.links import ActorRestarted, link_of
@@ -217,4 +218,4 @@ class ShardClient:
                 self._call(_close)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self.actor.__ray_call__.remote(function, self._key, *arguments)
+        return function_caller(self.actor).remote(function, self._key, *arguments)

@@ -13,7 +13,7 @@ import numpy as np
 from rollflow.batches import Batch, MultiAgentReplayBuffer
 from rollflow.batches.replay.shards import Call, paged_state, restore_shards
 from rollflow.core.errors import ConfigError
-from rollflow.core.ray_runtime import start_ray
+from rollflow.core.ray_runtime import import_ray, start_ray
 from rollflow.dataflow.metrics import current_metrics
 from rollflow.dataflow.stage import Stage
 from rollflow.dataflow.waiting import ActorCall, ActorWait, NotReady
@@ -36,8 +36,7 @@ class ReplayActor:
     @classmethod
     def options(cls, **options: Any) -> Any:
         """The Ray actor class. It reserves no CPU, unless `options` say so."""
-        import ray
-
+        ray = import_ray("ReplayActor")
         for name, needed in _IN_ORDER.items():
             if options.get(name, needed) != needed:
                 raise ConfigError(

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 from rollflow.backends.backend import load_backend
 from rollflow.core.errors import ConfigError, describe, suggest
 from rollflow.core.imports import calling_module
+from rollflow.core.ray_runtime import import_ray
 from rollflow.core.seeding import global_generators_kept
 from rollflow.core.settings import Config, Sections, merged
 from rollflow.dataflow import LocalIterator, ParallelIterator
@@ -81,6 +82,8 @@ class TrainerDefinition:
         policy = cls._policy_class(given)
         config = cls._config_for(policy, given, allow_unknown=False)
         refuse_unread_attributes(cls, [*config, *PARENTS])
+        if config["num_workers"]:
+            import_ray("'num_workers' above 0")
         changes_the_batch = config["train_batch_size"] != cls.with_defaults({})["train_batch_size"]
         if cls.learns_from_fragments and changes_the_batch:
             raise ConfigError(

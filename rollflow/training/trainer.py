@@ -8,16 +8,13 @@ import secrets
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from pathlib import PurePath
 from typing import Any, Self
-
-from ray import tune
-from ray.tune.result import TRIAL_INFO
 
 from rollflow.batches import DEFAULT_POLICY_ID, SampleBatch
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.files import PRIVATE
 from rollflow.core.notices import warn_once
+from rollflow.core.ray_compat import TrainableFields
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, merged
 from rollflow.dataflow import LocalIterator, metrics_context
@@ -38,22 +35,13 @@ _FIXED_FOR_AN_ACTOR = ("recreate_failed_workers", "num_gpus_per_worker")
 _OF_THE_ENVS = ("env", "env_config", "seed")
 
 
-class SavedCheckpoint(str):
-    """A checkpoint's folder. Like what Tune's `save` returns, it has `.checkpoint.path`."""
-
-    @property
-    def checkpoint(self) -> tune.Checkpoint:
-        return tune.Checkpoint(str(self))
-
-
-class Trainer(TrainerDefinition, tune.Trainable):
+class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
     """Subclasses give `default_policy` and a static `execution_plan`, or use `build_trainer`."""
 
     workers: WorkerSet
     plan: LocalIterator[dict[str, Any]]
     is_saved = True
     """An operator that holds it need not save it."""
-    _last_result: Any
     _last_restored: Mapping[str, Any] | None = None
     """The manifest of the checkpoint that it last restored."""
 
@@ -61,7 +49,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
         if not isinstance(config, Mapping | None):
             raise ConfigError(f"A config is a dictionary, not {describe(config)}.")
         given = declared(config or {}) | ({} if env is None else {"env": env})
-        self._under_tune = storage is not None or TRIAL_INFO in given
+        self._under_tune = tuning.is_trial(given, storage)
         self._starting_over = self._is_in_the_plan = False
         self._stopped, self._trust = True, False
         self.run_id = secrets.token_hex(8)
@@ -69,19 +57,11 @@ class Trainer(TrainerDefinition, tune.Trainable):
         if self._under_tune:
             super().__init__(given, storage)
         else:
-            # `Trainable.__init__` would make a folder and look up this machine's address.
-            self._trial_info = self._logdir = None
-            self._local_ip = "127.0.0.1"
-            self._count_from_zero()
+            self._init_outside_tune()
             self.setup(given)
 
-    def _count_from_zero(self) -> None:
-        self._iteration = self._iterations_since_restore = self._timesteps_since_restore = 0
-        self._time_total = self._time_since_restore = 0.0
-        self._timesteps_total = self._episodes_total = self._last_result = None
-
     @classmethod
-    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory | None:
+    def default_resource_request(cls, config: dict[str, Any]) -> Any:
         config = merged(cls._defaults(), config)
         # Tune calls this on the driver before each trial, which nothing else of ours is.
         tuning.share_registrations(config)
@@ -222,16 +202,17 @@ class Trainer(TrainerDefinition, tune.Trainable):
         """Starts a new run on the same actors. `new_config` is all of its config."""
         self._check_is_running()
         self.run_id = secrets.token_hex(8)
-        if not self._under_tune:
+        if self._under_tune:
+            self._starting_over = True
+            try:
+                super().reset(new_config, storage)
+            finally:
+                self._starting_over = False
+        else:
             self.check_config(new_config)
             self._restart(declared(new_config))
-            self._count_from_zero()
-            return True
-        self._starting_over, self._last_result = True, None
-        try:
-            return super().reset(new_config, storage)
-        finally:
-            self._starting_over = False
+        self._reset_counters()
+        return True
 
     def train(self) -> dict[str, Any]:
         """Runs the plan until its next result, and returns that."""
@@ -239,8 +220,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
         self._apply_assignments()
         with metrics_context(self.plan.shared_metrics.get()):
             result = self._train_under_tune() if self._under_tune else self._train_alone()
-        self._timesteps_total = result.get("timesteps_total")
-        self._episodes_total = result.get("episodes_total")
+        self._record_result(result)
         if interval := self.config["evaluation_interval"]:
             result |= self._evaluation_keys(is_due=self.iteration % interval == 0)
         if hook := self.workers.local_worker().hooks.train_result:
@@ -248,8 +228,8 @@ class Trainer(TrainerDefinition, tune.Trainable):
         if self._under_tune:
             trained = self.workers.local_worker().policies_to_train
             result = for_tune(result, awaited_groups(result, trained))
+            self._record_result(result)
         self.log_result(result)
-        self._last_result = result
         return result
 
     def _train_under_tune(self) -> dict[str, Any]:
@@ -264,13 +244,8 @@ class Trainer(TrainerDefinition, tune.Trainable):
     def _train_alone(self) -> dict[str, Any]:
         started = time.perf_counter()
         result = self.step()
-        seconds = time.perf_counter() - started
-        self._iteration += 1
-        self._iterations_since_restore += 1
-        self._time_total += seconds
-        self._time_since_restore += seconds
-        timing = {"time_this_iter_s": seconds, "time_total_s": self._time_total}
-        return {"done": False, "training_iteration": self._iteration, **result, **timing}
+        timing = self._count_iteration(time.perf_counter() - started)
+        return {"done": False, "training_iteration": self.iteration, **result, **timing}
 
     def _evaluation_keys(self, is_due: bool) -> dict[str, Any]:
         """Every result has them all, since Tune refuses one that lacks its metric."""
@@ -326,10 +301,8 @@ class Trainer(TrainerDefinition, tune.Trainable):
         self._check_is_running()
         if (folder := export_dir or self.logdir) is None:
             raise ConfigError("Outside Tune a trainer has no logdir, so give an export_dir.")
-        return super().export_model(export_formats, folder)
-
-    def _export_model(self, export_formats: list[str], export_dir: str) -> dict[str, str]:
-        return export_trainer(self, export_formats, export_dir)
+        formats = [export_formats] if isinstance(export_formats, str) else export_formats
+        return export_trainer(self, formats, folder)
 
     def save(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> Any:
         """Writes a checkpoint to a folder, or to an address such as `s3://bucket/run`.
@@ -345,7 +318,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
             return saved
         address = given.address if given else tempfile.mkdtemp(prefix="rollflow-checkpoint-")
         self.save_checkpoint(address)
-        return SavedCheckpoint(address)
+        return tuning.SavedCheckpoint(address)
 
     def restore(self, checkpoint_path: Any, trust: Any = False) -> None:
         """Goes on from a folder, an address, what `save` returned, or a Tune result or checkpoint.
@@ -355,7 +328,7 @@ class Trainer(TrainerDefinition, tune.Trainable):
         """
         self._trust = trust
         try:
-            if self._under_tune and not isinstance(checkpoint_path, str | PurePath | tune.Result):
+            if self._under_tune and tuning.is_restored_by_tune(checkpoint_path):
                 super().restore(checkpoint_path)
             else:
                 self.load_checkpoint(folder_at(checkpoint_path).place)
@@ -371,23 +344,16 @@ class Trainer(TrainerDefinition, tune.Trainable):
         self._check_is_running()
         self._apply_assignments()
         self._last_restored = trainer_state.restore_trainer(self, checkpoint, self._trust)
-        self._iterations_since_restore, self._time_since_restore = 0, 0.0
-        self._last_result = None  # Tune would file the next checkpoint under its scores.
+        self._mark_restored()
 
     def get_own_state(self) -> dict[str, Any]:
         """What the trainer itself adds to a checkpoint. A subclass may add to it."""
-        return {
-            "iteration": self._iteration,
-            "seconds": self._time_total,
-            "evaluation": self._evaluation,
-            "totals": [self._timesteps_total, self._episodes_total],
-        }
+        return self._get_counters() | {"evaluation": self._evaluation}
 
     def set_own_state(self, state: Mapping[str, Any]) -> None:
-        self._iteration, self._time_total = state["iteration"], state["seconds"]
+        self._set_counters(state)
         # An older checkpoint does not say which iteration its evaluation measured.
         self._evaluation = _not_evaluated(()) | state["evaluation"]
-        self._timesteps_total, self._episodes_total = state.get("totals", (None, None))
 
     def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Policy:
         return self.workers.local_worker().get_policy(policy_id)

@@ -1,62 +1,119 @@
-"""What Tune needs to know before it starts a trial."""
+"""The only module that imports Tune: a trainer's base class, and what a trial needs."""
 
 import functools
 from collections.abc import Iterator
+from math import inf
+from pathlib import PurePath
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
-import ray
-from ray.tune import PlacementGroupFactory
 
 from rollflow.core.errors import ConfigError
 from rollflow.core.pickling import code_digest, digest, text_digest
+from rollflow.core.ray_compat import check_trainable_fields
 from rollflow.core.registry import Registry
 from rollflow.core.settings import Config
 from rollflow.envs.creation import ENVS, make_from_spec
 from rollflow.policies.config import PolicyConfig
 from rollflow.training.config import RunConfig
 
-_KEYS = ("num_workers", "num_cpus_per_worker", "num_cpus_for_driver")
-_GPU_KEYS = ("num_gpus", "num_gpus_per_worker", "_fake_gpus")
+try:
+    import ray
+    from ray import tune
+    from ray.tune.result import TRIAL_INFO
+except ImportError as error:
+    _why_no_tune: str | None = str(error)
+else:
+    _why_no_tune = None
+
+if TYPE_CHECKING or _why_no_tune is None:
+    Trainable = tune.Trainable
+else:
+
+    class Trainable:
+        """Stands in for Tune's class where Ray is not installed."""
+
+        logdir = trial_resources = None
+        trial_id = trial_name = "default"
+
+        def log_result(self, result: dict[str, Any]) -> None:
+            """Override it to see each result."""
 
 
-def trial_resources(config: Config) -> PlacementGroupFactory | None:
-    """One bundle for the trainer and one per worker, so that a trial starts only when all fit."""
+def _require_tune(needed_for: str) -> None:
+    if _why_no_tune is not None:
+        raise ConfigError(
+            f"{needed_for} needs Ray Tune, which cannot be imported ({_why_no_tune}). "
+            "Install it: pip install 'ray[tune]'"
+        )
+
+
+def is_trial(config: Config, storage: Any) -> bool:
+    """Whether Tune gave a trainer these arguments. Raises if this Tune cannot run it."""
+    if storage is None and (_why_no_tune is not None or TRIAL_INFO not in config):
+        return False
+    _require_tune("A trial")
+    check_trainable_fields(Trainable)
+    return True
+
+
+def is_restored_by_tune(checkpoint: Any) -> bool:
+    """Whether it is one of the objects that `Trainable.restore` takes."""
+    return not isinstance(checkpoint, str | PurePath | tune.Result)
+
+
+class SavedCheckpoint(str):
+    """The path or address of a checkpoint, as `Trainer.save` returns it outside Tune."""
+
+    @property
+    def checkpoint(self) -> Any:
+        """The same as a `tune.Checkpoint`, as on what Tune's own `save` returns."""
+        _require_tune("A tune.Checkpoint")
+        return tune.Checkpoint(str(self))
+
+
+def trial_resources(config: Config) -> Any:
+    """Returns a bundle for the trainer and one for each worker, or None for Tune's default.
+
+    Raises `ConfigError` if the trial could never fit the running Ray.
+    """
+    _require_tune("A trial")
+    cpu_keys = "num_workers", "num_cpus_per_worker", "num_cpus_for_driver"
+    gpu_keys = "num_gpus", "num_gpus_per_worker", "_fake_gpus"
     try:
-        settings = RunConfig.read({key: config[key] for key in _KEYS if key in config})
-        settings |= PolicyConfig.read({key: config[key] for key in _GPU_KEYS if key in config})
+        cpus = RunConfig.read({key: config[key] for key in cpu_keys if key in config})
+        gpus = PolicyConfig.read({key: config[key] for key in gpu_keys if key in config})
     except ConfigError:
         return None  # The trial will say why, and the other trials need not stop for it.
-    workers, each, driver = (settings[key] for key in _KEYS)
-    own_gpus, gpus_each = (0 if settings["_fake_gpus"] else settings[key] for key in _GPU_KEYS[:2])
-    if not workers and not own_gpus and driver == "auto":
-        return None  # Tune's one CPU, or what `resources_per_trial` says.
-    available, gpus = (
-        ray.cluster_resources().get(kind, 0) if ray.is_initialized() else float("inf")
-        for kind in ("CPU", "GPU")
-    )
-    if (wanted := own_gpus + workers * gpus_each) > gpus:
+    workers, cpus_each, own_cpus = (cpus[key] for key in cpu_keys)
+    own_gpus, gpus_each = (0 if gpus["_fake_gpus"] else gpus[key] for key in gpu_keys[:2])
+    if not workers and not own_gpus and own_cpus == "auto":
+        return None
+    cluster = ray.cluster_resources() if ray.is_initialized() else {"CPU": inf, "GPU": inf}
+    cluster_cpus, cluster_gpus = cluster.get("CPU", 0), cluster.get("GPU", 0)
+    if (all_gpus := own_gpus + workers * gpus_each) > cluster_gpus:
         raise ConfigError(
-            f"A trial needs {wanted:g} GPUs, and would wait for ever on a Ray with {gpus:g}. "
-            "Lower 'num_gpus' or 'num_gpus_per_worker', or set '_fake_gpus'."
+            f"A trial needs {all_gpus:g} GPUs, and would wait for ever on a Ray with "
+            f"{cluster_gpus:g}. Lower 'num_gpus' or 'num_gpus_per_worker', or set '_fake_gpus'."
         )
-    if driver == "auto":
+    if own_cpus == "auto":
         # In a synchronous plan the trainer and its workers take turns, so they can share.
-        driver = 1 if workers * each + 1 <= available else 0
-    if (needed := driver + workers * each) > available:
+        own_cpus = 1 if workers * cpus_each + 1 <= cluster_cpus else 0
+    if (all_cpus := own_cpus + workers * cpus_each) > cluster_cpus:
         raise ConfigError(
-            f"A trial with {workers} workers needs {needed:g} CPUs, and would wait for ever on a "
-            f"Ray with {available:g}. Lower 'num_workers', or 'num_cpus_per_worker', which may be "
-            "a fraction."
+            f"A trial with {workers} workers needs {all_cpus:g} CPUs, and would wait for ever on a "
+            f"Ray with {cluster_cpus:g}. Lower 'num_workers', or 'num_cpus_per_worker', which may "
+            "be a fraction."
         )
-    for_workers = [{"CPU": each, "GPU": gpus_each}] * workers if each or gpus_each else []
-    bundles = [{"CPU": driver, "GPU": own_gpus}, *for_workers]
-    return PlacementGroupFactory(bundles if needed or wanted else [{"CPU": 0.01}])
+    bundles = [{"CPU": own_cpus, "GPU": own_gpus}]
+    if cpus_each or gpus_each:
+        bundles += [{"CPU": cpus_each, "GPU": gpus_each}] * workers
+    return tune.PlacementGroupFactory(bundles if all_cpus or all_gpus else [{"CPU": 0.01}])
 
 
 def share_registrations(config: Config) -> None:
-    """A trial runs in another process, which has none of this one's names unless they are sent."""
+    """Puts this process's registered names into Tune's registry, where a trial can find them."""
     Registry.share_all()
     env: Any = config.get("env")
     if isinstance(env, str) and env in gymnasium.registry and ENVS.find(env, shared=False) is None:
@@ -66,7 +123,7 @@ def share_registrations(config: Config) -> None:
 
 
 def settings_digest(*parts: Any) -> str:
-    """The same for trials that differ only in their seeds. It goes by functions' code."""
+    """Returns a hash that ignores seeds, and identifies functions by their code."""
     each = {f"{place}": _digest(part) for place, part in _leaves(parts, ()) if place[-1] != "seed"}
     return text_digest(repr(sorted(each.items())))[:12]
 

@@ -9,6 +9,7 @@ from typing import Any
 from rollflow.core import shared_memory
 from rollflow.core.errors import ConfigError, WorkerFailedError
 from rollflow.core.notices import logger, printable, warn_once
+from rollflow.core.ray_compat import function_caller
 from rollflow.core.ray_runtime import node_id
 from rollflow.core.settings import Config
 from rollflow.dataflow.links import ActorLink, ActorRestarted
@@ -47,15 +48,18 @@ class WorkerLink(ActorLink):
     def _ping(self) -> ActorCall:
         """Ray retries it until the actor is there. It answers whether it can share our memory."""
         lease = shared_memory.Slots(1, 1).lease() if shared_memory.is_supported() else None
-        call = self.actor.__ray_call__.options(max_task_retries=-1)
+        call = function_caller(self.actor).options(max_task_retries=-1)
         return ActorCall(call.remote(_can_reach, node_id(), lease and lease.address), lease=lease)
 
     def _is_greeted(self) -> bool:
         import ray
 
         if self._is_near is None and ray.wait([self._greeting.ref], timeout=0)[0]:
-            self._is_near, self._greeting.lease = ray.get(self._greeting.ref), None
-            self._heard_at = time.monotonic()
+            try:
+                self._is_near = ray.get(self._greeting.ref)
+            except ActorRestarted:  # From `apply`, where that stands in for `__ray_call__`.
+                self._is_near = False
+            self._heard_at, self._greeting.lease = time.monotonic(), None
             if not self._is_near and self.settings["transport"] == "shared_memory":
                 warn_once(f"Worker {self.index} cannot share memory, so Ray carries its data.")
         return self._is_near is not None
@@ -104,7 +108,7 @@ class WorkerLink(ActorLink):
 
     def ping(self) -> ActorCall:
         """It ends when the actor has done all that it was asked before."""
-        return ActorCall(self.actor.__ray_call__.remote(bool), self.restart_count)
+        return ActorCall(function_caller(self.actor).remote(bool), self.restart_count)
 
     def answers(self, ping: ActorCall, patience_s: float) -> bool:
         """Waits for as long as the actor finishes some call every `patience_s`."""

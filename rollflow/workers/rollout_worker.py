@@ -12,7 +12,7 @@ from gymnasium import Space
 
 from rollflow.batches import DEFAULT_POLICY_ID
 from rollflow.core.errors import ConfigError, check_count, check_names
-from rollflow.core.ray_runtime import start_ray, was_restarted
+from rollflow.core.ray_runtime import import_ray, start_ray, was_restarted
 from rollflow.core.seeding import derive_seed, seed_global_generators
 from rollflow.core.settings import Config, merged, refuse_unknown_keys
 from rollflow.dataflow.links import ActorRestarted
@@ -133,8 +133,7 @@ class RolloutWorker(PolicyHolder):
     @classmethod
     def as_remote(cls, **options: Any) -> Any:
         """This class as a Ray actor class, with Ray's `options`. Starts Ray if need be."""
-        import ray
-
+        ray = import_ray("as_remote")
         start_ray()
         return ray.remote(**options)(cls) if options else ray.remote(cls)
 

@@ -1,0 +1,98 @@
+"""Each private name of Ray's is hidden in turn, as a later version might drop it."""
+
+import os
+import sys
+
+import pytest
+import ray
+from ray import tune
+
+from rollflow import ConfigError, start_ray
+from rollflow.algorithms import PPOTrainer
+from rollflow.core import ray_compat
+from rollflow.core.registry import Registry
+from rollflow.dataflow import from_actors, from_range
+from rollflow.envs import CountingEnv
+
+SMALL = {"env": CountingEnv, "compile": False, "train_batch_size": 16, "num_sgd_iter": 1}
+
+
+@pytest.fixture
+def no_ray_call(ray_cluster, monkeypatch):
+    look_up = ray.actor.ActorHandle.__getattr__
+
+    def without_it(handle, name):
+        if name == "__ray_call__":
+            raise AttributeError(name)
+        return look_up(handle, name)
+
+    monkeypatch.setattr(ray.actor.ActorHandle, "__getattr__", without_it)
+
+
+def test_without_ray_call_shards_run_through_apply(no_ray_call, caplog):
+    doubled = from_range(4).for_each(lambda x: 2 * x).gather_sync()
+    assert sorted(doubled) == [0, 2, 4, 6]
+    doubled.close()
+    assert caplog.text.count("has no __ray_call__") == 1
+
+
+def test_without_ray_call_a_worker_samples_and_is_restarted(no_ray_call):
+    with PPOTrainer(SMALL | {"num_workers": 1, "recreate_failed_workers": True}) as trainer:
+        trainer.train()
+        ray.kill(trainer.workers.remote_workers()[0], no_restart=False)
+        results = [trainer.train() for _ in range(2)]
+    assert (results[-1]["timesteps_total"], results[-1]["num_healthy_workers"]) == (48, 1)
+
+
+def test_without_ray_call_an_actor_that_has_no_apply_is_refused(no_ray_call):
+    @ray.remote(num_cpus=0)
+    class Sampler:
+        def sample(self):
+            return 1
+
+    with pytest.raises(ConfigError, match=r"needs a method apply\(fn"):
+        from_actors([Sampler.remote()]).gather_sync().take(1)
+
+
+def test_without_tunes_registry_names_work_in_this_process(monkeypatch, caplog):
+    monkeypatch.setattr(Registry, "_all", [])
+    registry = Registry("thing")
+    registry.register("mine", CountingEnv)
+    monkeypatch.delattr("ray.tune.registry._global_registry")
+    assert registry.find("mine") is CountingEnv
+    assert registry.find("other") is registry.find("another") is None
+    assert caplog.text.count("registry cannot be read") == 1
+
+
+@pytest.mark.parametrize("whole_module", [False, True])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "ray_constants.ENABLE_RAY_CLUSTER",
+        "authentication.authentication_token_setup.ensure_token_if_auth_enabled",
+    ],
+)
+def test_ray_is_not_started_without_the_loopback_guard(path, whole_module, monkeypatch):
+    started = []
+    monkeypatch.setattr(ray, "init", lambda **options: started.append(options))
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    if whole_module:
+        monkeypatch.setitem(sys.modules, f"ray._private.{path.rpartition('.')[0]}", None)
+    else:
+        monkeypatch.delattr(f"ray._private.{path}")
+    environment = dict(os.environ)
+    with pytest.raises(ConfigError, match=f"{path}, so it cannot be started on loopback only"):
+        start_ray()
+    assert not started and dict(os.environ) == environment
+
+
+def test_a_trainable_without_its_fields_runs_no_trial_but_trains_alone(monkeypatch):
+    for name, member in list(vars(tune.Trainable).items()):
+        if "_time_total" in getattr(getattr(member, "__code__", None), "co_names", ()):
+            monkeypatch.delattr(tune.Trainable, name)
+    ray_compat.check_trainable_fields.cache_clear()
+    with pytest.raises(ConfigError, match="Trainable has no .*_time_total"):
+        PPOTrainer(SMALL, storage=object())
+    with PPOTrainer(SMALL) as trainer:
+        assert trainer.train()["training_iteration"] == trainer.iteration == 1
