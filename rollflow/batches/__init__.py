@@ -1,12 +1,5 @@
 """Batches of experience, stored as columns, and the returns computed over them."""
 
-from rollflow.batches.multi_agent import (
-    DEFAULT_POLICY_ID,
-    Batch,
-    MultiAgentBatch,
-    concat_samples,
-    per_policy,
-)
 from rollflow.batches.replay.buffer import MultiAgentReplayBuffer
 from rollflow.batches.returns import (
     compute_advantages,
@@ -15,7 +8,14 @@ from rollflow.batches.returns import (
     n_step_transitions,
     vtrace,
 )
-from rollflow.batches.sample_batch import SampleBatch
+from rollflow.batches.sample_batch import (
+    DEFAULT_POLICY_ID,
+    Batch,
+    MultiAgentBatch,
+    SampleBatch,
+    concat_samples,
+    per_policy,
+)
 
 __all__ = [
     "DEFAULT_POLICY_ID",

@@ -1,4 +1,4 @@
-"""A column is an array with rows on its first axis, or a dictionary or tuple of such arrays."""
+"""Operations on columns: arrays with rows on the first axis, or dicts and tuples of them."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from rollflow.core.nests import Nest, leaves, map_leaves
 
 
 def as_column(name: str, value: Any) -> Nest:
+    """Converts `value` to a column. Raises `ValueError` if it has no rows, or ragged ones."""
     if type(value) is np.ndarray and value.ndim:
         return value
     if isinstance(value, Mapping):
@@ -27,6 +28,7 @@ def as_column(name: str, value: Any) -> Nest:
 
 
 def row_counts(column: Nest) -> set[int]:
+    """Returns the distinct numbers of rows among a column's arrays."""
     return {leaf.shape[0] for leaf in leaves(column)}
 
 
@@ -39,20 +41,25 @@ def concat_columns(columns: Sequence[Nest]) -> Nest:
 
 
 def check_one_per_row(**arrays: Any) -> None:
-    """[rows, 1] against [rows] would broadcast without complaint."""
+    """Raises `ValueError` unless all arrays have one shape, [rows].
+
+    Otherwise [rows, 1] would silently broadcast against [rows].
+    """
     shapes = {name: tuple(np.shape(array)) for name, array in arrays.items()}
     if len(set(shapes.values())) > 1 or any(len(shape) != 1 for shape in shapes.values()):
         raise ValueError(f"Each of these must have the shape [rows]: {shapes}.")
 
 
 def non_finite_rows(array: Any) -> np.ndarray:
-    """The indices of rows that hold a NaN or an infinity."""
+    """Returns the indices of the rows that hold a NaN or an infinity."""
     if array.dtype.kind != "f" or np.count_nonzero(np.isfinite(array)) == array.size:
         return np.empty(0, np.int64)
     return np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1))
 
 
 class CompressedArray:
+    """An immutable, zlib-compressed array that still reports its shape and dtype."""
+
     def __init__(self, array: np.ndarray) -> None:
         self.shape, self.dtype = array.shape, array.dtype
         self._data = zlib.compress(array.tobytes(), level=1)
@@ -75,5 +82,6 @@ def decompressed(leaf: Any) -> Any:
 
 
 def standardized(column: np.ndarray) -> np.ndarray:
+    """Returns the column with mean 0 and standard deviation 1, as float32."""
     centred = column - column.mean(dtype=np.float64)
     return (centred / max(centred.std(), 1e-8)).astype(np.float32)

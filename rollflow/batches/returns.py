@@ -15,7 +15,8 @@ N_STEPS = "n_steps"
 def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     """Solves `sums[t] = terms[t] + discounts[t] * sums[t + 1]`, with 0 after the last row.
 
-    Each pass doubles how far a row sees, so a segment of n rows takes log2(n) array operations.
+    Both arrays have the shape [rows]. Each pass doubles the horizon, so a segment of n rows takes
+    log2(n) array operations.
     """
     check_one_per_row(terms=terms, discounts=discounts)
     sums = np.array(terms, np.float64)
@@ -37,7 +38,10 @@ def generalized_advantages(
     gamma: float,
     lambda_: float,
 ) -> np.ndarray:
-    """GAE (Schulman et al. 2016). Only termination drops the bootstrap; a time limit does not."""
+    """Returns each row's advantage by GAE (Schulman et al. 2016). All arrays are [rows].
+
+    Only termination drops the bootstrap from `next_values`; a time limit does not.
+    """
     check_one_per_row(
         rewards=rewards,
         values=values,
@@ -63,10 +67,10 @@ def vtrace(
     rho_limit: float = 1.0,
     trace_limit: float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """V-trace (Espeholt et al. 2018): the value targets v, and r + gamma·v(next) - V for each row.
+    """Returns V-trace's value targets v, and r + gamma·v(next) - V (Espeholt et al. 2018).
 
-    `log_ratios` is log π/μ. The second result is the advantage before it is weighted by its own
-    row's ratio, which each loss does in its own way.
+    All arrays are [rows], and `log_ratios` is log π/μ. The second result is the advantage before it
+    is weighted by its own row's ratio, which each loss does in its own way.
     """
     check_one_per_row(
         rewards=rewards,
@@ -91,9 +95,9 @@ def n_step_columns(
     n: int,
     gamma: float,
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The last row that each of `rows` reaches in `n` steps, and the columns that this changes.
+    """Returns the last row that each of `rows` reaches in `n` steps, and the changed columns.
 
-    `following` gives each row's next, or -1 at the end of its episode or of what is known.
+    `following` gives each row's next, or -1 where its episode or the known steps end.
     """
     rewards = columns[SampleBatch.REWARDS]
     sums, steps = rewards[rows].astype(np.float64), np.ones(len(rows), np.int64)
@@ -108,9 +112,9 @@ def n_step_columns(
 
 
 def n_step_transitions(batch: SampleBatch, n: int, gamma: float) -> SampleBatch:
-    """A copy in which each row leads up to `n` steps on, but never beyond its segment.
+    """Returns a copy of `batch` in which each row spans up to `n` steps of its segment.
 
-    Its target is `rewards + gamma ** n_steps * value(new_obs)`, unless it is terminated.
+    A row's target is `rewards + gamma ** n_steps * value(new_obs)`, unless it is terminated.
     """
     rows, ends = np.arange(batch.count), batch.segment_ends()
     following = np.where(ends, -1, rows + 1).__getitem__
@@ -127,7 +131,7 @@ def compute_advantages(
     rewards: str = SampleBatch.REWARDS,
     values: str = SampleBatch.VF_PREDS,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The advantages and value targets of a batch, from the named columns.
+    """Returns GAE's advantages and value targets, from the columns `rewards` and `values` name.
 
     A segment that ends without terminating takes its bootstrap from the column `next_<values>`.
     """

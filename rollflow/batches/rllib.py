@@ -1,47 +1,41 @@
-"""RLlib's columns as ours, and back. Nothing here imports RLlib."""
+"""Converting between RLlib's columns and ours. Nothing here imports RLlib."""
 
 import itertools
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from rollflow.batches.sample_batch import SampleBatch
 from rollflow.core.nests import is_nested, map_leaves
 
-# A change in any of these between two rows means that the second does not follow the first.
-_IDS = (SampleBatch.AGENT_INDEX, "unroll_id")
-_OURS_ALONE = (SampleBatch.SEGMENT_END, SampleBatch.DONES, SampleBatch.STATE_IN)
+TRAJECTORY_IDS = ("agent_index", "unroll_id")
+"""Where one of these changes between two rows, the second does not follow the first."""
+
+_NOT_IN_RLLIB = ("segment_end", "dones", "state_in")
 
 
-def is_rllibs(batch: Any, kind: str) -> bool:
-    """Whether it is RLlib's `SampleBatch` or `MultiAgentBatch`, as `kind` says."""
+def is_rllibs(batch: Any, *kinds: str) -> bool:
+    """Returns whether `batch` is of one of RLlib's batch classes, whose names are `kinds`."""
     module = sys.modules.get("ray.rllib.policy.sample_batch")
-    return module is not None and isinstance(batch, getattr(module, kind))
+    return module is not None and isinstance(batch, tuple(getattr(module, k) for k in kinds))
 
 
-def rows_from_rllib(theirs: Any) -> SampleBatch:
-    """Shares the arrays, and leaves RLlib's batch as it is."""
+def columns_from_rllib(theirs: Any) -> dict[str, Any]:
+    """Returns the columns of RLlib's `SampleBatch` in our layout. The arrays are shared."""
     if theirs.zero_padded:
         raise ValueError("This batch of RLlib's has been padded. Pass it on before that.")
     columns = {n: map_leaves(lambda x: x, c) if is_nested(c) else c for n, c in dict.items(theirs)}
     columns = dict(dict.items(type(theirs)(columns).decompress_if_needed()))
-    if SampleBatch.INFOS in columns:
-        columns[SampleBatch.INFOS] = np.fromiter(columns[SampleBatch.INFOS], object)
-    if SampleBatch.SEQ_LENS in columns and "state_in_0" in columns:
-        columns[SampleBatch.STATE_IN] = _take_states(columns)
-    batch = SampleBatch(columns)
-    if ids := [batch[name] for name in _IDS if name in batch]:
-        ends = batch.segment_ends()
-        ends[:-1] |= np.any([column[1:] != column[:-1] for column in ids], 0)
-        batch[SampleBatch.SEGMENT_END] = ends
-    return batch
+    if "infos" in columns:
+        columns["infos"] = np.fromiter(columns["infos"], object)
+    if "seq_lens" in columns and "state_in_0" in columns:
+        columns["state_in"] = _pop_states(columns)
+    return columns
 
 
-def _take_states(columns: dict[str, Any]) -> np.ndarray:
-    """Theirs have an entry for each sequence. Ours is on the row where it begins."""
-    lengths = np.asarray(columns.pop(SampleBatch.SEQ_LENS))
+def _pop_states(columns: dict[str, Any]) -> np.ndarray:
+    """Moves RLlib's states, one per sequence, to the rows on which the sequences begin."""
+    lengths = np.asarray(columns.pop("seq_lens"))
     names = itertools.takewhile(columns.__contains__, (f"state_in_{i}" for i in itertools.count()))
     parts = [columns.pop(name) for name in names]
     states = np.empty(lengths.sum(), object)
@@ -50,14 +44,15 @@ def _take_states(columns: dict[str, Any]) -> np.ndarray:
     return states
 
 
-def columns_for_rllib(batch: SampleBatch) -> Mapping[str, Any]:
+def columns_for_rllib(batch: Any) -> dict[str, Any]:
+    """Returns the columns of our `SampleBatch` in RLlib's layout."""
     batch = batch.copy(shallow=True).decompress_if_needed()
-    on_demand = [name for name in (SampleBatch.NEXT_OBS, SampleBatch.SEQ_LENS) if name in batch]
-    columns = {name: batch[name] for name in [*batch, *on_demand] if name not in _OURS_ALONE}
-    if SampleBatch.STATE_IN in batch and batch.count:
-        if batch[SampleBatch.STATE_IN][0] is None:
+    derived = [name for name in ("new_obs", "seq_lens") if name in batch]
+    columns = {name: batch[name] for name in [*batch, *derived] if name not in _NOT_IN_RLLIB}
+    if "state_in" in batch and batch.count:
+        if batch["state_in"][0] is None:
             raise ValueError("This batch begins within a sequence, so RLlib would lack its state.")
-        states = [state for state in batch[SampleBatch.STATE_IN] if state is not None]
+        states = [state for state in batch["state_in"] if state is not None]
         for index, parts in enumerate(zip(*states, strict=True)):
             columns[f"state_in_{index}"] = np.stack(parts)
     return columns

@@ -1,28 +1,29 @@
-"""One policy's experience."""
+"""Batches of experience: `SampleBatch` for one policy, and `MultiAgentBatch` for several."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from rollflow.batches import columns
-from rollflow.core.errors import check_count, suggest
+from rollflow.batches.rllib import TRAJECTORY_IDS, columns_from_rllib, is_rllibs
+from rollflow.core.errors import check_count, describe, suggest
 from rollflow.core.nests import Nest, leaves, map_leaves
 
-if TYPE_CHECKING:
-    from rollflow.batches.multi_agent import MultiAgentBatch
+DEFAULT_POLICY_ID = "default_policy"
 
 
 class SampleBatch(dict[str, Any]):
-    """Named columns with rows on the first axis. `len(batch)` is its number of rows.
+    """One policy's experience, as named columns with rows on the first axis.
 
-    A *segment* is a run of consecutive steps of one episode. Where `segment_end` is false, the
-    next row is the next step; slicing, shuffling and joining all keep that true. So `new_obs`
-    need not be stored: it is built on first use from `obs` and `final_obs`, which holds the
-    observation after each segment's last row.
+    It is made like a dictionary, and `len(batch)` is its number of rows. A *segment* is a run of
+    consecutive steps of one episode. Where `segment_end` is false, the next row is the next step;
+    slicing, shuffling and joining all keep that true. So `new_obs` need not be stored: it is built
+    on first use from `obs` and `final_obs`, which holds the observation after each segment's last
+    row.
     """
 
     OBS = "obs"
@@ -73,6 +74,7 @@ class SampleBatch(dict[str, Any]):
 
     @property
     def count(self) -> int:
+        """The number of rows."""
         for name, column in self.items():
             if name != self.SEQ_LENS:
                 return (
@@ -81,12 +83,15 @@ class SampleBatch(dict[str, Any]):
         return 0
 
     def env_steps(self) -> int:
+        """Returns the number of environment steps, which is the number of rows."""
         return self.count
 
     def agent_steps(self) -> int:
+        """Returns the number of agent steps, which is the number of rows."""
         return self.count
 
     def size_bytes(self) -> int:
+        """Returns the size of the stored arrays in bytes."""
         stored = [*self.values(), () if self._final_obs is None else self._final_obs]
         return sum(leaf.nbytes for leaf in leaves(stored))
 
@@ -114,6 +119,7 @@ class SampleBatch(dict[str, Any]):
         )
 
     def __missing__(self, name: str) -> Any:
+        """Derives `dones`, `seq_lens` or `new_obs` from the stored columns."""
         if name not in self:
             raise KeyError(f"The batch has no column {name!r}. {suggest(name, self.keys())}")
         if name == self.DONES:
@@ -125,6 +131,7 @@ class SampleBatch(dict[str, Any]):
         return self[name]
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Returns the stored or derived column `name`, or else `default`."""
         return self[name] if name in self else default  # noqa: SIM401
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -139,17 +146,17 @@ class SampleBatch(dict[str, Any]):
         if name in (self.OBS, self.NEXT_OBS, self.SEGMENT_END):
             self._store_next_obs()
         super().__setitem__(name, column)
-        if (
-            name in (self.TERMINATEDS, self.TRUNCATEDS)
-            and {self.TERMINATEDS, self.DONES} <= self.keys()
-        ):
+        changes_dones = name in (self.TERMINATEDS, self.TRUNCATEDS)
+        if changes_dones and {self.TERMINATEDS, self.DONES} <= self.keys():
             super().__setitem__(self.DONES, self.__missing__(self.DONES))
 
     def update(self, *mapping: Any, **more: Any) -> None:
+        """Sets columns as `dict.update` does, and checks their number of rows."""
         for name, value in dict(*mapping, **more).items():
             self[name] = value
 
     def setdefault(self, name: str, default: Any = None) -> Any:
+        """Returns the column `name`, after setting it to `default` if it is missing."""
         if name not in self:
             self[name] = default
         return self[name]
@@ -167,6 +174,7 @@ class SampleBatch(dict[str, Any]):
         super().__delitem__(name)
 
     def pop(self, name: str, *default: Any) -> Any:
+        """Removes the column `name` and returns it, or `default` if it is missing."""
         if name not in self and default:
             return default[0]
         column = self[name]
@@ -175,15 +183,17 @@ class SampleBatch(dict[str, Any]):
         return column
 
     def popitem(self) -> tuple[str, Any]:
+        """Removes the last column, and returns it with its name."""
         self._store_next_obs()
         return super().popitem()
 
     def clear(self) -> None:
+        """Removes all columns."""
         self._final_obs = None
         super().clear()
 
     def segment_ends(self) -> np.ndarray:
-        """For each row, whether the next row is anything other than the next step."""
+        """Returns a mask of the rows whose next row is not the next step of their episode."""
         ends = np.zeros(self.count, bool)
         for name in (self.SEGMENT_END, self.DONES):
             if name in self:
@@ -194,7 +204,7 @@ class SampleBatch(dict[str, Any]):
         return ends
 
     def next_obs_at(self, rows: np.ndarray) -> Nest:
-        """`batch["new_obs"][rows]`, without building the whole column."""
+        """Returns `batch["new_obs"][rows]`, without building the whole column."""
         self.decompress_if_needed()
         if self._final_obs is None:
             return columns.take_rows(self[self.NEXT_OBS], rows)
@@ -215,7 +225,7 @@ class SampleBatch(dict[str, Any]):
             self._final_obs = None
 
     def copy(self, shallow: bool = False) -> SampleBatch:
-        """With `shallow`, the copy shares the arrays but can take new columns of its own."""
+        """Returns a copy. A `shallow` one shares the arrays, but can take new columns."""
         copied = SampleBatch(self)
         if not shallow:
             dict.update(copied, map_leaves(lambda leaf: leaf.copy(), dict(self)))
@@ -224,7 +234,7 @@ class SampleBatch(dict[str, Any]):
         return copied
 
     def slice(self, start: int, end: int) -> SampleBatch:
-        """Rows `start` up to `end`. Columns are views where they can be."""
+        """Returns the rows from `start` up to `end`. Columns are views where they can be."""
         start, end, _ = slice(start, end).indices(self.count)
         end = max(start, end)
         part = self._select(np.arange(start, end), slice(start, end))
@@ -234,7 +244,7 @@ class SampleBatch(dict[str, Any]):
         return part
 
     def take(self, rows: Any) -> SampleBatch:
-        """The rows that a list of indices or a mask picks. `seq_lens` is left out."""
+        """Returns the rows that a list of indices or a mask picks. `seq_lens` is left out."""
         indices = np.arange(self.count)[rows]
         return self._select(indices, indices)
 
@@ -265,17 +275,17 @@ class SampleBatch(dict[str, Any]):
         return self
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """Each row as a dictionary. Slow: for tests and for looking."""
+        """Yields each row as a dictionary. This is slow, and meant for tests and debugging."""
         self.decompress_if_needed()._store_next_obs()
         names = [name for name in self if name != self.SEQ_LENS]
         for row in range(self.count):
             yield {name: columns.take_rows(self[name], row) for name in names}
 
     def split_by_episode(self) -> list[SampleBatch]:
-        """A batch for each run of rows that belong to one episode."""
+        """Returns a batch for each run of rows that belong to one episode."""
         if self.EPS_ID in self:
             changes = self[self.EPS_ID][1:] != self[self.EPS_ID][:-1]
-            if self.DONES in self and self.AGENT_INDEX not in self:  # A batch may be repeated.
+            if self.DONES in self and self.AGENT_INDEX not in self:  # The id may repeat.
                 changes |= self[self.DONES][:-1].astype(bool)
         elif self.DONES in self:
             changes = self[self.DONES][:-1]
@@ -284,10 +294,11 @@ class SampleBatch(dict[str, Any]):
         return self._split_at(np.flatnonzero(changes) + 1)
 
     def split_by_segment(self) -> list[SampleBatch]:
+        """Returns a batch for each segment."""
         return self._split_at(np.flatnonzero(self.segment_ends()[:-1]) + 1)
 
     def timeslices(self, size: int) -> list[SampleBatch]:
-        """Consecutive slices of `size` rows. The short last one is kept."""
+        """Returns consecutive slices of `size` rows. The last one may be shorter."""
         size = check_count("The size of a timeslice", size)
         return self._split_at(range(size, self.count, size))
 
@@ -296,34 +307,153 @@ class SampleBatch(dict[str, Any]):
         return [self.slice(start, end) for start, end in bounds if start < end]
 
     def as_multi_agent(self) -> MultiAgentBatch:
-        from rollflow.batches.multi_agent import DEFAULT_POLICY_ID, MultiAgentBatch
-
+        """Returns a `MultiAgentBatch` in which these rows belong to the default policy."""
         return MultiAgentBatch({DEFAULT_POLICY_ID: self}, self.count)
 
     def compress(self, names: Iterable[str] = (OBS, NEXT_OBS)) -> SampleBatch:
-        """Compresses these columns in place, and returns the batch."""
+        """Compresses the columns `names` in place, and returns the batch."""
         for name in self.keys() & set(names):
             super().__setitem__(name, map_leaves(columns.compressed, self[name]))
         return self
 
     def decompress_if_needed(self) -> SampleBatch:
+        """Decompresses any compressed columns in place, and returns the batch."""
         for name, column in self.items():
             if not isinstance(column, np.ndarray):
                 super().__setitem__(name, map_leaves(columns.decompressed, column))
         return self
 
     def concat(self, other: SampleBatch) -> SampleBatch:
+        """Returns a batch of these rows, followed by those of `other`."""
         return self.concat_samples([self, other])
 
     @staticmethod
     def concat_samples(samples: Sequence[Any]) -> Any:
-        """The batches' rows, one after another. Takes `MultiAgentBatch`es too."""
-        from rollflow.batches.multi_agent import concat_samples
-
+        """Joins `samples` into one batch, in order. They may be `MultiAgentBatch`es too."""
         return concat_samples(samples)
 
 
-def concat_sample_batches(batches: Sequence[SampleBatch]) -> SampleBatch:
+class MultiAgentBatch:
+    """Several policies' experience, as a `SampleBatch` for each policy id.
+
+    `count` is `env_steps`, the number of environment steps. Many agents may act in each.
+    """
+
+    def __init__(self, policy_batches: Mapping[str, SampleBatch], env_steps: int) -> None:
+        self.policy_batches = dict(policy_batches)
+        for policy_id, batch in policy_batches.items():
+            if isinstance(batch, SampleBatch):
+                continue
+            if not is_rllibs(batch, "SampleBatch"):
+                raise TypeError(f"Policy {policy_id!r} needs a SampleBatch, not {describe(batch)}.")
+            self.policy_batches[policy_id] = rows_from_rllib(batch)
+        self.count = check_count("env_steps", env_steps, least=0)
+
+    def env_steps(self) -> int:
+        """Returns the number of environment steps."""
+        return self.count
+
+    def agent_steps(self) -> int:
+        """Returns the number of rows of all policies."""
+        return sum(batch.count for batch in self.policy_batches.values())
+
+    def size_bytes(self) -> int:
+        """Returns the size of the stored arrays in bytes."""
+        return sum(batch.size_bytes() for batch in self.policy_batches.values())
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, policy_id: str) -> SampleBatch:
+        return self.policy_batches[policy_id]
+
+    def __contains__(self, policy_id: object) -> bool:
+        return policy_id in self.policy_batches
+
+    def __repr__(self) -> str:
+        return f"MultiAgentBatch({self.policy_batches}, env_steps={self.count})"
+
+    def copy(self, shallow: bool = False) -> MultiAgentBatch:
+        """Returns a copy. A `shallow` one shares the arrays, but can take new columns."""
+        copies = {name: batch.copy(shallow) for name, batch in self.policy_batches.items()}
+        return MultiAgentBatch(copies, self.count)
+
+    def as_multi_agent(self) -> MultiAgentBatch:
+        """Returns this batch itself."""
+        return self
+
+    def compress(self, names: Iterable[str] = (SampleBatch.OBS, SampleBatch.NEXT_OBS)) -> Self:
+        """Compresses each policy's columns `names` in place, and returns the batch."""
+        names = list(names)
+        for batch in self.policy_batches.values():
+            batch.compress(names)
+        return self
+
+    def decompress_if_needed(self) -> MultiAgentBatch:
+        """Decompresses any compressed columns in place, and returns the batch."""
+        for batch in self.policy_batches.values():
+            batch.decompress_if_needed()
+        return self
+
+    @staticmethod
+    def concat_samples(samples: Sequence[Batch]) -> MultiAgentBatch:
+        """Joins `samples` of either kind into one `MultiAgentBatch`, policy by policy."""
+        by_policy: dict[str, list[SampleBatch]] = {}
+        for sample in samples:
+            for policy_id, batch in per_policy(sample).items():
+                by_policy.setdefault(policy_id, []).append(batch)
+        joined = {policy_id: _concat_rows(parts) for policy_id, parts in by_policy.items()}
+        return MultiAgentBatch(joined, sum(sample.count for sample in samples))
+
+
+Batch = SampleBatch | MultiAgentBatch
+
+
+def is_batch(item: Any) -> bool:
+    """Returns whether `item` is a batch of either kind, ours or RLlib's."""
+    return isinstance(item, Batch) or is_rllibs(item, "SampleBatch", "MultiAgentBatch")
+
+
+def check_sample_batch_type(batch: Any) -> None:
+    """Raises `TypeError` unless `batch` is a `SampleBatch` or a `MultiAgentBatch`."""
+    if not is_batch(batch):
+        raise TypeError(f"Wanted a SampleBatch or a MultiAgentBatch, but got {describe(batch)}.")
+
+
+def from_rllib(batch: Any) -> Batch:
+    """Converts one of RLlib's batches to ours, sharing its arrays. Ours are returned as they are."""
+    if isinstance(batch, Batch):
+        return batch
+    check_sample_batch_type(batch)
+    if is_rllibs(batch, "SampleBatch"):
+        return rows_from_rllib(batch)
+    return MultiAgentBatch(batch.policy_batches, batch.count)
+
+
+def per_policy(batch: Batch) -> dict[str, SampleBatch]:
+    """Returns `{policy_id: SampleBatch}`. A `SampleBatch` belongs to the default policy."""
+    if isinstance(batch := from_rllib(batch), SampleBatch):
+        return {DEFAULT_POLICY_ID: batch}
+    return batch.policy_batches
+
+
+def with_policy_batches(batch: Batch, policy_batches: Mapping[str, SampleBatch]) -> Batch:
+    """Returns a batch of the same kind and step count as `batch`, with these rows."""
+    if not hasattr(batch, "policy_batches") and policy_batches.keys() == {DEFAULT_POLICY_ID}:
+        return policy_batches[DEFAULT_POLICY_ID]
+    return MultiAgentBatch(policy_batches, batch.count)
+
+
+def concat_samples(samples: Sequence[Batch]) -> Batch:
+    """Joins `samples` into one batch, in order. It is a `SampleBatch` if they all are."""
+    samples = [from_rllib(sample) for sample in samples]
+    single = [sample for sample in samples if isinstance(sample, SampleBatch)]
+    if len(single) == len(samples):
+        return _concat_rows(single)
+    return MultiAgentBatch.concat_samples(samples)
+
+
+def _concat_rows(batches: Sequence[SampleBatch]) -> SampleBatch:
     parts = [batch.copy(shallow=True) for batch in batches if batch.count]
     if len(parts) <= 1:
         return parts[0] if parts else SampleBatch(batches[0] if batches else ())
@@ -344,3 +474,13 @@ def concat_sample_batches(batches: Sequence[SampleBatch]) -> SampleBatch:
             raise ValueError(f"Cannot join column {name!r}: {error}") from error
     final_obs = columns.concat_columns([part._final_obs for part in parts]) if all_lazy else None
     return SampleBatch(joined, final_obs=final_obs)
+
+
+def rows_from_rllib(theirs: Any) -> SampleBatch:
+    """Converts RLlib's `SampleBatch` to ours. The arrays are shared, and `theirs` is unchanged."""
+    batch = SampleBatch(columns_from_rllib(theirs))
+    if ids := [batch[name] for name in TRAJECTORY_IDS if name in batch]:
+        ends = batch.segment_ends()
+        ends[:-1] |= np.any([column[1:] != column[:-1] for column in ids], 0)
+        batch[SampleBatch.SEGMENT_END] = ends
+    return batch

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rollflow.batches import Batch
-from rollflow.batches.multi_agent import check_sample_batch_type
+from rollflow.batches.sample_batch import check_sample_batch_type
 from rollflow.core.errors import describe
 from rollflow.dataflow.metrics import MetricsContext, current_metrics
 from rollflow.learning.statistics import LEARNER_STATS_KEY

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollflow.batches import Batch, SampleBatch, compute_advantages, per_policy
 from rollflow.batches.columns import standardized
-from rollflow.batches.multi_agent import with_policy_batches
+from rollflow.batches.sample_batch import with_policy_batches
 from rollflow.core.errors import ConfigError
 from rollflow.core.notices import warn_once
 from rollflow.core.seeding import derive_seed

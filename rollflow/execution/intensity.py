@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from rollflow.batches.multi_agent import is_batch
+from rollflow.batches.sample_batch import is_batch
 from rollflow.core.errors import ConfigError, check_count
 from rollflow.dataflow import LocalIterator, NotReady
 from rollflow.dataflow.metrics import current_metrics

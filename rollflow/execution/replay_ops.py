@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from rollflow.batches import Batch, MultiAgentReplayBuffer, SampleBatch, per_policy
-from rollflow.batches.multi_agent import from_rllib
 from rollflow.batches.replay.buffer import BATCH_INDEXES
 from rollflow.batches.replay.shards import paged_state, restore_shards
+from rollflow.batches.sample_batch import from_rllib
 from rollflow.core.errors import ConfigError, check_count, describe
 from rollflow.core.notices import warn_once
 from rollflow.core.ray_runtime import is_actor

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollflow.batches import Batch, SampleBatch, compute_advantages, concat_samples, per_policy
 from rollflow.batches.columns import standardized
-from rollflow.batches.multi_agent import from_rllib, with_policy_batches
+from rollflow.batches.sample_batch import from_rllib, with_policy_batches
 from rollflow.core.errors import ConfigError, check_choice, check_count, check_names
 from rollflow.dataflow import LocalIterator, ParallelIterator, from_actors
 from rollflow.execution.common import (

@@ -7,7 +7,8 @@ import numpy as np
 from gymnasium import Space
 
 from rollflow.batches import SampleBatch
-from rollflow.batches.rllib import is_rllibs, rows_from_rllib
+from rollflow.batches.rllib import is_rllibs
+from rollflow.batches.sample_batch import rows_from_rllib
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.locks import CopyableLock
 from rollflow.core.nests import Nest, map_leaves

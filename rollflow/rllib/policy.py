@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from rollflow.batches import Batch, SampleBatch
-from rollflow.batches.multi_agent import from_rllib
 from rollflow.batches.rllib import columns_for_rllib
+from rollflow.batches.sample_batch import from_rllib
 from rollflow.core.errors import ConfigError
 from rollflow.core.imports import import_extra
 from rollflow.core.locks import locked

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rollflow.batches import DEFAULT_POLICY_ID, Batch, SampleBatch, per_policy
-from rollflow.batches.multi_agent import from_rllib, with_policy_batches
+from rollflow.batches.sample_batch import from_rllib, with_policy_batches
 from rollflow.core.errors import ConfigError, check_count, describe
 from rollflow.core.imports import import_extra
 from rollflow.envs.multi_agent import is_multi_agent

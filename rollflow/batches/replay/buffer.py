@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from rollflow.batches.multi_agent import Batch, MultiAgentBatch, per_policy
 from rollflow.batches.replay.priorities import Prioritized, PrioritizedByEpisode, Uniform
 from rollflow.batches.replay.rows import PRIORITIES, Rows, check_replay_fits
 from rollflow.batches.replay.shards import restore_shards
-from rollflow.batches.sample_batch import SampleBatch
+from rollflow.batches.sample_batch import Batch, MultiAgentBatch, SampleBatch, per_policy
 from rollflow.core.errors import ConfigError, NonFiniteError, check_count, suggest
 
 WEIGHTS = "weights"
@@ -24,10 +23,12 @@ _BYTES_PER_PAGE = 2**18, 2**26
 
 
 class MultiAgentReplayBuffer:
-    """Keeps each policy's latest `capacity` rows, and draws `replay_batch_size` of them at a time.
+    """A replay buffer that keeps each policy's latest `capacity` rows.
 
-    With `prioritized_replay_alpha=0` all rows are alike. This is one of `num_shards`, which share
-    `capacity` and `learning_starts`. `n_step` and `gamma` may be dictionaries by policy id.
+    It draws `replay_batch_size` rows at a time, by priority, or uniformly with
+    `prioritized_replay_alpha=0`. It is one of `num_shards`, which share `capacity` and
+    `learning_starts`. `n_step` and `gamma` may be dictionaries by policy id. docs/replay.md
+    describes every argument.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class MultiAgentReplayBuffer:
         return rows, kind(rows, self._alpha) if self._alpha else Uniform(rows)
 
     def add_batch(self, batch: Batch) -> None:
-        """Copies the rows in. A `priorities` column gives their first priorities."""
+        """Copies in the rows of `batch`. A `priorities` column gives their first priorities."""
         for name, given in per_policy(batch).items():
             count = given.decompress_if_needed().count
             if count and not self._has_settings_for(name):
@@ -93,8 +94,8 @@ class MultiAgentReplayBuffer:
             for start in range(0, count, self.capacity):
                 part = given if count <= self.capacity else given[start : start + self.capacity]
                 first = self._priorities(name, part[PRIORITIES]) if PRIORITIES in part else None
-                rows, chooser = self._held[name]
-                chooser.add(rows.add(part), first)
+                rows, selector = self._held[name]
+                selector.add(rows.add(part), first)
             if self.learning_starts_episodes and SampleBatch.DONES in given:
                 self._episodes[name] += int(given[SampleBatch.DONES].sum())
 
@@ -111,14 +112,18 @@ class MultiAgentReplayBuffer:
         return all(name in x for x in (self._n_step, self._gamma) if isinstance(x, Mapping))
 
     def is_ready(self) -> bool:
+        """Returns whether some policy has had enough rows and episodes to be replayed."""
         return bool(self._ready())
 
     def replay(self) -> MultiAgentBatch | None:
-        """Rows of each policy that has had enough, with `weights` and `batch_indexes`."""
+        """Draws rows of each policy that is ready, or returns None if none is.
+
+        The rows have two more columns: their importance `weights`, and `batch_indexes`.
+        """
         batches, beta = {}, self.beta
         for name in self._ready():
-            rows, chooser = self._held[name]
-            serials, weights = chooser.draw(self._rng.random(self.replay_batch_size), beta)
+            rows, selector = self._held[name]
+            serials, weights = selector.draw(self._rng.random(self.replay_batch_size), beta)
             columns = rows.read(serials, _of(self._n_step, name), _of(self._gamma, name))
             columns[SampleBatch.SEGMENT_END] = np.ones(len(serials), bool)
             columns[WEIGHTS], columns[BATCH_INDEXES] = weights, serials
@@ -128,11 +133,15 @@ class MultiAgentReplayBuffer:
 
     @property
     def beta(self) -> float:
+        """The exponent of the importance weights, after any annealing so far."""
         risen = min(self._batches / self._annealing, 1) if self._annealing else 0
         return self._beta + risen * (1 - self._beta)
 
     def update_priorities(self, priorities: Mapping[str, tuple[Any, Any]]) -> None:
-        """`{policy id: (batch_indexes, td_errors)}`. A row that has been replaced is left alone."""
+        """Sets priorities from `{policy id: (batch_indexes, td_errors)}`.
+
+        Rows that have been replaced since they were drawn are skipped.
+        """
         for name, (serials, errors) in priorities.items():
             if name not in self._held:
                 raise ValueError(f"The buffer has no policy {name!r}. {suggest(name, self._held)}")
@@ -149,25 +158,30 @@ class MultiAgentReplayBuffer:
         return priorities
 
     def stats(self) -> dict[str, int]:
+        """Returns `rows`, `rows_added` and `bytes`, summed over the policies."""
         held = [rows for rows, _ in self._held.values()]
         added, size = sum(rows.added for rows in held), sum(rows.nbytes for rows in held)
         return {"rows": len(self), "rows_added": added, "bytes": size}
 
     def get_state(self) -> dict[str, Any]:
-        """A copy of all its rows. A checkpoint reads them a page at a time instead."""
+        """Returns a copy of the whole buffer. A checkpoint reads it a page at a time instead."""
         outline = self.get_outline()
         pages = {name: self.get_page(name, *held[:2]) for name, held in outline["held"].items()}
         return {**outline, "policies": pages}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Its own settings stay. With a smaller capacity, it keeps the newest rows."""
+        """Restores saved rows, and keeps its own settings. If not all fit, the newest are kept."""
         restore_shards([state], [self.call])
 
     def call(self, method: str, *arguments: Any) -> Any:
+        """Runs the method named `method`, so that a buffer is saved as a replay actor is."""
         return getattr(self, method)(*arguments)
 
     def get_outline(self) -> dict[str, Any]:
-        """Its state without the rows. `held` has each policy's serial numbers and page size."""
+        """Returns the state without the rows.
+
+        `held` gives each policy's range of serial numbers, and its rows per page.
+        """
         held: dict[str, tuple[int, int, int]] = {}
         for name, (rows, _) in self._held.items():
             per_row = rows.nbytes / rows.capacity
@@ -182,24 +196,28 @@ class MultiAgentReplayBuffer:
         }
 
     def get_page(self, name: str, start: int, stop: int) -> list[dict[str, Any]]:
-        rows, chooser = self._held[name]
+        """Returns policy `name`'s rows and priorities from serial `start` up to `stop`."""
+        rows, selector = self._held[name]
         # Another process may have added to a replay actor since the outline.
         start, stop = (min(max(serial, rows.oldest), rows.added) for serial in (start, stop))
-        return [rows.get_page(start, stop), chooser.get_page(start, stop)]
+        return [rows.get_page(start, stop), selector.get_page(start, stop)]
 
     def clear(self, episodes: Mapping[str, int], batches: int, generator: Any) -> None:
-        """Drops the rows, and takes these parts of an outline."""
+        """Drops all rows, and takes the counters and the generator of a saved outline."""
         self._held, self._episodes, self._batches = {}, Counter(episodes), batches
         self._rng.bit_generator.state = generator or self._rng.bit_generator.state
 
     def add_page(self, name: str, page: Any, start: int, stop: int, added_before: int) -> None:
-        """Appends the page's rows from `start` up to `stop`, by their saved serial numbers."""
+        """Appends the page's rows from `start` up to `stop`, by their saved serial numbers.
+
+        If they are policy `name`'s first, `added_before` rows count as already added.
+        """
         if name not in self._held:
             rows, _ = self._held[name] = self._empty()
             rows.added = rows.oldest = added_before
-        rows, chooser = self._held[name]
+        rows, selector = self._held[name]
         taken, moved = rows.add_page(page[0], start, stop)
-        chooser.add_page(page[1], taken, (start, stop), moved)
+        selector.add_page(page[1], taken, (start, stop), moved)
 
 
 def _each(setting: Any) -> list[Any]:

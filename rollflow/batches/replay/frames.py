@@ -1,4 +1,4 @@
-"""One array of the observations, kept as frames. Rows that share a frame refer to one copy."""
+"""Storing observations as frames, so that rows which share a frame refer to one copy."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,15 +16,16 @@ _DEEPEST_STACK = 32
 
 
 def possible_stack_axes(shape: Sequence[int]) -> list[int]:
+    """Returns the axes along which an observation of this shape may be a stack of frames."""
     axes = (0, len(shape) - 1) if len(shape) > 1 else ()
     return [axis for axis in axes if 1 < shape[axis] <= _DEEPEST_STACK]
 
 
 def stack_axis(obs: np.ndarray, next_obs: np.ndarray) -> int | None:
-    """The axis along which most of `next_obs` are `obs` moved on by one frame, if there is one."""
+    """Returns the axis along which most `next_obs` are `obs` shifted by one frame, or None."""
     for axis in possible_stack_axes(obs.shape[1:]):
         before, after = (np.moveaxis(array, axis + 1, 1) for array in (obs, next_obs))
-        if _has_moved_on(before, after).mean() > 0.5:
+        if _is_shifted(before, after).mean() > 0.5:
             return axis
     return None
 
@@ -33,15 +34,16 @@ def frame_bytes(shape: Sequence[int], dtype: Any, axis: int | None) -> int:
     return math.prod(shape) * np.dtype(dtype).itemsize // (1 if axis is None else shape[axis])
 
 
-def _has_moved_on(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+def _is_shifted(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     return (before[:, 1:] == after[:, :-1]).reshape(len(before), -1).all(1)
 
 
 class Frames:
-    """An observation is `depth` places in a pool. Without a stack, it is one frame.
+    """A pool of frames for one array of the observations.
 
-    A place is free again once the last row that refers to it has been replaced. Every overlap is
-    compared before it is relied on, so a wrong guess of `axis` costs memory and never data.
+    An observation is `depth` places in the pool, or one if it is no stack. A place is free again
+    once the last row that refers to it has been replaced. Every overlap is compared before it is
+    relied on, so a wrong guess of `axis` costs memory and never data.
     """
 
     def __init__(self, shape: Sequence[int], dtype: Any, axis: int | None, rows: int) -> None:
@@ -56,14 +58,17 @@ class Frames:
     def add(
         self, chain: np.ndarray, first: np.ndarray | None, last_row: int, oldest_row: int
     ) -> np.ndarray:
-        """The places [steps, depth] of consecutive observations. `first` is known, or None."""
+        """Stores consecutive observations, and returns their places as [steps, depth].
+
+        `first` gives the places of the first one, if it is stored already.
+        """
         if self.axis is None:
             frames = chain if first is None else chain[1:]
         else:
             stacks = np.moveaxis(chain, self.axis + 1, 1)
             is_new = np.ones(stacks.shape[:2], bool)
             is_new[0] = first is None
-            is_new[1:, :-1] = ~_has_moved_on(stacks[:-1], stacks[1:])[:, None]
+            is_new[1:, :-1] = ~_is_shifted(stacks[:-1], stacks[1:])[:, None]
             frames = stacks[is_new]
         if first is not None:
             self._last_use[first] = last_row
@@ -104,7 +109,7 @@ class Frames:
         return self._pool.nbytes + self._last_use.nbytes
 
     def get_page(self, places: np.ndarray) -> dict[str, Any]:
-        """The frames at these places, each once."""
+        """Returns a copy of the frames at these places, each once."""
         used = np.unique(places)
         return {
             "shape": list(self.shape),

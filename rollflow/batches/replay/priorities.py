@@ -1,4 +1,4 @@
-"""Which stored rows are drawn: all alike, or by priority (Schaul et al. 2016)."""
+"""Choosing which stored rows to replay: uniformly, or by priority (Schaul et al. 2016)."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,37 +10,42 @@ from rollflow.batches.replay.sum_tree import SumTree
 
 
 def importance_weights(probabilities: np.ndarray, beta: float) -> np.ndarray:
-    """(N·P)^-β over the largest of them. So `probabilities` may have any scale."""
+    """Returns (N·P)^-β divided by its maximum, so `probabilities` may have any scale."""
     return ((probabilities.min() / probabilities) ** beta).astype(np.float32)
 
 
 class Uniform:
+    """Draws every row with the same probability. Its subclasses keep priorities."""
+
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
 
     def add(self, lengths: Sequence[int], priorities: np.ndarray | None) -> None:
-        """The newest rows are segments of these lengths."""
+        """Registers the newest rows, which are segments of these lengths."""
 
     def draw(self, shares: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray]:
-        """Serial numbers and importance weights, from as many random numbers in [0, 1)."""
+        """Returns serial numbers and importance weights, one for each random number in [0, 1)."""
         serials = (shares * len(self._rows)).astype(np.int64) + self._rows.oldest
         return serials, np.ones(len(shares), np.float32)
 
     def update(self, serials: np.ndarray, priorities: np.ndarray) -> None:
-        """Rows that have been replaced are left alone."""
+        """Sets these rows' priorities. Rows that have been replaced are skipped."""
 
     def get_page(self, start: int, stop: int) -> dict[str, Any]:
-        """What it knows of the rows with these serial numbers."""
+        """Returns what a checkpoint stores about the rows with these serial numbers."""
         return {}
 
     def add_page(
         self, page: Mapping[str, Any], rows: slice, span: tuple[int, int], moved: int
     ) -> None:
-        """These `rows` of the page are now the newest. They lie in `span`, and have `moved`."""
+        """Restores the page's `rows`, which are now the newest.
+
+        Their saved serial numbers lie in `span`, and `moved` is the offset to their new ones.
+        """
 
 
 class Prioritized(Uniform):
-    """A row is drawn in proportion to `priority ** alpha`. A new one has the largest so far."""
+    """Draws a row in proportion to `priority ** alpha`. New rows get the largest so far."""
 
     def __init__(self, rows: Rows, alpha: float) -> None:
         super().__init__(rows)
@@ -87,7 +92,7 @@ class Prioritized(Uniform):
 
 
 class PrioritizedByEpisode(Prioritized):
-    """An episode is drawn in proportion to its largest mass, and then a row of it to its own.
+    """Draws an episode by its largest priority, and then one of its rows by its own.
 
     An episode here is a segment as it was added, so add whole ones.
     """

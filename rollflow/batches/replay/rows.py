@@ -1,4 +1,8 @@
-"""One policy's stored rows. Each has a serial number for good, and a slot while it is kept."""
+"""A ring buffer of one policy's rows.
+
+A row's serial number counts the rows added before it, and is never reused. Its slot is its place in
+the ring.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -28,6 +32,7 @@ _ROWS_LOOKED_AT = 64
 
 
 def check_replay_fits(capacity: int, bytes_per_row: float) -> None:
+    """Raises if a replay buffer of `capacity` rows cannot fit in memory."""
     check_fits_in_memory(
         int(capacity * (bytes_per_row + _BYTES_OF_BOOKKEEPING)),
         f"A replay buffer of {capacity:,} rows",
@@ -36,7 +41,10 @@ def check_replay_fits(capacity: int, bytes_per_row: float) -> None:
 
 
 def least_observation_bytes(spaces: Sequence[Any]) -> float:
-    """Per row, before any has been seen: whatever may be a stack of frames counts as one."""
+    """Returns a lower bound on the bytes per row of observations in these leaf spaces.
+
+    Any axis that may be a frame stack is assumed to be one.
+    """
     return ROOM_TO_SPARE * sum(
         min(frame_bytes(s.shape, s.dtype, axis) for axis in (None, *possible_stack_axes(s.shape)))
         for s in spaces
@@ -44,7 +52,7 @@ def least_observation_bytes(spaces: Sequence[Any]) -> float:
 
 
 class Rows:
-    """A ring of columns. Each row knows its episode's next, even if that came in a later batch."""
+    """A ring of columns. Each row links to its episode's next row, even across batches."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -66,7 +74,7 @@ class Rows:
         return sum(part.nbytes for part in parts)
 
     def add(self, batch: SampleBatch) -> list[int]:
-        """Takes at most `capacity` rows, and gives the lengths of their segments."""
+        """Stores a batch of at most `capacity` rows, and returns the lengths of its segments."""
         chained = SampleBatch.OBS in batch and SampleBatch.NEXT_OBS in batch
         left_out = (*_NOT_KEPT, *_OBSERVATIONS) if chained else _NOT_KEPT
         plain = {name: column for name, column in batch.items() if name not in left_out}
@@ -76,15 +84,16 @@ class Rows:
         self._check_fits(plain, obs)
         ends = _segment_ends(batch, obs)
         finals = leaves(batch.next_obs_at(ends)) if chained else []
-        start = 0
+        start, lengths = 0, []
         for number, last in enumerate(ends.tolist()):
             chains = [
                 np.concatenate([leaf[start : last + 1], final[number : number + 1]])
                 for leaf, final in zip(obs, finals, strict=True)
             ]
             self._add_segment(plain, start, last + 1, chains)
+            lengths.append(last + 1 - start)
             start = last + 1
-        return [b - a for a, b in zip([-1, *ends.tolist()], ends.tolist(), strict=False)]
+        return lengths
 
     def _allocate(self, batch: SampleBatch, plain: Mapping[str, Nest], obs: list[Any]) -> None:
         first = np.arange(min(batch.count, _ROWS_LOOKED_AT))
@@ -151,7 +160,10 @@ class Rows:
                 del self._open_ends[stale]
 
     def _continued(self, serial: int, chains: list[np.ndarray]) -> int | None:
-        """The slot of that row, if these observations go on from it. A batch may have been lost."""
+        """Returns the slot of row `serial`, if `chains` start with its next observation.
+
+        They may not, since a batch in between may have been lost.
+        """
         if serial < self.oldest:
             return None
         slot = serial % self.capacity
@@ -161,9 +173,11 @@ class Rows:
         return slot
 
     def serials_in(self, slots: np.ndarray) -> np.ndarray:
+        """Returns the serial numbers of the rows that are now in `slots`."""
         return self.oldest + (slots - self.oldest) % self.capacity
 
     def read(self, serials: np.ndarray, n_step: int, gamma: float) -> dict[str, Nest]:
+        """Returns the columns of these rows, as transitions of up to `n_step` steps."""
         slots = lasts = serials % self.capacity
         columns = {name: take_rows(column, slots) for name, column in self.columns.items()}
         if n_step > 1:
@@ -180,7 +194,7 @@ class Rows:
         return np.where(following < 0, -1, following % self.capacity)
 
     def get_page(self, start: int, stop: int) -> dict[str, Any]:
-        """A copy of the rows with these serial numbers, oldest first."""
+        """Returns a copy of the rows with these serial numbers, oldest first."""
         slots = np.arange(start, stop) % self.capacity
         places = [places[slots] for places in self._places]
         return {
@@ -194,10 +208,10 @@ class Rows:
         }
 
     def add_page(self, page: Mapping[str, Any], start: int, stop: int) -> tuple[slice, int]:
-        """Appends those of its rows that are numbered from `start` up to `stop`. They must fit.
+        """Appends the page's rows that are numbered from `start` up to `stop`. They must fit.
 
-        The rest of that span follows in later pages. Gives the rows taken, and how far their
-        numbers have moved.
+        The rest of that span follows in later pages. Returns which of the page's rows were taken,
+        and the offset from their saved serial numbers to their new ones.
         """
         first = page["added"] - len(page["following"])
         rows = slice(max(start, first) - first, min(stop, page["added"]) - first)
@@ -223,7 +237,7 @@ class Rows:
 
 
 def _widened(name: str, own: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """`own` in a dtype that holds `new` too. Floats may be rounded to its precision."""
+    """Returns `own` in a dtype that holds `new` too. Floats may be rounded to its precision."""
     is_text = {own.dtype.kind in "SU", new.dtype.kind in "SU"}
     if own.shape[1:] != new.shape[1:] or (len(is_text) > 1 and not own.dtype.hasobject):
         raise ValueError(
@@ -237,7 +251,7 @@ def _widened(name: str, own: np.ndarray, new: np.ndarray) -> np.ndarray:
 
 def _segment_ends(batch: SampleBatch, obs: list[np.ndarray]) -> np.ndarray:
     ends = batch.segment_ends()
-    if obs and dict.__contains__(batch, SampleBatch.NEXT_OBS):  # It may say anything.
+    if obs and dict.__contains__(batch, SampleBatch.NEXT_OBS):  # It may differ from `obs`.
         for leaf, after in zip(obs, leaves(batch[SampleBatch.NEXT_OBS]), strict=True):
             ends[:-1] |= (leaf[1:] != after[:-1]).any(tuple(range(1, leaf.ndim)))
     return ends.nonzero()[0]

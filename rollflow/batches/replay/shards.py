@@ -14,7 +14,7 @@ Call = Callable[..., Any]
 
 
 def paged_state(call: Call) -> dict[str, Any]:
-    """A state for `set_state` that reads the rows only when its pages are asked for."""
+    """Returns a state for `set_state` whose pages read their rows only on demand."""
     state = call("get_outline")
 
     def page(name: str, start: int, rows: int, number: int) -> Any:
@@ -36,7 +36,7 @@ class _Span(NamedTuple):
 
 
 def restore_shards(states: Sequence[Mapping[str, Any]], calls: Sequence[Call]) -> None:
-    """Gives these buffers every saved row that fits. If not all do, the newest are kept."""
+    """Restores saved shards into these buffers. If not all rows fit, the newest are kept."""
     states = [_with_pages(state) for state in states]
     capacities = [call("get_outline")["capacity"] for call in calls]
     episodes = sum((Counter(state["episodes"]) for state in states), Counter())
@@ -66,7 +66,7 @@ def restore_shards(states: Sequence[Mapping[str, Any]], calls: Sequence[Call]) -
 
 
 def _with_pages(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`get_state` gives each policy's rows as one page."""
+    """Converts a `get_state` result, which has all of a policy's rows in one page."""
     if "pages" in state:
         return state
     held = {name: _serials_of(page) for name, page in state["policies"].items()}
@@ -79,6 +79,7 @@ def _serials_of(page: Any) -> tuple[int, int]:
 
 
 def _shared_out(held: Sequence[Sequence[int]], capacities: Sequence[int]) -> list[list[_Span]]:
+    """Splits each saved shard's range of rows among buffers with these capacities."""
     sizes = [stop - start for start, stop in held]
     total = min(sum(sizes), sum(capacities))
     room, target, spans = _in_proportion(total, capacities), 0, []
@@ -94,6 +95,6 @@ def _shared_out(held: Sequence[Sequence[int]], capacities: Sequence[int]) -> lis
 
 
 def _in_proportion(total: int, weights: Sequence[int]) -> list[int]:
-    """Whole numbers that add up to `total`."""
+    """Splits `total` into whole numbers in proportion to `weights`."""
     bounds = [total * sum(weights[:n]) // max(sum(weights), 1) for n in range(len(weights) + 1)]
     return [bounds[n + 1] - bounds[n] for n in range(len(weights))]

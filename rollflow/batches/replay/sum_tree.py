@@ -1,4 +1,4 @@
-"""Drawing indices in proportion to their masses, in time that grows with the logarithm."""
+"""A sum tree, which draws indices in proportion to their masses in logarithmic time."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ class SumTree:
         self.masses = self._levels[0].reshape(-1)
 
     def set(self, indices: np.ndarray, masses: np.ndarray) -> None:
-        """Sums are made anew from their parts, so rounding never builds up."""
+        """Sets these masses. Sums are recomputed from their parts, so rounding never builds up."""
         self.masses[indices] = masses
         for below, level in zip(self._levels, self._levels[1:], strict=False):
             indices = indices // _BRANCHES
@@ -24,7 +24,7 @@ class SumTree:
             level.reshape(-1)[indices] = np.add.reduce(below.take(indices, 0), 1)
 
     def find(self, shares: np.ndarray) -> np.ndarray:
-        """For each number in [0, 1), the index at that share of the total. Never an empty one."""
+        """Returns the index at each share in [0, 1) of the total mass, and never one of mass 0."""
         nodes, each = np.zeros(len(shares), np.int64), np.arange(len(shares))
         left = shares * self._levels[-1].sum()
         for level in reversed(self._levels):
