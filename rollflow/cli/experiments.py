@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rollflow.cli.documents import parse_document, read_document
+from rollflow.cli.documents import parse_yaml, read_document
 from rollflow.cli.results import flattened
 from rollflow.core.errors import ConfigError, check_count, describe, suggest
 from rollflow.core.imports import import_object
@@ -38,7 +38,7 @@ def read_experiments(
     flags: dict[str, Any] = {"run": run, "env": env, "checkpoint_freq": checkpoint_freq}
     for key, text in (("config", config), ("stop", stop)):
         if text is not None:
-            flags[key] = parse_document(text, f"--{key}", is_json=True)
+            flags[key] = parse_yaml(text, f"--{key}")
     overrides = _checked({k: v for k, v in flags.items() if v is not None}, "the flags")
     entries = {None: {}} if file is None else _entries(file)
     # `stop` is replaced whole, or a goal that has been met could never be dropped.

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rollflow.cli.documents import format_document
+from rollflow.cli.documents import format_yaml
 from rollflow.cli.experiments import Experiment
 from rollflow.cli.results import PARAMS, RESULTS, as_json_data, numbers
 from rollflow.core.errors import ConfigError
@@ -114,7 +114,7 @@ class RunFolder:
         params = as_json_data({"run": experiment.run, "stop": experiment.stop, "config": config})
         if iteration and (earlier := self._earlier_configs(params["config"], iteration)):
             params["earlier"] = earlier
-        write_file(self.path / EXPERIMENT, format_document(experiment.as_document()).encode())
+        write_file(self.path / EXPERIMENT, format_yaml(experiment.as_document()).encode())
         write_file(self.path / PARAMS, json.dumps(params, indent=2).encode())
         last = self._rewind(iteration)
         # An absolute path, or tensorboardX would take a name like `s3:...` for a bucket.

@@ -1,6 +1,7 @@
-"""The errors that users see, and help with wording them."""
+"""The errors that users see, and checks of arguments that raise them."""
 
 import difflib
+import math
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 
 _MOST_CHOICES_LISTED = 16
+_LONGEST_SHOWN = 200
+_MOST_BITS_SHOWN = 200
 
 
 class ConfigError(ValueError):
@@ -27,7 +30,7 @@ class NonFiniteError(FloatingPointError):
 
 
 def suggest(name: object, choices: Iterable[object]) -> str:
-    """A sentence that points from a mistaken name to the nearest valid one."""
+    """Returns a sentence that points from a mistaken name to the nearest valid one."""
     by_lower_case = {str(choice).lower(): str(choice) for choice in choices}
     if not by_lower_case:
         return "There are none to choose from."
@@ -40,34 +43,43 @@ def suggest(name: object, choices: Iterable[object]) -> str:
     return f"The nearest is {by_lower_case[nearest]!r}."
 
 
+def brief(value: Any) -> str:
+    """Returns a value's `repr`, cut to a length that suits a message."""
+    if isinstance(value, int) and value.bit_length() > _MOST_BITS_SHOWN:
+        return f"a number of about {value.bit_length() * math.log10(2):,.0f} digits"
+    return text if len(text := repr(value)) <= _LONGEST_SHOWN else reprlib.repr(value)
+
+
 def describe(value: Any) -> str:
-    """A value's type and a short view of it, for saying what a function was given."""
+    """Returns a value's type and a short view of it, for saying what a function was given."""
     return "None" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
-    """Returns `value` as an int, if it is a whole number that is large enough."""
+    """Returns `value` as an int. Raises `ConfigError` unless it is whole and at least `least`."""
     try:
         if not isinstance(value, bool) and int(value) == value and value >= least:
             return int(value)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    raise ConfigError(f"{name} must be a whole number of at least {least}, not {brief(value)}.")
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """Raises `ConfigError`, with the nearest choice, unless `value` is one of `choices`."""
     if value not in choices:
         raise ConfigError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
 
 
 def check_names(name: str, values: Any) -> list[str]:
-    """A lone string would be read letter by letter."""
+    """Returns `values` as a list. Raises `ConfigError` for a bare string."""
     if isinstance(values, str):
         raise ConfigError(f"{name} must be a list of names, such as [{values!r}].")
     return list(values)
 
 
 def check_same_arrays(given: Mapping[str, Any], own: Mapping[str, Any], what: str) -> None:
+    """Raises `ValueError` unless `given` has the names and shapes of `own`."""
     if not isinstance(given, Mapping):
         raise TypeError(f"Wanted {what} as a dictionary of arrays, not {describe(given)}.")
     faults = [f"{name} is missing" for name in own if name not in given]

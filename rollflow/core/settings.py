@@ -1,39 +1,55 @@
 """Typed settings. Each layer declares a `Section`; a config is a plain dictionary of them all."""
 
+import contextlib
+import math
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import ErrorDetails
 
-from rollflow.core.errors import ConfigError, suggest
+from rollflow.core.errors import ConfigError, brief, suggest
 
 Config = Mapping[str, Any]
 
 
 def _as_number(value: Any) -> Any:
+    """Reads NumPy's numbers and text such as `1e6`. Refuses what a float32 cannot hold."""
     if isinstance(value, bool | np.bool_):
         raise ValueError("should be a number")
     if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, str) and "e" in value.lower():
-        try:
-            return float(value)
-        except ValueError:
-            pass
+        value = value.item()
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = int(value) if value.isdecimal() else float(value)
+    if isinstance(value, int | float) and 2**128 <= abs(value) < math.inf:
+        raise ValueError("should be between -3.4e38 and 3.4e38")
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _not_tiny(value: float) -> float:
+    if value < 1e-38:  # As a float32 it would be 0, or nearly.
+        raise ValueError("should be at least 1e-38")
     return value
 
 
 _NUMBER = BeforeValidator(_as_number)
 Number = Annotated[float, _NUMBER]
-Positive = Annotated[float, Field(gt=0), _NUMBER]
+Positive = Annotated[float, Field(gt=0), AfterValidator(_not_tiny), _NUMBER]
 NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
-Count = Annotated[int, Field(ge=1), _NUMBER]
-CountOrZero = Annotated[int, Field(ge=0), _NUMBER]
+Seed = Annotated[int, Field(ge=0), _NUMBER]
+Count = Annotated[int, Field(ge=1, lt=2**63), _NUMBER]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**63), _NUMBER]
+Size = Annotated[int, Field(ge=1, le=2**20), _NUMBER]
+"""A count of things that each take memory or time, such as units, environments or epochs."""
+SmallCount = Annotated[int, Field(ge=1, le=1024), _NUMBER]
+"""A count of threads, processes, layers or models."""
+Resources = Annotated[float, Field(ge=0, le=1024), _NUMBER]
+"""The CPUs or GPUs of one process."""
 Auto = Literal["auto"]
 
 
@@ -46,11 +62,15 @@ class Section(pydantic.BaseModel):
 
     @classmethod
     def fields_by_key(cls) -> dict[str, pydantic.fields.FieldInfo]:
+        """Returns each field under its config key, which is its alias if it has one."""
         return {field.alias or name: field for name, field in cls.model_fields.items()}
 
     @classmethod
     def read(cls, config: Config, prefix: str = "") -> dict[str, Any]:
-        """This section's keys from `config`: checked, and with defaults for those missing."""
+        """Returns this section's keys from `config`, checked and with defaults filled in.
+
+        Raises `ConfigError`, which names a bad key with `prefix` before it.
+        """
         try:
             section = cls.model_validate(dict(config))
         except pydantic.ValidationError as error:
@@ -64,8 +84,8 @@ class Section(pydantic.BaseModel):
         key = str(errors[0]["loc"][0])
         # A union reports one error per alternative.
         reasons = dict.fromkeys(_reason(error) for error in errors if error["loc"][:1] == (key,))
-        value = config.get(key)
-        message = f"Config key {prefix + key!r} cannot be {value!r}: it {', or '.join(reasons)}."
+        value, reason = config.get(key), ", or ".join(reasons)
+        message = f"Config key {prefix + key!r} cannot be {brief(value)}: it {reason}."
         annotation = cls.fields_by_key()[key].annotation
         if isinstance(value, str) and typing.get_origin(annotation) is Literal:
             hint = suggest(value, typing.get_args(annotation))
@@ -82,6 +102,7 @@ def _reason(error: ErrorDetails) -> str:
 
 
 def refuse_unknown_keys(config: Config, known: Iterable[str], prefix: str = "") -> None:
+    """Raises `ConfigError`, with the nearest known key, if `config` has any other."""
     known = list(known)
     for key in config:
         if key not in known:
@@ -89,7 +110,7 @@ def refuse_unknown_keys(config: Config, known: Iterable[str], prefix: str = "") 
 
 
 def merged(base: Config, changes: Config) -> dict[str, Any]:
-    """`base` with `changes` laid over it, merging dictionaries at every depth. Both stay intact."""
+    """Returns a copy of `base` with `changes` laid over it, merging dictionaries at any depth."""
     result = {key: _own_copy(value) for key, value in base.items()}
     for key, value in changes.items():
         both_nested = isinstance(value, dict) and isinstance(result.get(key), dict)

@@ -1,7 +1,7 @@
 import pytest
 
 from rollflow import ConfigError
-from rollflow.cli.documents import parse_document
+from rollflow.cli.documents import format_yaml, parse_json, parse_yaml
 from rollflow.cli.experiments import Experiment, read_experiments, trainer_class
 from tests.helpers import ROOT
 
@@ -43,9 +43,9 @@ def test_files_as_people_save_them(tmp_path, name, text, line_end, encoding):
 def test_values_mean_what_they_look_like():
     text = '[010, 1:30, 2020-01-01, "1e3", .5, -2e+3, None, 0x10, 1_0.5, "\\ud83d\\ude00"]'
     expected = [10, "1:30", "2020-01-01", "1e3", 0.5, -2000, None, 16, 10.5, "😀"]
-    assert parse_document(text, "text", is_json=False) == expected
-    assert parse_document("{<<: {a: 1, b: 1}, b: 2}", "text", is_json=False) == {"a": 1, "b": 2}
-    assert parse_document('{"a": "x//y/*z*/"}', "text", is_json=True) == {"a": "x//y/*z*/"}
+    assert parse_yaml(text, "text") == expected
+    assert parse_yaml("{<<: {a: 1, b: 1}, b: 2}", "text") == {"a": 1, "b": 2}
+    assert parse_json('{"a": "x//y/*z*/"}', "text") == {"a": "x//y/*z*/"}
 
 
 def test_flags_override_a_file_which_needs_no_name(tmp_path):
@@ -55,6 +55,9 @@ def test_flags_override_a_file_which_needs_no_name(tmp_path):
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25))
+MERGES = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(25)
+)
 CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99))
 
 
@@ -66,6 +69,16 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
         (BOMB, "more than 20,000 values"),
         (CHAIN, "32 levels"),
         ("[" * 500_000, "32 levels"),
+        (f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 5000}]", "line 2: over 1 MiB of text"),
+        (MERGES, "more than 20,000 values"),
+        (f"%TAG !a! {'x' * 10_000}\n---\n[{'!a!b 1, ' * 5000}]", "line 3: the tag"),
+        ("a: " + "1" * 100_000, "line 1: a number has more than 1,000 digits"),
+        ("a: 0x" + "f" * 100_000, "1,000 digits"),
+        ("a: !!float " + "1:" * 100_000 + "1", "1,000 digits"),
+        ("a: " + "1" * 100_000 + "x", "must be a dictionary"),
+        (f"? {'k' * 1000}\n: 1", "a key has more than 256 characters"),
+        ("a: !!bool maybe", "cannot be read"),
+        ("a: !!set {x}", "only plain data"),
         ("a: &a [*a]", "contains itself"),
         ("a: *nowhere", "undefined alias"),
         ("", "must hold experiments"),
@@ -85,6 +98,32 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
     with pytest.raises(ConfigError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"a": 1,\n"b": {},\n"a": 2}', "line 3: the key 'a' is given twice .first on line 1"),
+        ('{"a": 1\n"b": 2}', "line 2: Missing a comma"),
+        ("", "line 1: The document is empty"),
+        ("[" * 500_000, "line 1: nested more than 32 levels"),
+        ('{\n"a":' + "[" * 40 + "]" * 40 + "}", "line 2: nested more than 32 levels"),
+        ('{\n"a": [' + "0," * 30_000 + "]}", "line 2: more than 20,000 values"),
+        ('{\n"a": ' + "1" * 2000 + "}", "line 2: a number has more than 1,000 digits"),
+        ('{\n"a": ' + "1" * 100_000 + "}", "line 2: a number has more than 1,000 digits"),
+        ('{"' + "k" * 1000 + '": 1}', "a key has more than 256 characters"),
+        ('{\n"env": "Café"}'.encode("cp1252"), "line 2.*not UTF-8"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_a_bad_json_file_is_refused_with_its_line(tmp_path, content, message):
+    with pytest.raises(ConfigError, match=message):
+        read(tmp_path, content, "mine.json")
+
+
+def test_text_that_looks_like_a_value_is_written_as_text():
+    data = ["1e-4", 1e-4, "None", None, "no", False, "", "<<", "010", 1e20, float("inf"), "1:30"]
+    assert parse_yaml(format_yaml(data), "text") == data
 
 
 def test_parsing_runs_no_code(tmp_path):

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from rollflow import Callbacks, load_policy
 from rollflow.cli import train as train_module
 from rollflow.cli.commands import app
-from rollflow.cli.documents import format_document, parse_document
+from rollflow.cli.documents import format_yaml, parse_yaml
 from rollflow.cli.run_folder import RunFolder
 from rollflow.training.checkpoints import files, storage
 from tests.cli.test_train import FLAGS, results, train
@@ -99,7 +99,7 @@ def test_a_resume_that_is_refused_changes_nothing(tmp_path):
 
 def test_the_saved_experiment_reads_back_the_same():
     data = {"a": ["1e3", "None", "010", "no", 1e-4, 1e22, float("inf"), None, {1: "é\n"}]}
-    assert parse_document(format_document(data), "text", is_json=False) == data
+    assert parse_yaml(format_yaml(data), "text") == data
 
 
 def test_evaluate_prints_json():
