@@ -10,7 +10,7 @@ from rollflow.algorithms.replaying import (
     target_updates,
 )
 from rollflow.algorithms.sections import AsyncConfig, steps_in_flight, without_its_actor
-from rollflow.core.settings import Config, Count, CountOrZero, Section
+from rollflow.core.settings import Config, CountOrZero, Section, Size, SmallCount
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
     Concurrently,
@@ -31,11 +31,11 @@ from rollflow.workers import WorkerSet
 
 
 class ApexConfig(Section):
-    num_replay_buffer_shards: Count = 2
+    num_replay_buffer_shards: SmallCount = 2
     """The replay actors that share `buffer_size`."""
     max_weight_sync_delay: CountOrZero = 400
     """The steps that a worker samples between updates of its weights."""
-    learner_queue_size: Count = 4
+    learner_queue_size: Size = 4
     """Batches that may wait for the learner."""
 
 

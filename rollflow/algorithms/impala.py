@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from rollflow.algorithms.on_policy import CuriosityKey, train_batches
 from rollflow.algorithms.sections import AsyncConfig, without_its_actor
-from rollflow.core.settings import Config, Count, CountOrZero, Section, Sections
+from rollflow.core.settings import Config, Count, CountOrZero, Section, Sections, Size, SmallCount
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
     BroadcastUpdateLearnerWeights,
@@ -22,17 +22,17 @@ from rollflow.workers import WorkerSet
 
 
 class LearnerThreadConfig(Section):
-    num_sgd_iter: Count = 1
+    num_sgd_iter: Size = 1
     """Epochs over each batch."""
     sgd_minibatch_size: CountOrZero = 0
     """Rows per gradient step. 0 is the whole batch."""
     broadcast_interval: Count = 1
     """Fragments between snapshots of the learner's weights."""
-    learner_queue_size: Count = 2
+    learner_queue_size: Size = 2
     """Batches that may wait for the learner. Beyond that, sampling waits."""
-    num_multi_gpu_tower_stacks: Count = 2
+    num_multi_gpu_tower_stacks: SmallCount = 2
     """With `num_gpus`: buffers on each device, so that one loads while another trains."""
-    num_data_load_threads: Count = 1
+    num_data_load_threads: SmallCount = 1
     """With `num_gpus`: threads that fill those buffers."""
 
 

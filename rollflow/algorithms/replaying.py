@@ -17,6 +17,7 @@ from rollflow.core.settings import (
     NonNegative,
     Positive,
     Section,
+    Size,
 )
 from rollflow.execution import ReplayActor, UpdateTargetNetwork
 from rollflow.execution.train_ops import OnPolicies
@@ -47,7 +48,7 @@ class ReplayConfig(Section):
 
 
 class UpdatesConfig(Section):
-    updates_per_replay: Count = 1
+    updates_per_replay: Size = 1
     """Batches that are drawn together and learned from in turn. With longer fragments to match,
     that is faster. Priorities and targets catch up after the last of them."""
     target_network_update_freq: CountOrZero = 500

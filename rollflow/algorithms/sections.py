@@ -3,17 +3,17 @@
 import math
 from typing import Any
 
-from rollflow.core.settings import Config, Count, CountOrZero, Section
+from rollflow.core.settings import Config, CountOrZero, Section, Size, SmallCount
 from rollflow.workers import WorkerSet
 
 
 class AsyncConfig(Section):
-    max_requests_in_flight_per_worker: Count = 2
+    max_requests_in_flight_per_worker: SmallCount = 2
     """With more than 1, a worker has its next job while the driver handles the last."""
 
 
 class LocalTrainingConfig(Section):
-    num_sgd_iter: Count = 1
+    num_sgd_iter: Size = 1
     """A worker's epochs over each of its fragments."""
     sgd_minibatch_size: CountOrZero = 0
     """Rows per gradient step. 0 is the whole fragment."""

@@ -1,7 +1,6 @@
 """The errors that users see, and checks of arguments that raise them."""
 
 import difflib
-import math
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -10,7 +9,6 @@ import numpy as np
 
 _MOST_CHOICES_LISTED = 16
 _LONGEST_SHOWN = 200
-_MOST_BITS_SHOWN = 200
 
 
 class ConfigError(ValueError):
@@ -45,9 +43,10 @@ def suggest(name: object, choices: Iterable[object]) -> str:
 
 def brief(value: Any) -> str:
     """Returns a value's `repr`, cut to a length that suits a message."""
-    if isinstance(value, int) and value.bit_length() > _MOST_BITS_SHOWN:
-        return f"a number of about {value.bit_length() * math.log10(2):,.0f} digits"
-    return text if len(text := repr(value)) <= _LONGEST_SHOWN else reprlib.repr(value)
+    try:
+        return text if len(text := repr(value)) <= _LONGEST_SHOWN else reprlib.repr(value)
+    except ValueError:  # Python refuses to print it.
+        return "a number with thousands of digits"
 
 
 def describe(value: Any) -> str:

@@ -24,7 +24,7 @@ def _as_number(value: Any) -> Any:
         value = value.item()
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
-            value = int(value) if value.isdecimal() else float(value)
+            value = int(value) if value.isdecimal() and len(value) < 40 else float(value)
     if isinstance(value, int | float) and 2**128 <= abs(value) < math.inf:
         raise ValueError("should be between -3.4e38 and 3.4e38")
     return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -48,6 +48,8 @@ Size = Annotated[int, Field(ge=1, le=2**20), _NUMBER]
 """A count of things that each take memory or time, such as units, environments or epochs."""
 SmallCount = Annotated[int, Field(ge=1, le=1024), _NUMBER]
 """A count of threads, processes, layers or models."""
+WorkerCount = Annotated[int, Field(ge=0, le=2**16), _NUMBER]
+Timeout = Annotated[float, Field(gt=0, le=1e9), _NUMBER]
 Resources = Annotated[float, Field(ge=0, le=1024), _NUMBER]
 """The CPUs or GPUs of one process."""
 Auto = Literal["auto"]

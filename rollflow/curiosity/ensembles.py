@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from rollflow.batches import SampleBatch
-from rollflow.core.settings import Count, Fraction, Section, Sections
+from rollflow.core.settings import Fraction, Section, Sections, SmallCount
 from rollflow.curiosity.model import (
     ACTION_VECTORS,
     INPUTS,
@@ -31,7 +31,7 @@ class ICMConfig(Section):
 
 
 class MembersConfig(Section):
-    members: Annotated[Count, Field(ge=2)] = 5
+    members: Annotated[SmallCount, Field(ge=2)] = 5
     """How many forward models there are."""
     dropout: Annotated[Fraction, Field(lt=1)] = 0.2
     """The share of a member's errors that a step leaves out, so that the members stay apart."""

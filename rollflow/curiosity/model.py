@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from rollflow.batches import SampleBatch, discounted_sums
 from rollflow.core.nests import Nest
-from rollflow.core.settings import Count, NonNegative, Section, Sections
+from rollflow.core.settings import Count, NonNegative, Section, Sections, Size
 from rollflow.distributions.catalog import distribution_for
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.learning.hyper import pure
@@ -36,13 +36,13 @@ class CuriosityConfig(Section):
     """First divides it by the running standard deviation of its return."""
     lr: NonNegative = 3e-3
     """The learning rate of the model that gives it."""
-    num_sgd_iter: Count = 1
+    num_sgd_iter: Size = 1
     """That model's epochs over each batch, after the bonus has been taken."""
     sgd_minibatch_size: Count = 256
     """Its rows per gradient step."""
-    feature_size: Count = 32
+    feature_size: Size = 32
     """How many numbers an observation is encoded as."""
-    hidden_size: Count = 64
+    hidden_size: Size = 64
     """The width of its hidden layers."""
 
 

@@ -9,7 +9,7 @@ from pydantic import model_validator
 
 from rollflow.batches import SampleBatch
 from rollflow.core.errors import ConfigError
-from rollflow.core.settings import Count, Section
+from rollflow.core.settings import Section, Size
 from rollflow.curiosity.model import (
     ACTION_VECTORS,
     INPUTS,
@@ -28,11 +28,11 @@ _TARGETS, _SPAN = "targets", "span"
 
 
 class NDIGOConfig(Section):
-    horizon: Count = 1
+    horizon: Size = 1
     """How many steps after an observation its worth is measured, and paid."""
-    prediction_steps: Count = 10
+    prediction_steps: Size = 10
     """It learns to predict from 1 to this many steps ahead."""
-    belief_steps: Count = 8
+    belief_steps: Size = 8
     """The latest observations that a belief is made of."""
 
     @model_validator(mode="after")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rollflow.core.settings import Auto, Count, Number, Section
+from rollflow.core.settings import Auto, Number, Section, Size, SmallCount
 
 
 def _as_conv_layer(layer: Any) -> Any:
@@ -14,11 +14,11 @@ def _as_conv_layer(layer: Any) -> Any:
     return channels, kernel if isinstance(kernel, list | tuple) else (kernel, kernel), stride
 
 
-ConvLayer = Annotated[tuple[Count, tuple[Count, Count], Count], BeforeValidator(_as_conv_layer)]
+ConvLayer = Annotated[tuple[Size, tuple[Size, Size], Size], BeforeValidator(_as_conv_layer)]
 
 
 class ModelConfig(Section):
-    fcnet_hiddens: list[Count] | Auto = "auto"
+    fcnet_hiddens: list[Size] | Auto = "auto"
     """Widths of the dense layers. `auto` is [64, 64], or [512] after convolutions."""
     fcnet_activation: Literal["auto", "tanh", "relu", "elu", "silu", "swish", "linear"] = "auto"
     """`auto` is tanh, or ReLU after convolutions."""
@@ -26,7 +26,7 @@ class ModelConfig(Section):
     """Whether policy and value share all but their heads. `auto`: only with convolutions."""
     conv_filters: list[ConvLayer] | Auto | None = "auto"
     """[channels, kernel, stride] of each unpadded layer, for images. `[]` flattens them."""
-    log_std_init: Number = 0.0
+    log_std_init: Annotated[Number, Field(ge=-40, le=40)] = 0.0
     """The first log standard deviation of continuous actions."""
     custom_model: Any = None
     """A model class, a name given to `register_model`, or `module:Class`."""
@@ -40,21 +40,21 @@ class ModelConfig(Section):
     """The same with a GRU."""
     use_attention: bool = False
     """The same with a gated Transformer-XL."""
-    lstm_cell_size: Count = 64
+    lstm_cell_size: Size = 64
     """The width of the LSTM or the GRU."""
-    max_seq_len: Count = 16
+    max_seq_len: Size = 16
     """The most steps that a gradient flows back through. Memory itself lasts the whole episode."""
     lstm_use_prev_action: bool = False
     """Gives any memory the last action too."""
     lstm_use_prev_reward: bool = False
     """Gives any memory the last reward too."""
-    attention_dim: Count = 32
+    attention_dim: Size = 32
     """The transformer's width."""
-    attention_num_heads: Count = 2
+    attention_num_heads: SmallCount = 2
     """How many heads share that width."""
-    attention_num_transformer_units: Count = 1
+    attention_num_transformer_units: SmallCount = 1
     """Its layers."""
-    attention_memory: Count = 16
+    attention_memory: Size = 16
     """How many earlier steps each layer attends to."""
     attention_init_gru_gate_bias: Number = 2.0
     """The larger, the closer each layer starts to passing its input through."""

@@ -8,12 +8,13 @@ from pydantic import Field, field_validator
 from rollflow.core.settings import (
     Auto,
     Config,
-    Count,
-    CountOrZero,
     Fraction,
     NonNegative,
     Positive,
+    Resources,
     Section,
+    Seed,
+    SmallCount,
     refuse_unknown_keys,
 )
 from rollflow.learning.schedules import Schedule
@@ -23,18 +24,18 @@ from rollflow.models.config import ModelConfig
 class PolicyConfig(Section):
     framework: Literal["torch", "tf2"] = "torch"
     """The backend. `tf` means `tf2`."""
-    num_gpus: NonNegative = 0
+    num_gpus: Resources = 0
     """GPUs to learn on, with a tower on each. Under Tune it may be a fraction of one."""
-    num_gpus_per_worker: NonNegative = 0
+    num_gpus_per_worker: Resources = 0
     """The same for each remote worker's policy."""
     fake_gpus: bool = Field(False, alias="_fake_gpus")
     """Runs the towers on the CPU, through the same code."""
-    seed: CountOrZero | None = None
+    seed: Seed | None = None
     """Makes a synchronous run repeatable. Also seeds the global generators of each process."""
     compile: bool | Auto = "auto"
     """Whether to compile the learner. `auto` does so after 10,000 gradient steps, or on
     TensorFlow 100."""
-    num_threads: Count | Auto = "auto"
+    num_threads: SmallCount | Auto = "auto"
     """CPU threads for learning. `auto` is one for a small model, else the backend's default."""
     model: dict[str, Any] = Field(default_factory=dict)
     """The network's settings."""

@@ -13,7 +13,7 @@ from rollflow.batches.replay.rows import PRIORITIES
 from rollflow.batches.returns import N_STEPS, n_step_transitions
 from rollflow.core.errors import ConfigError
 from rollflow.core.locks import locked
-from rollflow.core.settings import Count, Positive, Section, Sections
+from rollflow.core.settings import Positive, Section, Sections, Size
 from rollflow.learning.statistics import TD_ERROR
 from rollflow.policies.config import PolicyConfig
 from rollflow.policies.gradient_policy import GradientPolicy
@@ -24,7 +24,7 @@ TARGET = "target."
 
 
 class OffPolicyConfig(Section):
-    n_step: Count = 1
+    n_step: Size = 1
     """How many rewards a target adds up before it bootstraps."""
     tau: Annotated[Positive, Field(le=1)] = 1.0
     """The share of the way that an update moves the target network. 1 is a copy."""

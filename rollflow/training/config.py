@@ -10,10 +10,11 @@ from rollflow.core.settings import (
     Auto,
     Config,
     Count,
-    CountOrZero,
-    NonNegative,
+    Resources,
     Section,
     Sections,
+    Size,
+    WorkerCount,
     merged,
     refuse_unknown_keys,
 )
@@ -57,13 +58,13 @@ PARENTS |= dict.fromkeys(MULTIAGENT_DEFAULTS, "multiagent")
 class RunConfig(Section):
     env: Any = None
     """A Gymnasium id, a registered name, `module:Class`, a class, or a function of `env_config`."""
-    num_workers: CountOrZero = 0
+    num_workers: WorkerCount = 0
     """Ray actors that sample. With 0, this process samples and Ray is not started."""
-    num_envs_per_worker: Count | Auto = "auto"
+    num_envs_per_worker: Size | Auto = "auto"
     """`auto` is 8 (with replay, 1), or as many as a vector environment has."""
-    num_cpus_per_worker: NonNegative = 1
+    num_cpus_per_worker: Resources = 1
     """What each worker reserves on a shared Ray, and how many threads it may use."""
-    num_cpus_for_driver: NonNegative | Auto = "auto"
+    num_cpus_for_driver: Resources | Auto = "auto"
     """What the trainer itself reserves under Tune. `auto` is 1, or 0 if only then a trial fits."""
     train_batch_size: Count = 2048
     """The fewest steps that are learned from at once. With replay, the rows of an update."""

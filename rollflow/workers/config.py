@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, StrictBool
 
-from rollflow.core.settings import Count, Positive, Section
+from rollflow.core.settings import Count, Positive, Section, Timeout
 
 
 class SamplingConfig(Section):
@@ -27,7 +27,7 @@ class SamplingConfig(Section):
 class RemoteConfig(Section):
     recreate_failed_workers: bool = False
     """Brings back a remote worker that dies, hangs or raises while sampling, instead of raising."""
-    worker_timeout_s: Positive | None = 600
+    worker_timeout_s: Timeout | None = 600
     """A remote worker that takes longer over one call has hung."""
     max_worker_failures: Count = 5
     """A worker that fails this often in a row, delivering nothing in between, ends the run."""

@@ -9,7 +9,16 @@ from pydantic import Field
 
 from rollflow.batches import SampleBatch, compute_advantages
 from rollflow.core.errors import ConfigError
-from rollflow.core.settings import Config, Count, Fraction, NonNegative, Positive, Section, Sections
+from rollflow.core.settings import (
+    Config,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Sections,
+    Size,
+)
 from rollflow.learning.sequences import stacked_states
 from rollflow.learning.weight_groups import WeightGroup
 from rollflow.losses.actor_critic import a2c_loss, ppo_loss
@@ -45,7 +54,7 @@ class PPOPolicyConfig(Section):
 
 
 class EpochsConfig(Section):
-    num_sgd_iter: Count = 10
+    num_sgd_iter: Size = 10
     """Epochs over each batch."""
     sgd_minibatch_size: Count = 256
     """Rows per gradient step. Unless it is set, at most `train_batch_size`."""

@@ -8,7 +8,7 @@ import numpy as np
 from rollflow.batches import SampleBatch
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
-from rollflow.core.settings import Count, NonNegative, Section
+from rollflow.core.settings import NonNegative, Section, Size
 from rollflow.envs.spaces import ACTION_MASK
 from rollflow.learning.hyper import pure
 from rollflow.learning.statistics import TD_ERROR, LossAndStatistics
@@ -26,7 +26,7 @@ _STATE_VALUE = "state_value"
 
 
 class LookaheadPolicyConfig(Section):
-    num_candidates: Count = 10
+    num_candidates: Size = 10
     """How many of the actions with the best Q are looked at."""
     forward_lr: NonNegative = 3e-3
     """The forward model's learning rate. `lr` is that of V and Q."""
