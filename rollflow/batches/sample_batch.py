@@ -421,7 +421,7 @@ def check_sample_batch_type(batch: Any) -> None:
 
 
 def from_rllib(batch: Any) -> Batch:
-    """Converts one of RLlib's batches to ours, sharing its arrays. Ours are returned as they are."""
+    """Converts RLlib's batch to ours, sharing its arrays. Ours are returned as they are."""
     if isinstance(batch, Batch):
         return batch
     check_sample_batch_type(batch)
