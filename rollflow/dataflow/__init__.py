@@ -12,8 +12,6 @@ from rollflow.dataflow.parallel import (
 from rollflow.dataflow.profiling import Profile, StageProfile
 from rollflow.dataflow.waiting import NotReady, PlanStalledError
 
-_NextValueNotReady = NotReady
-
 __all__ = [
     "LocalIterator",
     "MetricsContext",
@@ -24,7 +22,6 @@ __all__ = [
     "SharedMetrics",
     "StageProfile",
     "Timer",
-    "_NextValueNotReady",
     "from_actors",
     "from_items",
     "from_iterators",

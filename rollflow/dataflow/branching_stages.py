@@ -9,7 +9,7 @@ from typing import Any
 
 from rollflow.core.errors import ConfigError, check_count
 from rollflow.dataflow.metrics import MetricsContext, current_metrics, metrics_context, shared_by
-from rollflow.dataflow.stage import Held, RoundWatcher, Stage, restored_items
+from rollflow.dataflow.stage import BufferedItem, RoundWatcher, Stage, restored_items
 from rollflow.dataflow.waiting import END, NotReady, Signal, Wait
 
 DRAIN = "*"
@@ -48,12 +48,14 @@ class Fork(Stage):
 
 
 class Branch(Stage):
+    """One output of a `Fork`, with the items that it has yet to pass on."""
+
     has_state = True
 
     def __init__(self, fork: Fork, index: int) -> None:
         super().__init__(f"branch {index}", [fork])
         self._fork = fork
-        self.backlog: deque[Held] = deque()
+        self.backlog: deque[BufferedItem] = deque()
         self._rounds = 0
 
     def rounds(self) -> int:

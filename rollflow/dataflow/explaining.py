@@ -12,24 +12,17 @@ FORMATS = ("text", "mermaid", "dot")
 
 
 def explain(last: Stage, format: str) -> str:
+    """Returns the graph that ends in `last`, in one of `FORMATS`."""
     check_choice("The format", format, FORMATS)
     stages = last.upstream()
     numbers = {stage: number for number, stage in enumerate(stages, 1)}
     if format == "text":
-        return table(
-            ["#", "stage", "input", "runs on", "built at", "source"],
-            [
-                [
-                    str(numbers[stage]),
-                    stage.name,
-                    ",".join(str(numbers[source]) for source in stage.inputs),
-                    stage.place,
-                    short_site(stage),
-                    linecache.getline(*stage.site).strip(),
-                ]
-                for stage in stages
-            ],
-        )
+        rows = []
+        for stage, number in numbers.items():
+            inputs = ",".join(str(numbers[source]) for source in stage.inputs)
+            code = linecache.getline(*stage.site).strip()
+            rows.append([str(number), stage.name, inputs, stage.place, short_site(stage), code])
+        return table(["#", "stage", "input", "runs on", "built at", "source"], rows)
     labels = {numbers[s]: map(printable, (s.name, s.place, short_site(s))) for s in stages}
     edges = [(numbers[source], numbers[stage]) for stage in stages for source in stage.inputs]
     if format == "mermaid":
@@ -46,7 +39,7 @@ def short_site(stage: Stage) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
-    """Aligned columns. Those in `right` hold numbers."""
+    """Returns the rows in aligned columns. Those in `right` are aligned to the right."""
     lines = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     forms = [f"{'>' if index in right else '<'}{width}" for index, width in enumerate(widths)]

@@ -6,8 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import greenlet
-
 from rollflow.core.errors import check_count, describe
 from rollflow.dataflow.metrics import MetricsContext, current_metrics, metrics_context
 from rollflow.dataflow.operator_state import OperatorState
@@ -20,7 +18,11 @@ _LONGEST_ROUND = 1000
 
 
 class Source(Stage):
-    """A sequence resumes from its position. A source with `resumable = True` keeps no position."""
+    """Gives the items of an iterable.
+
+    A sequence's position is saved. Any other source starts afresh, with a notice unless it has
+    `resumable = True`.
+    """
 
     def __init__(self, source: Iterable[Any] | Callable[[Any], Iterable[Any]], name: str) -> None:
         if not isinstance(source, Iterable) and not callable(source):
@@ -97,6 +99,7 @@ class _Calling(Stage):
 
 
 def check_operator(method: str, operator: Any) -> None:
+    """Raises `TypeError` for what is not callable, or is an operator's class and no instance."""
     if not callable(operator):
         raise TypeError(f"{method} wants a function or an operator, not {describe(operator)}.")
     if isinstance(operator, type) and any("__call__" in vars(cls) for cls in operator.__mro__):
@@ -105,6 +108,8 @@ def check_operator(method: str, operator: Any) -> None:
 
 
 class ForEach(_Calling):
+    """Maps items. It keeps one for which the operator returned `NotReady`, and tries again."""
+
     method = "for_each"
     _refused: tuple[Any, Any] | None = None
 
@@ -126,6 +131,8 @@ class ForEach(_Calling):
 
 
 class Filter(_Calling):
+    """Passes on the items for which the operator is true."""
+
     method = "filter"
 
     def produce(self) -> Any:
@@ -136,6 +143,8 @@ class Filter(_Calling):
 
 
 class Combine(_Calling):
+    """Replaces each item with those in the list that the operator returns."""
+
     method = "combine"
 
     def __init__(self, source: Stage, operator: Callable[[Any], Any]) -> None:
@@ -172,12 +181,16 @@ class Combine(_Calling):
 
 
 class Flatten(Combine):
+    """Replaces each list with its items."""
+
     def __init__(self, source: Stage) -> None:
         super().__init__(source, lambda items: items)
         self.name = "flatten"
 
 
 class Batch(Stage):
+    """Groups items into lists of `n`."""
+
     has_state = True
 
     def __init__(self, source: Stage, n: int) -> None:
@@ -204,6 +217,8 @@ class Batch(Stage):
 
 
 class Shuffle(Stage):
+    """Draws each item at random from a buffer of `size`."""
+
     has_state = True
 
     def __init__(self, source: Stage, size: int, seed: int | None) -> None:
@@ -247,16 +262,18 @@ class Transform(_Calling):
     def __init__(self, source: Stage, operator: Callable[[Iterator[Any]], Iterable[Any]]) -> None:
         super().__init__(source, operator)
         self.state_is_optional = True
-        self._runner: greenlet.greenlet | None = None
+        self._runner: Any = None
         self._wants_input = False
         self._left_in_round = 0
         self._own_rounds = 0
 
     def rounds(self) -> int:
-        """While the function reads no input, it is a source of its own."""
+        """Counts its input's rounds, and each item that it makes without reading input."""
         return super().rounds() + self._own_rounds
 
     def produce(self) -> Any:
+        import greenlet  # Here, so that plans without a transform run where it is not installed.
+
         if self._runner is None:
             self._runner = greenlet.greenlet(self._run)
         while not self._runner.dead:
@@ -286,8 +303,7 @@ class Transform(_Calling):
             yield item
 
     def _hand_back(self, value: Any) -> Any:
-        runner: Any = self._runner
-        return runner.parent.switch([value])[0]
+        return self._runner.parent.switch([value])[0]
 
     def unsaved(self) -> list[str]:
         restarts = f"{self} is a generator, which cannot be saved. It starts fresh."
@@ -295,12 +311,16 @@ class Transform(_Calling):
 
     def close(self) -> None:
         if self._runner:
+            import greenlet
+
             self._runner.parent = greenlet.getcurrent()
             self._runner.throw()
         super().close()
 
 
 class Scope(Stage):
+    """Makes the stages upstream record into metrics of their own."""
+
     def __init__(self, source: Stage, name: str) -> None:
         if not isinstance(name, str) or not name:
             raise TypeError(f"A scope's name is a non-empty string, not {describe(name)}.")

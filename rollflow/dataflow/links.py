@@ -1,4 +1,4 @@
-"""What a plan knows of an actor's health. Whoever owns the actor decides what a failure means."""
+"""How a plan learns of an actor's health. The actor's owner decides what a failure means."""
 
 import math
 import weakref
@@ -9,38 +9,39 @@ from rollflow.dataflow.waiting import LOST, ActorCall
 
 
 class ActorRestarted(RuntimeError):
-    """The actor's process is a new one, which has lost what it was sent."""
+    """The actor has been restarted, and has lost what it was sent."""
 
 
 class ActorLink:
-    """As it stands: an actor that nobody looks after, whose failures are raised."""
+    """Tracks one actor's health. This base class restarts nothing, and raises every failure."""
 
     restart_count = 0
-    """Goes up with each failure. What was asked before the last one is void."""
+    """The number of restarts. A call made before the latest one is lost."""
     has_ended = False
-    """Its failure has been raised, and it will not be brought back."""
+    """Whether its failure has been raised, so that it will not be restarted."""
     is_excused = False
-    """For now it is treated as down, so that nothing waits for it."""
+    """Whether it is treated as down for now, so that nothing waits for it."""
 
     def is_up(self) -> bool:
+        """Whether the actor can take calls."""
         return True
 
     def restart_call(self) -> ActorCall:
-        """While it is down: the call that ends when it can be brought back."""
+        """Returns the call that ends when an actor that is down has been restarted."""
         raise NotImplementedError
 
     def seconds_left(self, asked_at: float | None = None) -> float:
-        """Until it is overdue with a call made then, or else with its restart_call."""
+        """Returns the time until a call made at `asked_at`, or else the restart, is overdue."""
         return math.inf
 
     def asked(self, call: ActorCall) -> None:
-        """It has been asked for an item, which later calls have to wait behind."""
+        """Records a request for an item, which later calls queue behind."""
 
     def delivered(self) -> None:
-        """It has given an item."""
+        """Records that the actor has given an item."""
 
     def result_of(self, call: ActorCall) -> Any:
-        """Waits for it. `LOST` if the actor has failed, and the plan can go on without."""
+        """Waits for the call's result. Returns `LOST` after a failure that the plan survives."""
         import ray
 
         while True:
@@ -60,25 +61,26 @@ class ActorLink:
                 return LOST
 
     def absorbs(self, error: Exception) -> bool:
-        """Whether the plan can go on after it. This may raise a clearer error instead."""
+        """Handles an error, and returns whether the plan can go on. It may raise a clearer one."""
         return False
 
     def overdue(self) -> None:
-        """`seconds_left` has run out. Raises, or takes the actor down."""
+        """Handles a timeout, by raising or by restarting the actor."""
 
     def least_shared_bytes(self) -> float:
-        """The size from which its items are to travel in shared memory."""
+        """Returns the size from which its items travel in shared memory."""
         return math.inf
 
 
-_UNATTENDED = ActorLink()
+_DEFAULT_LINK = ActorLink()
 _links: weakref.WeakValueDictionary[Any, ActorLink] = weakref.WeakValueDictionary()
 
 
 def link_of(actor: Any) -> ActorLink:
-    return _links.get(actor, _UNATTENDED) if is_actor(actor) else _UNATTENDED
+    """Returns the link registered for `actor`, or one that raises its failures."""
+    return _links.get(actor, _DEFAULT_LINK) if is_actor(actor) else _DEFAULT_LINK
 
 
 def register_link(actor: Any, link: ActorLink) -> ActorLink:
-    """Gives the actor's link: the one it has, or else this, for as long as the caller keeps it."""
+    """Registers `link` unless the actor has one, and returns the actor's. It is held weakly."""
     return _links.setdefault(actor, link)

@@ -49,11 +49,6 @@ class LocalIterator(Generic[T]):
         self._bound_to: MetricsContext | None = None
         self._closed = False
 
-    @staticmethod
-    def get_metrics() -> MetricsContext:
-        """The metrics of the plan that is running."""
-        return current_metrics()
-
     def __iter__(self) -> Iterator[T]:
         return self
 
@@ -80,10 +75,11 @@ class LocalIterator(Generic[T]):
         return f"LocalIterator({self.stage.name})"
 
     def for_each(self, fn: Callable[[T], U]) -> LocalIterator[U]:
-        """Maps each item. If `fn` returns `NotReady`, the item is kept and offered again."""
+        """Replaces each item with `fn(item)`. If that is `NotReady`, `fn` gets the item again."""
         return self._then(linear_stages.ForEach(self.stage, fn))
 
     def filter(self, fn: Callable[[T], Any]) -> LocalIterator[T]:
+        """Keeps the items for which `fn` is true."""
         return self._then(linear_stages.Filter(self.stage, fn))
 
     def combine(self, fn: Callable[[T], Iterable[U]]) -> LocalIterator[U]:
@@ -95,10 +91,11 @@ class LocalIterator(Generic[T]):
         return self._then(linear_stages.Transform(self.stage, fn))
 
     def batch(self, n: int) -> LocalIterator[list[T]]:
-        """Lists of `n` items. The short last one is kept."""
+        """Groups the items into lists of `n`. The last list may be shorter."""
         return self._then(linear_stages.Batch(self.stage, n))
 
     def flatten(self) -> LocalIterator[Any]:
+        """Replaces each item, which is a list, with its items."""
         return self._then(linear_stages.Flatten(self.stage))
 
     def shuffle(self, size: int, seed: int | None = None) -> LocalIterator[T]:
@@ -119,7 +116,7 @@ class LocalIterator(Generic[T]):
         return self
 
     def duplicate(self, n: int, *, max_lag: int = 100) -> list[LocalIterator[T]]:
-        """`n` iterators over the same objects. None gets over `max_lag` items ahead of another."""
+        """Returns `n` iterators over the same objects, at most `max_lag` items apart."""
         return [self._then(branch) for branch in Fork(self.stage, n, max_lag).branches]
 
     def union(
@@ -145,15 +142,8 @@ class LocalIterator(Generic[T]):
             self.shared_metrics.join(other.shared_metrics)
         return self._then(union)
 
-    def hold(self, actor: Any) -> None:
-        """Has `gather_async` give `actor` no new work. Operators call this on their metrics."""
-        self.shared_metrics.get().hold(actor)
-
-    def release(self, actor: Any) -> None:
-        self.shared_metrics.get().release(actor)
-
     def take(self, n: int) -> list[T]:
-        """The next `n` items, or as many as are left."""
+        """Returns the next `n` items, or as many as are left."""
         return list(itertools.islice(self, check_count("The number to take", n, least=0)))
 
     def show(self, n: int = 20) -> None:
@@ -169,18 +159,18 @@ class LocalIterator(Generic[T]):
         return explained
 
     def profile(self, *, reset: bool = False) -> Profile:
-        """Each stage's time and items so far. With `reset`, counting then starts again."""
+        """Returns each stage's time and items so far. With `reset`, counting starts again."""
         profile = Profile(self.stage)
         for stage in self.stage.upstream() if reset else ():
-            stage.reset_figures()
+            stage.reset_profile()
         return profile
 
     def get_state(self) -> dict[str, Any]:
-        """The metrics, and the state of each stage that has any, remote ones too."""
+        """Returns the metrics and the state of each stage that has any, remote ones too."""
         return with_pages_read(get_plan_state(self.stage, self.shared_metrics.get()))
 
     def set_state(self, state: Mapping[str, Any]) -> list[str]:
-        """Returns a notice for each stage that starts fresh, and each state that has no stage."""
+        """Restores what `get_state` gave. Returns a notice for each part that does not match."""
         return set_plan_state(self.stage, self.shared_metrics.get(), state)
 
     def close(self) -> None:

@@ -10,6 +10,8 @@ from collections.abc import Iterator, MutableMapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from rollflow.dataflow.scheduling import Scheduler
+
 _TIMER_WINDOW = 10
 
 
@@ -30,28 +32,31 @@ class Timer:
         self.push(time.perf_counter() - self._started.pop())
 
     def push(self, seconds: float) -> None:
+        """Records one use that took `seconds`."""
         self._seconds.append(seconds)
         self.count += 1
 
     def push_units_processed(self, n: float) -> None:
+        """Records that a use processed `n` units, such as steps."""
         self._units.append(n)
 
     def has_units_processed(self) -> bool:
+        """Whether any units have been recorded, so that there is a throughput."""
         return bool(self._units)
 
     @property
     def mean(self) -> float:
-        """Seconds per use."""
+        """The mean seconds per use."""
         return sum(self._seconds) / len(self._seconds) if self._seconds else 0.0
 
     @property
     def mean_throughput(self) -> float:
-        """Units per second."""
+        """The mean units per second."""
         return sum(self._units) / len(self._units) / self.mean if self._units and self.mean else 0.0
 
 
 class Counters(MutableMapping[str, Any]):
-    """Numbers that start at 0. A change is also added to the scopes around this one."""
+    """A mapping whose missing keys read as 0. A change is also added to enclosing scopes."""
 
     def __init__(self, own: dict[str, Any], around: Sequence[dict[str, Any]] = ()) -> None:
         self.own = own
@@ -107,59 +112,49 @@ class MetricsContext:
         self.timers: defaultdict[str, Timer] = defaultdict(Timer)
         self.info: dict[str, Any] = {}
         self.scopes: dict[str, MetricsContext] = {}
-        self._current_actor: Any = None
-        self._held_actors: set[Any] = set()
-        self.gatherers: set[Any] = set()
+        self.scheduler: Scheduler = parent.scheduler if parent else Scheduler()
 
     @property
     def current_actor(self) -> Any:
-        """The actor that the item now passing through the plan came from."""
-        return self.root._current_actor
+        """The actor that made the item now passing through the plan, or None."""
+        return self.scheduler.current_actor
 
     @current_actor.setter
     def current_actor(self, actor: Any) -> None:
-        self.root._current_actor = actor
+        self.scheduler.current_actor = actor
 
     def hold(self, actor: Any) -> None:
-        """Has `gather_async` give `actor` no new work. What it has begun still arrives."""
-        self.root._held_actors.add(actor)
+        """Stops `gather_async` from giving `actor` new work. What it has begun still arrives."""
+        self.scheduler.held.add(actor)
 
     def release(self, actor: Any) -> None:
-        self.root._held_actors.discard(actor)
-
-    def is_held(self, actor: Any) -> bool:
-        return actor in self.root._held_actors
-
-    def is_busy(self, actor: Any) -> bool:
-        """Whether the plan has asked `actor` for an item that it has yet to receive."""
-        return any(gatherer.awaits(actor) for gatherer in self.root.gatherers)
-
-    def num_answered(self) -> int:
-        """How many items actors have finished that the plan has yet to receive."""
-        return sum(gatherer.num_answered() for gatherer in self.root.gatherers)
+        """Lets `gather_async` give a held `actor` work again."""
+        self.scheduler.held.discard(actor)
 
     def scope(self, name: str) -> MetricsContext:
+        """Returns the metrics of the scope `name` within this one, making them if need be."""
         if name not in self.scopes:
             self.scopes[name] = MetricsContext(self)
         return self.scopes[name]
 
     def lineage(self) -> list[MetricsContext]:
-        """This context, then those around it, out to the plan's."""
+        """Returns this context and those around it, ending with the plan's."""
         return [self, *(self.parent.lineage() if self.parent else ())]
 
     def absorb(self, other: MetricsContext) -> None:
+        """Takes over what `other` has recorded, and the actors that it holds."""
         for key, value in other.counters.items():
             self.counters[key] += value
         self.timers.update(other.timers)
         self.info.update(other.info)
-        self.root._held_actors |= other.root._held_actors
+        self.scheduler.held |= other.scheduler.held
 
 
 def shared_by(readers: Sequence[MetricsContext]) -> MetricsContext:
-    """A context for stages that lie upstream of several scopes: they count once in each."""
+    """Returns a context for stages upstream of several scopes, which counts once in each."""
     lineages = [reader.lineage() for reader in readers]
-    common = next((m for m in lineages[0] if all(m in line for line in lineages)), readers[0])
-    others = dict.fromkeys(m for line in lineages for m in line if m is not common)
+    common = next((m for m in lineages[0] if all(m in each for each in lineages)), readers[0])
+    others = dict.fromkeys(m for each in lineages for m in each if m is not common)
     shared = copy.copy(common)
     shared.counters = Counters(common.counters.own, [m.counters.own for m in others])
     return shared
@@ -172,6 +167,7 @@ class SharedMetrics:
         self._target: MetricsContext | SharedMetrics = metrics or MetricsContext()
 
     def get(self) -> MetricsContext:
+        """Returns the metrics that this handle now stands for."""
         target = self._target
         return target.get() if isinstance(target, SharedMetrics) else target
 
@@ -188,13 +184,13 @@ RUNNING: ContextVar[MetricsContext | None] = ContextVar("rollflow_metrics", defa
 
 
 def current_metrics() -> MetricsContext:
-    """The running plan's metrics. Outside any plan, what is recorded is thrown away."""
+    """Returns the running plan's metrics, or outside a plan new ones that nothing keeps."""
     return RUNNING.get() or MetricsContext()
 
 
 @contextlib.contextmanager
 def metrics_context(metrics: MetricsContext | None = None) -> Iterator[MetricsContext]:
-    """Collects what operators record when they are called outside a plan."""
+    """Makes operators called within the block record into `metrics`, or new ones; yields them."""
     metrics = metrics or MetricsContext()
     token = RUNNING.set(metrics)
     try:

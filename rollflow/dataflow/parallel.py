@@ -34,40 +34,46 @@ class ParallelIterator(Generic[T]):
         return f"ParallelIterator({self._shards[0].stages[-1].name}, {self.num_shards()} shards)"
 
     def num_shards(self) -> int:
+        """Returns the number of shards."""
         return len(self._shards)
 
     def for_each(self, fn: Callable[[T], U]) -> ParallelIterator[U]:
+        """Replaces each item with `fn(item)`, on its actor."""
         return self._calling("for_each", fn)
 
     def filter(self, fn: Callable[[T], Any]) -> ParallelIterator[T]:
+        """Keeps the items for which `fn` is true, on their actors."""
         return self._calling("filter", fn)
 
     def combine(self, fn: Callable[[T], Iterable[U]]) -> ParallelIterator[U]:
+        """Replaces each item with those in the list that `fn` returns, on its actor."""
         return self._calling("combine", fn)
 
     def batch(self, n: int) -> ParallelIterator[list[T]]:
+        """Groups each shard's items into lists of `n`."""
         return self._then(f"batch({n})", Step("batch", (check_count("The size of a batch", n),)))
 
     def flatten(self) -> ParallelIterator[Any]:
+        """Replaces each item, which is a list, with its items, on its actor."""
         return self._then("flatten", Step("flatten", ()))
 
     def union(self, *others: ParallelIterator[Any]) -> ParallelIterator[Any]:
-        """One iterator with the shards of all."""
+        """Returns one iterator with the shards of this one and the others."""
         for other in others:
             if not isinstance(other, ParallelIterator):
                 raise TypeError(f"union joins ParallelIterators, not {describe(other)}.")
         return ParallelIterator([shard for it in (self, *others) for shard in it._shards])
 
     def batch_across_shards(self) -> LocalIterator[list[T]]:
-        """Lists of one item from each shard. Nothing is asked for ahead of time."""
+        """Returns an iterator over lists of one item from each shard. It never asks ahead."""
         return LocalIterator(GatherRounds(self._shards))
 
     def gather_sync(self) -> LocalIterator[T]:
-        """The items of `batch_across_shards`, one at a time."""
+        """Returns an iterator over the items of `batch_across_shards`, one at a time."""
         return LocalIterator(GatherSync(self._shards))
 
     def gather_async(self, num_async: int = 1) -> LocalIterator[T]:
-        """Items as they arrive, with up to `num_async` requests in flight per shard."""
+        """Returns the items as they arrive, with up to `num_async` requests out per shard."""
         return LocalIterator(GatherAsync(self._shards, num_async))
 
     def _calling(self, method: str, fn: Callable[..., Any]) -> ParallelIterator[Any]:
@@ -103,14 +109,17 @@ def from_actors(
 def from_iterators(
     sources: Sequence[Iterable[T] | Callable[[], Iterable[T]]], repeat: bool = False
 ) -> ParallelIterator[T]:
-    """One new actor for each iterable, or function that returns one. Starts Ray if need be."""
+    """Streams each iterable, or function that returns one, from a new actor.
+
+    With `repeat`, a shard starts again when it ends. Starts Ray if need be.
+    """
     return _on_new_actors("from_iterators", list(sources), repeat)
 
 
 def from_items(
     items: Iterable[T], num_shards: int = 2, repeat: bool = False
 ) -> ParallelIterator[T]:
-    """Deals `items` out to new actors, like cards."""
+    """Streams `items` from `num_shards` new actors, which take them in turn."""
     items, n = list(items), check_count("num_shards", num_shards)
     return _on_new_actors("from_items", [items[index::n] for index in range(n)], repeat)
 
@@ -123,7 +132,7 @@ def from_range(n: int, num_shards: int = 2, repeat: bool = False) -> ParallelIte
 
 
 class _Calls:
-    """Not a generator, because one of those would end for good at the first exception."""
+    """Iterates over a method's results. Unlike a generator, it goes on after an exception."""
 
     resumable = True
 
@@ -138,7 +147,7 @@ class _Calls:
 
 
 class ShardActor:
-    """A process for a shard to run in."""
+    """An actor that does nothing but run a shard."""
 
     def apply(self, fn: Callable[..., T], *args: Any) -> T:
         return fn(self, *args)
@@ -161,10 +170,10 @@ def _on_new_actors(name: str, sources: Sequence[Any], repeat: bool) -> ParallelI
 
 
 def _items_of(source: Any, repeat: bool, actor: Any) -> Iterable[Any]:
-    return source if isinstance(source, Iterable) and not repeat else _made(source, repeat)
+    return source if isinstance(source, Iterable) and not repeat else _generate(source, repeat)
 
 
-def _made(source: Any, repeat: bool) -> Iterator[Any]:
+def _generate(source: Any, repeat: bool) -> Iterator[Any]:
     while True:
         empty = True
         for item in source if isinstance(source, Iterable) else source():

@@ -8,6 +8,8 @@ from rollflow.dataflow.stage import Stage
 
 
 class StageProfile(NamedTuple):
+    """One stage's name, where it runs and was built, its items and its times."""
+
     name: str
     place: str
     site: str
@@ -19,7 +21,7 @@ class StageProfile(NamedTuple):
 
 
 class Profile:
-    """A figure for each stage, inputs first. Printing it gives a table."""
+    """A plan's `stages`, inputs first, and its `bottleneck`. Printing it gives a table."""
 
     def __init__(self, last: Stage) -> None:
         graph = last.upstream()
@@ -34,10 +36,10 @@ class Profile:
             )
             for stage in graph
         ]
-        # Waiting for actors is the doing of their stages. Any other wait has no stage to blame.
+        # A wait for actors is counted already, as the own time of their stages.
         costs = [
-            figures.own_s + (0 if stage.waits_on_stages else figures.waiting_s)
-            for stage, figures in zip(graph, self.stages, strict=True)
+            profile.own_s + (0 if stage.waits_on_stages else profile.waiting_s)
+            for stage, profile in zip(graph, self.stages, strict=True)
         ]
         self.bottleneck = self.stages[costs.index(max(costs))] if any(costs) else None
         self._share = max(costs) / (sum(costs) or 1)

@@ -1,4 +1,4 @@
-"""An item's arrays travel from its actor in a shared slot, and the driver reads them in place."""
+"""Sending an item's arrays through shared memory, where the driver reads them in place."""
 
 import pickle
 import weakref
@@ -13,7 +13,7 @@ _SLOTS_PER_SHARD = 16
 
 
 class SerializedItem(NamedTuple):
-    """Either `item` itself, or how to make it from the slot."""
+    """An item itself, or its pickle and where in the slot the pickle's buffers lie."""
 
     size: int
     item: Any = None
@@ -21,54 +21,51 @@ class SerializedItem(NamedTuple):
     spans: tuple[tuple[int, int], ...] = ()
 
 
-class Packer:
-    """The actor's side."""
+def pack(item: Any, address: Address | None, attachment: Attachment) -> SerializedItem:
+    """Writes the item's arrays into the slot at `address`, if there is one and they fit."""
+    from ray import cloudpickle
 
-    def __init__(self) -> None:
-        self._attachment = Attachment()
-
-    def pack(self, item: Any, address: Address | None) -> SerializedItem:
-        from ray import cloudpickle
-
-        buffers: list[pickle.PickleBuffer] = []
-        pickled = cloudpickle.dumps(item, protocol=5, buffer_callback=buffers.append)
-        arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
-        size = sum(aligned(len(array)) for array in arrays)
-        if address is None or size > address.size:
-            return SerializedItem(size, item)
-        slot, spans, start = self._attachment.view(address), [], 0
-        for array in arrays:
-            slot[start : start + len(array)] = array
-            spans.append((start, start + len(array)))
-            start += aligned(len(array))
-        return SerializedItem(size, None, pickled, tuple(spans))
+    buffers: list[pickle.PickleBuffer] = []
+    pickled = cloudpickle.dumps(item, protocol=5, buffer_callback=buffers.append)
+    arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+    size = sum(aligned(len(array)) for array in arrays)
+    if address is None or size > address.size:
+        return SerializedItem(size, item)
+    slot, spans, start = attachment.view(address), [], 0
+    for array in arrays:
+        slot[start : start + len(array)] = array
+        spans.append((start, start + len(array)))
+        start += aligned(len(array))
+    return SerializedItem(size, None, pickled, tuple(spans))
 
 
 class Unpacker:
-    """The driver's side. It sizes the slots by the items that come."""
+    """Reads one shard's items on the driver, and sizes its slots to fit them."""
 
     def __init__(self) -> None:
         self._slots: Slots | None = None
         self.is_worthwhile = True
 
     def lease(self) -> Lease | None:
+        """Returns a free slot for the next item, if there is one."""
         return None if self._slots is None else self._slots.lease()
 
     def abandon(self) -> None:
-        """A call that was given up on may yet write to its slot, so none of these is used again."""
+        """Stops using the current slots, because an abandoned call may yet write to one."""
         self._slots = None
 
-    def unpack(self, parcel: SerializedItem, lease: Lease | None, least_bytes: float) -> Any:
-        if parcel.pickled is not None and lease is not None:
+    def unpack(self, packed: SerializedItem, lease: Lease | None, least_bytes: float) -> Any:
+        """Returns the item. A first one below `least_bytes` turns shared memory off."""
+        if packed.pickled is not None and lease is not None:
             slot = np.frombuffer(lease.view.data.toreadonly(), np.uint8)  # As Ray's arrays are.
-            weakref.finalize(slot, _held_until_now, lease)
-            return pickle.loads(parcel.pickled, buffers=[slot[a:b] for a, b in parcel.spans])
-        if self._slots is None and parcel.size < least_bytes:
+            weakref.finalize(slot, _keep_leased, lease)
+            return pickle.loads(packed.pickled, buffers=[slot[a:b] for a, b in packed.spans])
+        if self._slots is None and packed.size < least_bytes:
             self.is_worthwhile = False
-        elif self._slots is None or parcel.size > self._slots.size:
-            self._slots = Slots(_SLOTS_PER_SHARD, parcel.size * 3 // 2)
-        return parcel.item
+        elif self._slots is None or packed.size > self._slots.size:
+            self._slots = Slots(_SLOTS_PER_SHARD, packed.size * 3 // 2)
+        return packed.item
 
 
-def _held_until_now(lease: Lease) -> None:
-    """A finalizer keeps its arguments alive, and so the slot full, while any array views it."""
+def _keep_leased(lease: Lease) -> None:
+    """Does nothing. As a finalizer it keeps `lease` alive while any array views the slot."""

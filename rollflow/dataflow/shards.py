@@ -1,4 +1,4 @@
-"""One actor's part of a parallel iterator: the stages it runs, and the driver's line to them."""
+"""One actor's part of a parallel iterator: the stages it runs, and the driver's client for them."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 from rollflow.core.ray_compat import function_caller
 from rollflow.core.ray_runtime import is_actor, ray_is_running
-from rollflow.core.shared_memory import Address
+from rollflow.core.shared_memory import Address, Attachment
 from rollflow.dataflow.links import ActorRestarted, link_of
 from rollflow.dataflow.local import LocalIterator
 from rollflow.dataflow.metrics import current_metrics
-from rollflow.dataflow.serialized import Packer, SerializedItem, Unpacker
+from rollflow.dataflow.serialized import SerializedItem, Unpacker, pack
 from rollflow.dataflow.stage import RoundWatcher, Site, Stage
 from rollflow.dataflow.waiting import END, LOST, ActorCall
 
 
 class RemoteStage(Stage):
-    """Stands in the driver's graph for a stage that each actor runs. Its figures are their sum."""
+    """Represents, in the driver's graph, a stage that each actor runs. Its times are their sum."""
 
     def __init__(self, name: str, inputs: Sequence[Stage], actors: Sequence[Any]) -> None:
         super().__init__(name, inputs)
@@ -37,6 +37,8 @@ class Step(NamedTuple):
 
 
 class Shard(NamedTuple):
+    """An actor, and the source and steps that it is to run."""
+
     actor: Any
     open_source: Callable[[Any], Iterable[Any]]
     steps: tuple[Step, ...]
@@ -44,7 +46,7 @@ class Shard(NamedTuple):
     owns_actor: bool
 
     def with_own_operators(self) -> Shard:
-        """Sending them to an actor copies them. A stand-in must not behave differently."""
+        """Copies the operators of an in-process shard, as sending them to an actor would."""
         return self if is_actor(self.actor) else self._replace(steps=copy.deepcopy(self.steps))
 
 
@@ -52,10 +54,10 @@ class Reply(NamedTuple):
     """An item, with what its stages did since the reply before."""
 
     items: list[Any]  # Empty once the shard has ended.
-    figures: list[tuple[float, float, int]]
+    profile: list[tuple[float, float, int]]
     counters: dict[str, Any]
     begins_round: bool
-    parcel: SerializedItem | None = None  # Holds `items`, if shared memory was offered.
+    packed: SerializedItem | None = None  # Holds `items`, if shared memory was offered.
 
 
 class _Runner:
@@ -71,22 +73,22 @@ class _Runner:
         for stage, label in zip(self.stages, labels, strict=True):
             stage.name, stage.site = label
         self._counters_sent: dict[str, Any] = {}
-        self._packer = Packer()
+        self._attachment = Attachment()
         self._watcher = RoundWatcher(self.iterator.stage)
 
     def reply(self) -> Reply:
         items = self.iterator.take(1)
-        figures = [(stage.own_s, stage.waiting_s, stage.items) for stage in self.stages]
+        profile = [(stage.own_s, stage.waiting_s, stage.items) for stage in self.stages]
         for stage in self.stages:
-            stage.reset_figures()
+            stage.reset_profile()
         counters = dict(self.iterator.shared_metrics.get().counters)
         changes = {key: n - self._counters_sent.get(key, 0) for key, n in counters.items()}
         self._counters_sent = counters
-        return Reply(items, figures, changes, self._watcher.began_round())
+        return Reply(items, profile, changes, self._watcher.began_round())
 
     def packed_reply(self, slot: Address | None) -> Reply:
         reply = self.reply()
-        return reply._replace(items=[], parcel=self._packer.pack(reply.items, slot))
+        return reply._replace(items=[], packed=pack(reply.items, slot, self._attachment))
 
     def get_state(self) -> dict[str, Any]:
         return self.iterator.get_state()
@@ -106,7 +108,7 @@ def _open(actor: Any, key: str, open_source: Callable[[Any], Iterable[Any]], *pl
 
 
 def _run(actor: Any, key: str, opened: None, method: str, *arguments: Any) -> Any:
-    """Taking `opened` makes a failure to send the stages surface here."""
+    """Calls a runner's method. `opened` is `_open`'s result, so that its failure surfaces here."""
     if key not in _runners:
         return ActorRestarted("its process ended, and Ray has started a new one")
     return getattr(_runners[key], method)(*arguments)
@@ -118,27 +120,27 @@ def _close(actor: Any, key: str) -> None:
 
 
 class ShardClient:
-    """The driver's line to one shard. An object that is no Ray actor is run in this process."""
+    """Makes the driver's calls to one shard. An object that is no actor runs in this process."""
 
     def __init__(self, shard: Shard, index: int) -> None:
         self.actor = shard.actor
         self.index = index
         self.ended = False
         self.began_round = False
-        """Whether the item last received did."""
+        """Whether the item last received began a round."""
         self._shard = shard
         self._remote = is_actor(shard.actor)
         self._key = uuid.uuid4().hex
         self._opened: Any = None
         self._opened_at_restart = 0
-        self._unpacker = Unpacker()
+        self.unpacker = Unpacker()
         self.link = link_of(shard.actor)
 
     def _open(self) -> Any:
         shard = self._shard
         if self._opened is None or self._opened_at_restart != self.link.restart_count:
             self._opened_at_restart = self.link.restart_count
-            self.abandon_slots()
+            self.unpacker.abandon()
             plan = shard.steps, [(stage.name, stage.site) for stage in shard.stages]
             if self._remote:
                 self._opened = self._call(_open, shard.open_source, *plan)
@@ -151,16 +153,24 @@ class ShardClient:
         opened = self._open()
         if not self._remote:
             return None
-        if self._unpacker.is_worthwhile and self.link.least_shared_bytes() < math.inf:
-            lease = self._unpacker.lease()
+        if self.unpacker.is_worthwhile and self.link.least_shared_bytes() < math.inf:
+            lease = self.unpacker.lease()
             ref = self._call(_run, opened, "packed_reply", lease and lease.address)
         else:
             ref, lease = self._call(_run, opened, "reply"), None
         self.link.asked(call := ActorCall(ref, self.link.restart_count, lease))
         return call
 
+    def lost(self, call: ActorCall) -> bool:
+        """Whether the actor has been restarted since the call was made."""
+        return call.restart_count != self.link.restart_count
+
+    def is_late(self, call: ActorCall) -> bool:
+        """Whether the actor should have answered the call by now."""
+        return not self.lost(call) and self.link.seconds_left(call.asked_at) <= 0
+
     def ask(self, method: str, *arguments: Any) -> Any:
-        """Calls a method of the shard's runner, and waits for it. `LOST` if its actor is down."""
+        """Returns what a method of the shard's runner returns, or `LOST` if its actor is down."""
         if not self._remote:
             return getattr(self._open(), method)(*arguments)
         if self.link.has_ended or not self.link.is_up():
@@ -179,19 +189,19 @@ class ShardClient:
             raise
 
     def receive(self, call: ActorCall | None, gatherer: Stage) -> Any:
-        """The item that a finished call brought, or `END`, or `LOST`."""
+        """Returns the item of a finished call, or `END`, or `LOST`."""
         if call is None:
             reply = self._opened.reply()
-            gatherer.own_s -= sum(own + waiting for own, waiting, _ in reply.figures)
+            gatherer.own_s -= sum(own + waiting for own, waiting, _ in reply.profile)
         elif (reply := self._answer(call)) is LOST:
             return LOST
         else:
             self.link.delivered()
             lease, call.lease = call.lease, None
-            if reply.parcel is not None:
-                items = self._unpacker.unpack(reply.parcel, lease, self.link.least_shared_bytes())
+            if reply.packed is not None:
+                items = self.unpacker.unpack(reply.packed, lease, self.link.least_shared_bytes())
                 reply = reply._replace(items=items)
-        for stage, (own_s, waiting_s, items) in zip(self._shard.stages, reply.figures, strict=True):
+        for stage, (own_s, waiting_s, items) in zip(self._shard.stages, reply.profile, strict=True):
             stage.own_s += own_s
             stage.waiting_s += waiting_s
             stage.items += items
@@ -200,12 +210,9 @@ class ShardClient:
         self.ended, self.began_round = not reply.items, reply.begins_round
         return END if self.ended else reply.items[0]
 
-    def abandon_slots(self) -> None:
-        self._unpacker.abandon()
-
     def close(self) -> None:
         self.ended = True
-        self.abandon_slots()
+        self.unpacker.abandon()
         if not self._remote:
             if self._opened is not None:
                 self._opened.iterator.close()

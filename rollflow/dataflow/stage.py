@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from rollflow.dataflow.metrics import MetricsContext
 from rollflow.dataflow.waiting import NotReady, Signal
 
+_NOTE_PREFIX = "In plan stage "
+
 
 class Site(NamedTuple):
     """The line of source that built a stage."""
@@ -24,7 +26,7 @@ class Site(NamedTuple):
 
 
 def calling_site() -> Site:
-    """The nearest caller that is a plan's own code, rather than an operator's or ours."""
+    """Returns the nearest calling line that belongs to a user's plan or a stock algorithm's."""
     frame = sys._getframe(1)
     while frame.f_back is not None:
         module = frame.f_globals.get("__name__", "")
@@ -35,13 +37,14 @@ def calling_site() -> Site:
 
 
 def name_of(operator: Any) -> str:
+    """Returns the name of a function, of a partial's function, or of an object's class."""
     while isinstance(operator, functools.partial):
         operator = operator.func
     return str(getattr(operator, "__name__", type(operator).__name__))
 
 
 class Stage:
-    """Knows its inputs, the line that built it, its own time and how many items it gave.
+    """A node of a plan's graph, with its inputs, the line that built it, and its profile.
 
     Subclasses write `produce`, which never blocks: it returns an item, a `NotReady` or `END`.
     """
@@ -51,8 +54,9 @@ class Stage:
     waits_on_stages = False
     has_state = False
     state_is_optional = False
-    """Whether a checkpoint that has none for it is nothing to remark on."""
+    """Whether a checkpoint may lack its state without a notice."""
     key_prefix = ""
+    """Goes before the state keys of the stages upstream."""
 
     def __init__(self, name: str, inputs: Sequence[Stage] = (), operator: Any = None) -> None:
         self.name = name
@@ -60,9 +64,9 @@ class Stage:
         self.operator = operator
         self.site = calling_site()
         self._given = 0
-        self.reset_figures()
+        self.reset_profile()
 
-    def reset_figures(self) -> None:
+    def reset_profile(self) -> None:
         self.own_s = 0.0
         self.waiting_s = 0.0
         self.items = 0
@@ -71,14 +75,15 @@ class Stage:
         return f"{self.name} ({self.site})"
 
     def pull(self, consumer: Stage | None) -> Any:
+        """Calls `produce`, and charges the time to this stage instead of `consumer`."""
         started = perf_counter()
         try:
             item = self.produce()
         except StopIteration as error:
             # Let through, it would look to the caller like the end of the plan.
-            raise self._blamed(RuntimeError("An operator raised StopIteration.")) from error
+            raise self._annotate(RuntimeError("An operator raised StopIteration.")) from error
         except Exception as error:
-            self._blamed(error)
+            self._annotate(error)
             raise
         finally:
             elapsed = perf_counter() - started
@@ -97,7 +102,7 @@ class Stage:
         raise NotImplementedError
 
     def rounds(self) -> int:
-        """A number that changes when a round begins. A round is all that one source item gives."""
+        """Returns a number that changes with each round: the items made from one source item."""
         return self.inputs[0].rounds() if self.inputs else self._given
 
     def is_in_mid_round(self) -> bool:
@@ -112,11 +117,11 @@ class Stage:
         raise NotImplementedError
 
     def set_state(self, state: Any) -> list[str] | None:
-        """May return notices for the user."""
+        """Restores what `get_state` gave. It may return notices for the user."""
         raise NotImplementedError
 
     def unsaved(self) -> list[str]:
-        """A notice for each thing about this stage that `get_state` cannot capture."""
+        """Returns a notice for each part of this stage that `get_state` cannot capture."""
         return []
 
     def bind(self, metrics: MetricsContext, consumer: Stage | None) -> None:
@@ -129,7 +134,7 @@ class Stage:
             stage.close()
 
     def upstream(self) -> list[Stage]:
-        """This stage and all that feed it, each once and after its inputs."""
+        """Returns this stage and all that feed it, each once and after its inputs."""
         ordered: dict[Stage, None] = {}
 
         def visit(stage: Stage) -> None:
@@ -141,10 +146,11 @@ class Stage:
         visit(self)
         return list(ordered)
 
-    def _blamed(self, error: Exception) -> Exception:
-        """Notes this stage on the error, unless one further upstream has."""
-        if not any(str(note).startswith(_BLAME) for note in getattr(error, "__notes__", ())):
-            error.add_note(f"{_BLAME}{self.name}, built at {self.site}")
+    def _annotate(self, error: Exception) -> Exception:
+        """Adds a note that names this stage to the error, unless a stage upstream has."""
+        notes = getattr(error, "__notes__", ())
+        if not any(str(note).startswith(_NOTE_PREFIX) for note in notes):
+            error.add_note(f"{_NOTE_PREFIX}{self.name}, built at {self.site}")
         return error
 
 
@@ -156,7 +162,7 @@ class RoundWatcher:
         self._seen = stage.rounds()
 
     def began_round(self) -> bool:
-        """Whether the item just pulled did. Ask once for each item."""
+        """Whether the item just pulled began a round. Call it once for each item."""
         before, self._seen = self._seen, self._stage.rounds()
         return self._seen != before
 
@@ -168,13 +174,10 @@ class RoundWatcher:
         self._seen = self._stage.rounds() - state
 
 
-Held = tuple[Any, Any, bool]
+BufferedItem = tuple[Any, Any, bool]
 """An item that waits in a stage, its actor, and whether it begins a round."""
 
 
-def restored_items(saved: Iterable[Sequence[Any]]) -> deque[Held]:
-    """Rollflow 0.1.0 saved only the item and the actor, and counted every item as a round."""
+def restored_items(saved: Iterable[Sequence[Any]]) -> deque[BufferedItem]:
+    """Reads saved items. One that was saved without the third field begins a round."""
     return deque((item, actor, all(begins_round)) for item, actor, *begins_round in saved)
-
-
-_BLAME = "In plan stage "

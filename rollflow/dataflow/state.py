@@ -9,14 +9,14 @@ from rollflow.dataflow.stage import Stage
 
 
 def get_plan_state(last: Stage, metrics: MetricsContext) -> dict[str, Any]:
-    """`unsaved` says what cannot be put back."""
+    """Returns the state of the plan that ends in `last`. Its `unsaved` lists what is left out."""
     stages = {key: stage.get_state() for key, stage in _keyed(last).items()}
     unsaved = [notice for stage in last.upstream() for notice in stage.unsaved()]
     return {"stages": stages, "metrics": _get_metrics(metrics), "unsaved": unsaved}
 
 
 def set_plan_state(last: Stage, metrics: MetricsContext, state: Mapping[str, Any]) -> list[str]:
-    """Returns what a user should be told."""
+    """Restores what `get_plan_state` gave, and returns notices for the user."""
     stages, saved, notices = _keyed(last), state["stages"], list(state["unsaved"])
     for key, stage in stages.items():
         if key in saved:
@@ -43,7 +43,7 @@ def _clear_info(metrics: MetricsContext) -> None:
 
 
 def _keyed(last: Stage) -> dict[str, Stage]:
-    """A key holds the scopes around a stage and its name, so other stages may come and go."""
+    """Returns the stateful stages by scope and name, so that other stages may come and go."""
     scopes = {last: ""}
     graph = last.upstream()
     for stage in reversed(graph):

@@ -31,11 +31,11 @@ class Signal:
 
 END = Signal()
 LOST = Signal()
-"""In place of an item whose actor failed. It gets no further than the stage that gathers."""
+"""Replaces an item whose actor failed. It never leaves the stage that gathers."""
 
 
 class Wait:
-    """Something awaited. As it stands, something that only another branch can bring about."""
+    """What a stage is waiting for. In this base class, only another branch can end the wait."""
 
     from_outside = False
     recheck_s = float("inf")
@@ -55,12 +55,14 @@ class Wait:
 
 
 class UnexplainedWait(Wait):
-    """A bare `NotReady()`. Nothing tells us when it ends, so it is asked again, ever less often."""
+    """The wait of a bare `NotReady()`. It is polled, with exponential backoff."""
 
     from_outside = True
 
 
 class QueueWait(Wait):
+    """A wait that a put or a get on `queue` may end."""
+
     from_outside = True
 
     def __init__(
@@ -83,9 +85,10 @@ class QueueWait(Wait):
 
 
 def _watchers_of(queue: Any) -> list[Callable[[], None]]:
-    """Functions called on every put and get. A thread cannot sleep on two conditions at once."""
-    if not hasattr(queue, "_rollflow_watchers"):
-        watchers = queue._rollflow_watchers = []
+    """Returns the queue's list of functions to call on every put and get, adding it if need be."""
+    # A thread cannot sleep on the conditions of two queues at once.
+    if not hasattr(queue, "rollflow_watchers"):
+        watchers = queue.rollflow_watchers = []
 
         def relaying(notify: Callable[[int], None]) -> Callable[[int], None]:
             def notify_watchers_too(n: int = 1) -> None:
@@ -97,7 +100,7 @@ def _watchers_of(queue: Any) -> list[Callable[[], None]]:
 
         for condition in (queue.not_empty, queue.not_full):
             condition.notify = relaying(condition.notify)
-    return queue._rollflow_watchers
+    return queue.rollflow_watchers
 
 
 class ActorCall:
@@ -118,6 +121,8 @@ class ActorCall:
 
 
 class ActorWait(Wait):
+    """A wait that ends with any of `calls`, or after `recheck_s`."""
+
     from_outside = True
 
     def __init__(self, what: str, calls: Sequence[ActorCall], recheck_s: float) -> None:
@@ -147,7 +152,7 @@ class NotReady(Signal):
 
 
 class Sleeper:
-    """Does the blocking for one outermost pull."""
+    """Blocks the outermost pull while no stage has an item, and reports a long wait."""
 
     def __init__(self) -> None:
         self._since = time.perf_counter()
@@ -155,7 +160,7 @@ class Sleeper:
         self._retry_s = _FIRST_RETRY_S
 
     def sleep(self, waits: Sequence[Wait]) -> None:
-        """Returns when pulling again may get further."""
+        """Blocks until one of `waits` may be over. Raises if none ever can be."""
         if any(wait.is_over() for wait in waits):
             return
         outside = [wait for wait in waits if wait.from_outside]
@@ -186,7 +191,7 @@ def _block(waits: Sequence[Wait], timeout: float) -> None:
     with contextlib.ExitStack() as stack:
         for wait in waits:
             stack.enter_context(wait.waking(woken.set))
-        # Looked at again now that we are watching, or a change just before would be missed.
+        # Checked again, or a change just before the watchers were added would be missed.
         if not any(wait.is_over() for wait in waits):
             woken.wait(timeout)
 

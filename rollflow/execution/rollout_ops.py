@@ -97,7 +97,8 @@ class _RecordGradients:
         busy_s, self._given_at = self._asked_at - self._given_at, time.perf_counter()
         metrics.timers[GRAD_WAIT_TIMER].push(idle_s := self._given_at - self._asked_at)
         lags = [self._policies[name].weights_version - versions[name] for name in gradients]
-        self._figures.add(idle_s, busy_s, metrics.num_answered(), [(lag, lag) for lag in lags])
+        answered = metrics.scheduler.num_answered()
+        self._figures.add(idle_s, busy_s, answered, [(lag, lag) for lag in lags])
         metrics.info.update(self._figures.summary())
         record_learner_info(info)
         return gradients, count

@@ -310,7 +310,7 @@ class WorkerSet:
         An actor that is in the middle of a fragment is not waited for, or an asynchronous plan
         would run at its slowest worker's pace. Its answer is part of a later collection.
         """
-        busy = [w for w in workers if is_actor(w) and current_metrics().is_busy(w)]
+        busy = [w for w in workers if is_actor(w) and current_metrics().scheduler.is_busy(w)]
         answers = []
         for worker in filter(is_actor, workers):
             earlier = self._awaited.get((worker, method))

@@ -14,8 +14,8 @@ MOVES = st.tuples(
 
 @given(st.lists(MOVES, max_size=120))
 def test_a_slot_always_has_one_owner_and_an_item_never_changes(moves):
-    packer, unpacker = serialized.Packer(), serialized.Unpacker()
-    unpacker.unpack(packer.pack(np.zeros(50), None), None, 0)
+    attachment, unpacker = Attachment(), serialized.Unpacker()
+    unpacker.unpack(serialized.pack(np.zeros(50), None, attachment), None, 0)
     slots, lent, filled, held = unpacker._slots, [], [], []
 
     def move(number, kind, which):
@@ -24,11 +24,13 @@ def test_a_slot_always_has_one_owner_and_an_item_never_changes(moves):
         elif kind == "fill" and lent:
             lease = lent.pop(which % len(lent))
             item = {"a": np.full(30, number), "b": np.full((2, 5), number)}
-            filled.append((number, packer.pack(item, lease and lease.address), lease))
+            filled.append(
+                (number, serialized.pack(item, lease and lease.address), lease), attachment
+            )
         elif kind == "receive" and filled:
-            sent, parcel, lease = filled.pop(which % len(filled))
-            assert (parcel.pickled is None) == (lease is None)
-            held.append((sent, unpacker.unpack(parcel, lease, 0), lease and lease.address))
+            sent, packed, lease = filled.pop(which % len(filled))
+            assert (packed.pickled is None) == (lease is None)
+            held.append((sent, unpacker.unpack(packed, lease, 0), lease and lease.address))
         elif kind == "keep a view" and held:
             sent, item, address = held.pop(which % len(held))
             held.append((sent, {"b": item["b"][1:]}, address))
@@ -45,11 +47,11 @@ def test_a_slot_always_has_one_owner_and_an_item_never_changes(moves):
 
 
 def test_an_item_that_outgrows_its_slot_travels_whole_and_the_next_slots_fit_it():
-    packer, unpacker, in_a_slot = serialized.Packer(), serialized.Unpacker(), []
+    attachment, unpacker, in_a_slot = Attachment(), serialized.Unpacker(), []
     for size in (10, 10, 1000, 1000):
         lease = unpacker.lease()
-        parcel = packer.pack(np.arange(size), lease and lease.address)
-        item = unpacker.unpack(parcel, lease, 0)
+        packed = serialized.pack(np.arange(size), lease and lease.address, attachment)
+        item = unpacker.unpack(packed, lease, 0)
         assert item.tolist() == list(range(size))
         in_a_slot.append(not item.flags.writeable)
     assert in_a_slot == [False, True, False, True]

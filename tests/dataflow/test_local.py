@@ -14,8 +14,9 @@ from rollflow.dataflow import (
     Timer,
     metrics_context,
 )
+from rollflow.execution import get_shared_metrics
 
-get_metrics = LocalIterator.get_metrics
+get_metrics = get_shared_metrics
 
 
 def stuttering(items):

@@ -13,7 +13,7 @@ from rollflow.dataflow import (
     from_iterators,
     from_range,
 )
-from rollflow.execution import Dequeue
+from rollflow.execution import Dequeue, get_shared_metrics
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -88,12 +88,12 @@ def test_a_held_actor_delivers_what_it_began_and_then_rests():
     [actor] = counters(0)
     stream = from_actors([actor]).gather_async(num_async=3)
     assert next(stream) == "a1"
-    stream.hold(actor)
+    stream.shared_metrics.get().hold(actor)
     assert stream.take(2) == ["a2", "a3"]
     with pytest.raises(PlanStalledError, match="release of shard 0"):
         next(stream)
     assert ray.get(actor.count.remote()) == 3
-    stream.release(actor)
+    stream.shared_metrics.get().release(actor)
     assert next(stream) == "a4"
 
 
@@ -114,7 +114,7 @@ def test_a_remote_error_keeps_its_type_and_names_its_stage():
 
 def test_counters_changed_on_actors_reach_the_driver():
     def count(item):
-        LocalIterator.get_metrics().counters["total"] += item
+        get_shared_metrics().counters["total"] += item
 
     stream = from_range(10).for_each(count).gather_async()
     assert len(list(stream)) == 10

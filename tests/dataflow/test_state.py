@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollflow.dataflow import LocalIterator, from_range
-from rollflow.execution import ParallelRollouts
+from rollflow.execution import ParallelRollouts, get_shared_metrics
 from rollflow.testing import stand_in_workers
 
 
@@ -19,7 +19,7 @@ class Total:
 
     def __call__(self, item):
         self.total += item
-        LocalIterator.get_metrics().counters["added"] += 1
+        get_shared_metrics().counters["added"] += 1
         return self.total
 
     def get_state(self):

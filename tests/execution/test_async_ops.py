@@ -320,7 +320,7 @@ def test_a_worker_that_is_ahead_is_held_and_what_it_sent_still_counts(monkeypatc
     with metrics_context() as metrics:
         for index in (0, 0, 0, 1, 2, 1, 2):
             network.play(exchange, [("train", index), ("arrive", index)])
-            held.append(metrics.is_held(fast))
+            held.append(fast in metrics.scheduler.held)
     assert held == [False, True, True, True, True, True, False]
     assert metrics.counters["significant_weight_updates"] == 70
     assert metrics.counters["num_bytes_if_dense"] == 7 * 40
