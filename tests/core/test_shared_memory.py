@@ -24,9 +24,8 @@ def test_a_slot_always_has_one_owner_and_an_item_never_changes(moves):
         elif kind == "fill" and lent:
             lease = lent.pop(which % len(lent))
             item = {"a": np.full(30, number), "b": np.full((2, 5), number)}
-            filled.append(
-                (number, serialized.pack(item, lease and lease.address), lease), attachment
-            )
+            packed = serialized.pack(item, lease and lease.address, attachment)
+            filled.append((number, packed, lease))
         elif kind == "receive" and filled:
             sent, packed, lease = filled.pop(which % len(filled))
             assert (packed.pickled is None) == (lease is None)
