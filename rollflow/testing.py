@@ -11,7 +11,7 @@ from rollflow.batches.columns import take_rows
 from rollflow.dataflow import metrics_context
 from rollflow.envs import CountingEnv
 from rollflow.policies import Policy
-from rollflow.policies.methods.actor_critic import add_advantages
+from rollflow.policies.actor_critic import add_advantages
 from rollflow.workers import RolloutWorker, WorkerSet
 
 __all__ = [

@@ -17,7 +17,7 @@ from rollflow.execution import (
 )
 from rollflow.execution.cost_ops import EPISODE_COST_MEAN
 from rollflow.policies import CPPOPolicy
-from rollflow.policies.methods.actor_critic import EpochsConfig
+from rollflow.policies.actor_critic import EpochsConfig
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
 

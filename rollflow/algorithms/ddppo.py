@@ -18,7 +18,7 @@ from rollflow.execution import (
 )
 from rollflow.learning.placement import Placement
 from rollflow.policies import PPOPolicy
-from rollflow.policies.methods.actor_critic import EpochsConfig
+from rollflow.policies.actor_critic import EpochsConfig
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
 from rollflow.workers.policy_specs import count_steps_by

@@ -9,7 +9,6 @@ from rollflow.curiosity import read_curiosity
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import ConcatBatches, Curiosity, MultiGPUTrainOneStep, SelectExperiences
 from rollflow.execution.train_ops import OnPolicies
-from rollflow.policies.off_policy import OffPolicy
 from rollflow.workers import WorkerSet
 from rollflow.workers.policy_specs import count_steps_by
 
@@ -39,7 +38,7 @@ def train_batches(
 ) -> LocalIterator[Any]:
     """The trained policies' rows, joined into batches, with the bonus that `curiosity` asks for."""
     for name, policy in OnPolicies(workers, policies).chosen().items():
-        if isinstance(policy, OffPolicy):
+        if policy.learns_from_replay:
             raise ConfigError(
                 f"The policy {name!r} is a {type(policy).__name__}, which learns from replay. "
                 "Leave it out of 'policies_to_train', or give it a dataflow of its own, as "

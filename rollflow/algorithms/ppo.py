@@ -13,7 +13,7 @@ from rollflow.execution import (
     UpdateKL,
 )
 from rollflow.policies import DualPPOPolicy, Policy, PPOPolicy
-from rollflow.policies.methods.actor_critic import EpochsConfig
+from rollflow.policies.actor_critic import EpochsConfig
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
 

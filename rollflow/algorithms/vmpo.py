@@ -8,7 +8,7 @@ from rollflow.core.settings import Config
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import ParallelRollouts, StandardMetricsReporting
 from rollflow.policies import VMPOPolicy
-from rollflow.policies.methods.actor_critic import EpochsConfig
+from rollflow.policies.actor_critic import EpochsConfig
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
 

@@ -127,7 +127,7 @@ class Disagreement(_ForwardModels):
     own_sections = (MembersConfig,)
 
     def add_parts(self, rng: np.random.Generator) -> None:
-        self.add_weights(self._encoder.initial_weights(rng), trained=False)
+        self.runner.add_weights(self._encoder.initial_weights(rng), trained=False)
 
     def terms(self, weights: Weights, batch: Any) -> LossAndStatistics:
         loss = self._forward_loss(self._misses(weights, batch, self._features(weights, batch)))

@@ -2,23 +2,29 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
 
+from rollflow.backends.backend import load_backend
 from rollflow.batches import SampleBatch, discounted_sums
 from rollflow.core.nests import Nest
-from rollflow.core.settings import Count, NonNegative, Section, Sections, Size
+from rollflow.core.seeding import derive_seed
+from rollflow.core.settings import Config, Count, NonNegative, Section, Sections, Size
 from rollflow.distributions.catalog import distribution_for
 from rollflow.envs.spaces import SpaceLayout
-from rollflow.learning.hyper import pure
-from rollflow.learning.minibatches import Minibatch
-from rollflow.learning.statistics import LossAndStatistics
+from rollflow.learning.learner import Learner
+from rollflow.learning.minibatches import Minibatch, minibatch_rows
+from rollflow.learning.placement import Placement
+from rollflow.learning.statistics import LEARNER_STATS_KEY, LossAndStatistics
 from rollflow.models import features
 from rollflow.models.layers import Encoding, SideNetwork, Weights, vector_network
-from rollflow.models.normalizers import Moments
-from rollflow.policies.gradient_policy import GradientPolicy
+from rollflow.models.network import resolve_model_config
+from rollflow.models.normalizers import Moments, Normalizers
+from rollflow.policies.config import PolicyConfig
+from rollflow.policies.model_runner import ModelRunner
 from rollflow.tensors import ops
 from rollflow.tensors.ops import Tensor
 
@@ -66,19 +72,42 @@ def prediction_loss(layout: SpaceLayout, outputs: Tensor, values: Sequence[Tenso
     return sum(losses)
 
 
-class _NoNetwork:
-    state_shapes = ()
+class CuriosityModel:
+    """A model whose errors are a bonus. Subclasses give `networks`, `terms` and `bonus`.
 
-    def __init__(self, has_images: bool) -> None:
-        self.has_images = has_images
-
-
-class CuriosityModel(GradientPolicy):
-    """It never acts. It is a policy for the learner's sake, and so compiles, is saved, and runs in
-    either framework. Subclasses give `networks`, `terms` and `bonus`.
+    It has a `Learner`, and so compiles and runs in either framework as a policy does.
     """
 
     own_sections: ClassVar[Sections] = ()
+
+    def __init__(self, observations: SpaceLayout, actions: SpaceLayout, config: Config) -> None:
+        self.observation_layout, self.action_layout = observations, actions
+        self.config = config = {**config, **PolicyConfig.read(config)}
+        config["model"] = resolve_model_config(config["model"], observations)
+        self._encoding = Encoding(observations, config["model"])
+        self._moments: list[Moments] = []
+        self._of_returns = Moments.none(())
+        self._running_return = 0.0
+        seed, placement = config["seed"], Placement.for_policy(config)
+        self.rng = np.random.default_rng(derive_seed(seed, "actions", 0))
+        self._shuffling = np.random.default_rng(derive_seed(seed, "minibatches", 0))
+
+        self._backend = backend = load_backend(config["framework"])
+        backend.start(config, not config["model"]["conv_filters"])
+        backend.seed_generator(derive_seed(seed, "backend", 0))
+        self.hyper = backend.make_hyper(placement)
+        self.hyper["lr"] = config["lr"]
+        normalizers = Normalizers(observations, config)
+        self.runner = ModelRunner(
+            self._make_model, backend, observations, actions, normalizers, config, placement
+        )
+        self.add_parts(np.random.default_rng(derive_seed(seed, "parts")))
+        updater = backend.make_updater(
+            self.runner.model, self._objective, None, self.hyper, config, None, ()
+        )
+        name = type(self).__name__
+        self.learner = Learner(updater, name, config, self.hyper.current, normalizers.normalize)
+        self.runner.note_placement(placement)
 
     def networks(self) -> list[Any]:
         """Makes whatever has weights to train."""
@@ -98,25 +127,26 @@ class CuriosityModel(GradientPolicy):
     def dense(self, name: str, inputs: int, outputs: int) -> SideNetwork:
         return vector_network(name, inputs, outputs, [self.config["hidden_size"]])
 
-    def _is_known_to_be_small(self) -> bool:
-        return not self.config["model"]["conv_filters"]
+    def add_parts(self, rng: np.random.Generator) -> None:
+        """Adds any weights that are not trained."""
 
-    def make_model(self) -> Any:
-        self._encoding = Encoding(self.observation_layout, self.config["model"])
-        self._moments: list[Moments] = []
-        self._of_returns = Moments.none(())
-        self._running_return = 0.0
-        weights = {
-            n: w for one in self.networks() for n, w in one.initial_weights(self.rng).items()
-        }
-        return self.backend.DefaultModel(_NoNetwork(any(self._encoding.is_image)), weights)
+    def _make_model(self) -> Any:
+        """A holder of the networks' weights, which is never called."""
+        rng = np.random.default_rng(derive_seed(self.config["seed"], "actions", 0))
+        weights = {n: w for one in self.networks() for n, w in one.initial_weights(rng).items()}
+        network = SimpleNamespace(has_images=any(self._encoding.is_image), state_shapes=())
+        return self._backend.DefaultModel(network, weights)
 
-    def _check_model(self) -> None:
-        """It has no outputs."""
+    def _objective(self, batch: Any) -> LossAndStatistics:
+        loss, statistics = self.terms(self.runner.tensors(), batch)
+        return loss, {"total_loss": loss, **statistics}
 
-    @pure
-    def loss(self, model: Any, dist_class: Any, batch: Mapping[str, Any], /) -> LossAndStatistics:
-        return self.terms(self.tensors(), batch)
+    def train(self, observed: SampleBatch) -> dict[str, Any]:
+        """Runs the epochs on what `observe` returned, and returns the statistics."""
+        size, epochs = self.config["sgd_minibatch_size"], self.config["num_sgd_iter"]
+        self.learner.load(observed, 0)
+        rows = minibatch_rows(observed.count, size, epochs, self._shuffling)
+        return self.learner.train(list(rows), 0)[LEARNER_STATS_KEY]
 
     def observe(self, batch: SampleBatch) -> SampleBatch:
         """Moves the inputs' moments, and gives the columns that bonus and loss both read."""
@@ -150,7 +180,7 @@ class CuriosityModel(GradientPolicy):
             )
             return ops.concat([for_rows(weights, columns, piece) for piece in pieces])
 
-        bonus = self.run_parts(for_all, dict(observed), np.arange(observed.count))
+        bonus = self.runner.with_tensors(for_all, dict(observed), np.arange(observed.count))
         if self.config["normalize"]:
             bonus = bonus / self._spread_of_returns(bonus)
         return (self.config["scale"] * bonus).astype(np.float32)
@@ -164,10 +194,17 @@ class CuriosityModel(GradientPolicy):
         return math.sqrt(self._of_returns.var) or 1.0
 
     def get_state(self) -> dict[str, Any]:
-        moments = [list(one) for one in (self._of_returns, *self._moments)]
-        return {**super().get_state(), "moments": moments, "running_return": self._running_return}
+        return {
+            "weights": self.runner.get_weights(),
+            "learner": self.learner.get_state(),
+            "generators": [rng.bit_generator.state for rng in (self.rng, self._shuffling)],
+            "moments": [list(one) for one in (self._of_returns, *self._moments)],
+            "running_return": self._running_return,
+        }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        super().set_state(state)
+        self.runner.set_weights(state["weights"])
+        self.learner.set_state(state["learner"])
+        self.rng.bit_generator.state, self._shuffling.bit_generator.state = state["generators"]
         self._of_returns, *self._moments = (Moments(*fields) for fields in state["moments"])
         self._running_return = state["running_return"]

@@ -20,7 +20,7 @@ class RND(CuriosityModel):
         return [self._predictor]
 
     def add_parts(self, rng: np.random.Generator) -> None:
-        self.add_weights(self._target.initial_weights(rng), trained=False)
+        self.runner.add_weights(self._target.initial_weights(rng), trained=False)
 
     def _errors(self, weights: Weights, batch: Any) -> Tensor:
         both = [

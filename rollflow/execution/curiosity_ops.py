@@ -12,7 +12,8 @@ from rollflow.core.errors import ConfigError
 from rollflow.core.notices import warn_once
 from rollflow.core.seeding import derive_seed
 from rollflow.curiosity import read_curiosity
-from rollflow.execution.common import LEARNER_STATS_KEY, record_info
+from rollflow.envs.spaces import SpaceLayout
+from rollflow.execution.common import record_info
 from rollflow.execution.protocols import Workers
 from rollflow.execution.train_ops import OnPolicies, rows_for
 from rollflow.policies import DualPPOPolicy
@@ -54,9 +55,8 @@ class Curiosity(OnPolicies):
             config["model"] = {"conv_filters": policy.config["model"]["conv_filters"]}
             config["seed"] = derive_seed(policy.config["seed"], "curiosity")
             with generators_kept([policy]):
-                self.modules[name] = module(
-                    policy.observation_space, policy.action_scaling.space, config
-                )
+                actions = SpaceLayout(policy.action_scaling.space, "actions")
+                self.modules[name] = module(policy.observation_layout, actions, config)
 
     def __call__(self, batch: Batch) -> Batch:
         changed = {
@@ -81,14 +81,11 @@ class Curiosity(OnPolicies):
             rows[SampleBatch.REWARDS], extrinsic = extrinsic + bonus, extrinsic - earlier
             if SampleBatch.ADVANTAGES in rows:
                 _recompute_advantages(rows, *discounts)
-        module.load_batch_into_buffer(observed)
-        info = module.learn_epochs(
-            self.settings["num_sgd_iter"], self.settings["sgd_minibatch_size"]
-        )
+        statistics = module.train(observed)
         means = {"intrinsic_reward_mean": bonus, "extrinsic_reward_mean": extrinsic}
         figures = {key: float(np.mean(column)) for key, column in means.items()}
         suffix = f"_{type(module).__name__.lower()}" if INTRINSIC_REWARDS in given else ""
-        record_info(f"curiosity{suffix}", {name: info[LEARNER_STATS_KEY] | figures})
+        record_info(f"curiosity{suffix}", {name: statistics | figures})
         return rows
 
     def get_state(self) -> dict[str, Any]:

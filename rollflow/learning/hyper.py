@@ -98,6 +98,10 @@ class Hyper(Mapping[str, Tensor]):
     def numbers(self) -> dict[str, float]:
         return dict(self._values)
 
+    def current(self) -> dict[str, float]:
+        """The numbers as a result reports them, such as `cur_lr`."""
+        return {f"cur_{name}": value for name, value in self._values.items()}
+
     @contextlib.contextmanager
     def reading(self, stand_ins: Mapping[str, Tensor], tracing: bool = False) -> Iterator[None]:
         """Has a loss on this thread read a tower's copies of the scalars."""

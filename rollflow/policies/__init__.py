@@ -12,15 +12,16 @@ from rollflow.losses.actor_critic import a2c_loss, ppo_loss
 from rollflow.models.custom import register_model
 from rollflow.models.layers import SideNetwork
 from rollflow.policies import ops
-from rollflow.policies.building import build_policy_class
+from rollflow.policies.actor_critic import add_advantages
 from rollflow.policies.exporting import export_onnx
-from rollflow.policies.gradient_policy import GradientPolicy
-from rollflow.policies.methods.actor_critic import A2CPolicy, PPOPolicy, add_advantages
+from rollflow.policies.gradient_policy import GradientPolicy, build_policy_class
+from rollflow.policies.methods.a2c import A2CPolicy
 from rollflow.policies.methods.cppo import CPPOPolicy, cppo_loss
 from rollflow.policies.methods.dqn import DQNPolicy, dqn_loss
 from rollflow.policies.methods.dual_ppo import DualPPOPolicy
 from rollflow.policies.methods.impala import APPOPolicy, IMPALAPolicy
 from rollflow.policies.methods.lookahead import LookaheadPolicy
+from rollflow.policies.methods.ppo import PPOPolicy
 from rollflow.policies.methods.sac import SACPolicy, sac_loss
 from rollflow.policies.methods.vmpo import VMPOPolicy, vmpo_loss
 from rollflow.policies.policy import Policy

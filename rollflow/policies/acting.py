@@ -1,68 +1,136 @@
-"""What surrounds every policy's `compute_actions`, whichever class defines it."""
+"""Choosing actions during a fragment, from a forward function and an exploration rule.
 
-import contextlib
+On a few rows, each operation costs far more than its arithmetic. So a step computes in NumPy only
+what its actions need, and the values and log-probabilities follow for the whole fragment at once.
+"""
+
 import functools
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from rollflow.batches import SampleBatch
-from rollflow.batches.columns import non_finite_rows
-from rollflow.core.errors import NonFiniteError
+import numpy as np
+
+from rollflow.batches.sample_batch import SampleBatch
 from rollflow.core.nests import Nest
-from rollflow.envs.spaces import SpaceLayout, has_action_mask
-from rollflow.models.features import check_something_is_legal
-
-_ACTING: ContextVar[Any] = ContextVar("rollflow_acting_policy", default=None)
-
-
-@contextlib.contextmanager
-def raw_actions_from(policy: Any) -> Iterator[None]:
-    """Within it, this policy's `compute_actions` runs as its class wrote it."""
-    token = _ACTING.set(policy)
-    try:
-        yield
-    finally:
-        _ACTING.reset(token)
+from rollflow.core.notices import warn_once
+from rollflow.models import features
+from rollflow.models.calls import run_once
+from rollflow.models.recurrence import run_step
+from rollflow.policies.exploration import Exploration, logp_and_values
+from rollflow.policies.model_runner import ModelRunner, in_chunks
 
 
-def for_the_environment(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a `compute_actions` so that it checks observations, and rescales and clips actions.
+class FragmentActor(NamedTuple):
+    """How a policy acts during one fragment."""
 
-    Only the outermost call does so. An override that calls `super()` works on raw actions.
+    step: Callable[[Nest], Any]
+    """Observations → `(actions, columns)`."""
+    finish: Callable[[Mapping[str, Nest]], Mapping[str, Nest]] = lambda columns: {}
+    """The fragment's columns → those that are cheaper to compute for all its rows at once."""
+
+
+class Forward(NamedTuple):
+    """A model in NumPy. Both functions take normalised observations."""
+
+    outputs: Callable[[Nest], np.ndarray]
+    """One step's observations → the distribution inputs."""
+    values: Callable[[Nest, np.ndarray], np.ndarray | None]
+    """(a fragment's observations, what `outputs` gave for them) → the values."""
+
+
+def action_sampler_of(
+    forward: Forward, exploration: Exploration, normalize: Callable[[Nest], Nest]
+) -> FragmentActor:
+    outputs, choose = forward.outputs, exploration.choose
+
+    def finish(columns: Mapping[str, Nest]) -> dict[str, Nest]:
+        if (inputs := columns.get(SampleBatch.ACTION_DIST_INPUTS)) is None:
+            return {}
+        values = forward.values(normalize(columns[SampleBatch.OBS]), inputs)
+        return exploration.describe(inputs, columns[SampleBatch.ACTIONS], values)
+
+    return FragmentActor(lambda obs: choose(obs, outputs(normalize(obs))), finish)
+
+
+def numpy_forward(runner: ModelRunner) -> Forward:
+    """The forward function of the default network."""
+    network, weights = runner.model.network, runner.model.arrays()
+    unmasked = network.bound_outputs(weights)
+
+    def masked(obs: Nest) -> np.ndarray:
+        return features.masked_logits(unmasked(obs), obs)
+
+    def values(obs: Nest, _: np.ndarray) -> np.ndarray | None:
+        if not network.has_critic:
+            return None
+        return in_chunks(functools.partial(network.values_alone, weights), obs)
+
+    return Forward(masked if runner.is_masked else unmasked, values)
+
+
+class RecordingFailed(Exception):
+    """A fragment's actions were not those of the model, so it must be discarded."""
+
+
+class RecordedModel:
+    """A user's model whose operations are recorded, and replayed in NumPy.
+
+    The model itself computes each fragment's values, which also checks the replayed outputs.
     """
-    if getattr(method, "_rollflow_wrapper", None) is method:
-        return method
 
-    def checked(
-        policy: Any, obs: Nest, state: Any = None, explore: bool | None = None, **more: Any
-    ) -> tuple[Nest, list[Any], dict[str, Any]]:
-        observations, layout = policy.observation_layout, policy.action_layout
-        given = observations.cast(observations.flatten(obs))
-        observations.check_categories(given)
-        _check_finite("The observation", observations, given)
-        explore = policy.config.get("explore", True) if explore is None else explore
-        with raw_actions_from(policy):
-            raw, state, extras = method(
-                policy, observations.unflatten(given), state, explore, **more
+    def __init__(self, recorder: Any, runner: ModelRunner) -> None:
+        self._recorder, self._runner = recorder, runner
+        self.has_failed = False
+
+    def action_sampler(self, exploration: Exploration, fallback: FragmentActor) -> FragmentActor:
+        """If the fragment's first step cannot be recorded, `fallback` acts instead."""
+        replay, normalize = self._recorder.for_a_fragment(), self._runner.normalizers.normalize
+        chosen: list[FragmentActor] = []
+
+        def outputs(obs: Nest) -> np.ndarray:
+            replayed = replay(obs)
+            return self._runner.run(obs)[0] if replayed is None else replayed
+
+        def step(obs: Nest) -> Any:
+            if not chosen:
+                recorded = action_sampler_of(Forward(outputs, self._values), exploration, normalize)
+                chosen.append(fallback if replay(normalize(obs)) is None else recorded)
+            return chosen[0].step(obs)
+
+        return FragmentActor(step, lambda columns: chosen[0].finish(columns) if chosen else {})
+
+    def _values(self, obs: Nest, replayed: np.ndarray) -> np.ndarray | None:
+        outputs, values = self._runner.run(obs)
+        if not np.allclose(replayed, outputs, 1e-3, 1e-3):
+            self.has_failed = True
+            warn_once(
+                "The model's outputs depend on more than its weights and one observation, so it "
+                "acts in its framework from now on, which is slower. The fragment that showed "
+                "this was discarded, and the episodes under way start again."
             )
-        chosen = layout.cast(layout.flatten(raw))
-        _check_finite(f"{type(policy).__name__}'s action", layout, chosen)
-        if has_action_mask(observations.space) and SampleBatch.ACTION_DIST_INPUTS in extras:
-            check_something_is_legal(extras[SampleBatch.ACTION_DIST_INPUTS], layout)
-        actions = layout.clipped(policy.action_scaling.rescaled(chosen))
-        return layout.unflatten(actions), state, extras
-
-    @functools.wraps(method)
-    def compute_actions(policy: Any, *arguments: Any, **keywords: Any) -> Any:
-        call = method if _ACTING.get() is policy else checked
-        return call(policy, *arguments, **keywords)
-
-    compute_actions._rollflow_wrapper = compute_actions  # type: ignore[attr-defined]
-    return compute_actions
+            raise RecordingFailed
+        return values
 
 
-def _check_finite(what: str, layout: SpaceLayout, leaves: list[Any]) -> None:
-    for name, leaf in zip(layout.names, leaves, strict=True):
-        if len(rows := non_finite_rows(leaf)):
-            raise NonFiniteError(f"{what} has a NaN or an infinity in {name!r}, at row {rows[0]}.")
+def act_in_backend(
+    runner: ModelRunner,
+    dist_class: Callable[..., Any],
+    extra_action_out: Callable[..., Mapping[str, Any]],
+    obs: Nest,
+    state: Any,
+    explore: bool,
+) -> tuple[Nest, list[Any], dict[str, Any]]:
+    """`(actions, the model's state, columns)`, for users' code that works on tensors only."""
+    model, recurrence = runner.model, runner.recurrence
+
+    def act(given: Any) -> tuple[Nest, list[Any], dict[str, Any]]:
+        inputs, values, *after = (run_step if recurrence else run_once)(model, given)
+        batch, before = given if recurrence else ({SampleBatch.OBS: given}, [])
+        distribution = dist_class(inputs, model)
+        actions = distribution.sample() if explore else distribution.deterministic_sample()
+        columns = logp_and_values(distribution, actions, values)
+        columns[SampleBatch.ACTION_DIST_INPUTS] = inputs
+        return actions, after, {**columns, **extra_action_out(batch, before, model, distribution)}
+
+    obs = runner.normalize(obs)
+    return runner.in_backend(act, recurrence.given(obs, state) if recurrence else obs)

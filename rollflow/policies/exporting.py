@@ -20,7 +20,7 @@ from rollflow.learning.minibatches import tensor_dtype
 from rollflow.learning.placement import ON_THE_CPU
 from rollflow.models.calls import run_once
 from rollflow.models.recurrence import run_step
-from rollflow.policies.model_policy import ModelPolicy
+from rollflow.policies.gradient_policy import GradientPolicy
 from rollflow.policies.policy import Policy
 from rollflow.policies.randomness import generators_kept
 from rollflow.tensors import ops
@@ -34,7 +34,7 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> list[str]:
     """Writes the file only if it acts as the policy does. Gives a line per input and output."""
     import_extra("onnxscript", "onnx", "Exporting")
     runtime = import_extra("onnxruntime", "onnx", "Exporting")
-    if not isinstance(policy, ModelPolicy):
+    if not isinstance(policy, GradientPolicy):
         raise ConfigError(f"{type(policy).__name__} has no model, so there is nothing to export.")
     with replacing(Path(path), (".onnx",)) as draft, generators_kept([policy]):
         from rollflow.backends.torch.onnx import traced_as_onnx
@@ -55,11 +55,8 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> list[str]:
     ]
 
 
-def _on_torch(policy: ModelPolicy) -> ModelPolicy:
-    if (
-        policy.config["framework"] != "torch"
-        and type(policy.model) is not policy.backend.DefaultModel
-    ):
+def _on_torch(policy: GradientPolicy) -> GradientPolicy:
+    if policy.config["framework"] != "torch" and not policy.runner.is_default:
         raise ConfigError(
             f"Exporting goes through PyTorch, and {type(policy.model).__name__} is a Keras model. "
             "The default model can be exported from either framework."
@@ -70,11 +67,14 @@ def _on_torch(policy: ModelPolicy) -> ModelPolicy:
     return twin
 
 
-def _named_state(policy: ModelPolicy) -> Arrays:
+def _named_state(policy: GradientPolicy) -> Arrays:
     """The last reward comes from the environment, so it is an input apart."""
     state = policy.get_initial_state()
     names = [f"state_in_{index}" for index in range(len(state))]
-    if policy.recurrence and SampleBatch.PREV_REWARDS in policy.recurrence.input_columns:
+    if (
+        policy.runner.recurrence
+        and SampleBatch.PREV_REWARDS in policy.runner.recurrence.input_columns
+    ):
         names[-1] = SampleBatch.PREV_REWARDS
     return dict(zip(names, state, strict=True))
 
@@ -82,13 +82,13 @@ def _named_state(policy: ModelPolicy) -> Arrays:
 class _Greedy:
     """One step of a policy, from tensors by name to tensors by name."""
 
-    def __init__(self, policy: ModelPolicy) -> None:
+    def __init__(self, policy: GradientPolicy) -> None:
         self._policy = policy
 
     def __call__(
         self, given: Mapping[str, Tensor], as_tensor: Callable[[np.ndarray], Tensor]
     ) -> dict[str, Tensor]:
-        policy, memory = self._policy, self._policy.recurrence
+        policy, memory = self._policy, self._policy.runner.recurrence
         observations, layout = policy.observation_layout, policy.action_layout
         obs = observations.unflatten([given[name] for name in observations.names])
         obs = policy.normalizers.normalize(obs, as_tensor)
@@ -117,7 +117,7 @@ class _Greedy:
         return dict(zip(layout.names, actions, strict=True)) | outputs | states
 
 
-def _examples(policy: ModelPolicy, rows: int) -> Arrays:
+def _examples(policy: GradientPolicy, rows: int) -> Arrays:
     """Inputs of the size that the policy is used to, with a state from one step."""
     layout, rng, examples = policy.observation_layout, np.random.default_rng(rows), {}
     for name, path, leaf in zip(layout.names, layout.paths, layout.leaves, strict=True):
@@ -141,7 +141,7 @@ def _obs_in(policy: Policy, given: Arrays) -> Nest:
     return policy.observation_layout.unflatten([given[n] for n in policy.observation_layout.names])
 
 
-def _check(policy: ModelPolicy, session: Any, given: Arrays) -> None:
+def _check(policy: GradientPolicy, session: Any, given: Arrays) -> None:
     state, layout = [given[name] for name in _named_state(policy)], policy.action_layout
     obs, names = _obs_in(policy, given), [one.name for one in session.get_outputs()]
     actions, after, extras = policy.compute_actions(obs, state or None, False)

@@ -1,169 +1,367 @@
 """A policy whose model is trained on a loss."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
+from gymnasium import Space
 
-from rollflow.batches import SampleBatch
-from rollflow.batches.columns import take_rows
-from rollflow.core.errors import NonFiniteError
+from rollflow.backends.backend import FEWEST_WEIGHTS_FOR_THREADS, load_backend
+from rollflow.batches.sample_batch import SampleBatch
+from rollflow.core.errors import ConfigError, describe
 from rollflow.core.locks import locked
-from rollflow.core.nests import Nest
-from rollflow.distributions.base import (
-    Distribution,
-)
+from rollflow.core.memory import check_fits_in_memory
+from rollflow.core.nests import Arrays, Nest
+from rollflow.core.seeding import derive_seed
+from rollflow.core.settings import Config, Sections
+from rollflow.distributions.base import Distribution
+from rollflow.distributions.catalog import custom_distribution, distribution_for
+from rollflow.distributions.composite import input_size
+from rollflow.envs.spaces import SpaceLayout
 from rollflow.learning.hyper import is_pure, pure
+from rollflow.learning.learner import Learner
 from rollflow.learning.placement import Placement
-from rollflow.learning.sequences import GRID, SequenceModel, Sequences
+from rollflow.learning.schedules import schedule_section
+from rollflow.learning.sequences import SequenceModel
 from rollflow.learning.statistics import flat_statistics
-from rollflow.learning.updater import NonFiniteGradient
 from rollflow.learning.weight_groups import WeightGroup, check_groups
+from rollflow.models import features
 from rollflow.models.calls import run_once
-from rollflow.policies import checks
-from rollflow.policies.model_policy import ModelPolicy
-from rollflow.policies.numpy_acting import RecordedActing
-from rollflow.policies.policy import Weights
+from rollflow.models.custom import custom_model
+from rollflow.models.network import Network, resolve_model_config
+from rollflow.models.recurrent_network import MEMORY_KEYS, RecurrentNetwork
+from rollflow.policies.acting import (
+    FragmentActor,
+    RecordedModel,
+    act_in_backend,
+    action_sampler_of,
+    numpy_forward,
+)
+from rollflow.policies.building import updated_policy_class
+from rollflow.policies.exploration import DistributionExploration, Exploration
+from rollflow.policies.model_runner import ModelRunner
+from rollflow.policies.policy import Policy
 from rollflow.policies.randomness import generators_kept
-from rollflow.policies.subclassing import updated_policy_class
-from rollflow.tensors.ops import Tensor
+from rollflow.policies.running_statistics import RunningStatistics
+from rollflow.tensors.ops import Tensor, take_rows
 
 # For `learn_on_batch` and `compute_gradients`, so that they leave loaded batches alone.
 _OWN_BUFFER = -1
+# A weight, its gradient, the optimizer's moments and their copies, in single precision.
+_BYTES_PER_WEIGHT = 4 * 8
 
 
-class GradientPolicy(ModelPolicy):
-    """Subclasses define `loss`. Batches hold raw observations; the model sees normalised ones."""
+class GradientPolicy(Policy):
+    """A policy that trains a model on the `loss` that a subclass defines.
 
+    It builds three parts and passes its work on to them: `runner` runs the model, `learner`
+    trains it, and an exploration rule turns its outputs into actions. Batches hold raw
+    observations, and the model sees normalised ones.
+    """
+
+    uses_normalizers = True
+    rescales_actions: ClassVar[bool] = True
     supports_towers = True
     """Set it to false if the loss is no mean over rows, and so cannot be split among towers."""
+    needs_critic: ClassVar[bool] = False
+    """Whether a model without `value_function` is refused."""
+    hyper_keys: tuple[str, ...] = ()
+    """The config keys besides `lr` that become scalars in `hyper`, unless they are None."""
     late_columns: tuple[str, ...] = ()
     """Columns that depend on the learner's weights, and so are computed just before an update."""
 
-    def _finish_init(self) -> None:
-        impure = [hook.__name__ for hook in (self.loss, self.stats) if not is_pure(hook)]
-        untraceable = self.buffers and self.buffers.attributes.untraceable
-        if impure:
-            untraceable = f"{type(self).__name__}'s {impure[0]} is not marked @pure"
-        optimizer, groups = self.make_optimizer(), self.weight_groups()
-        names = list(self.backend.weight_shapes(self.model))
-        check_groups(groups, names, self.hyper, optimizer is not None)
-        self.learner = self.backend.make_updater(
-            self.model,
-            self._objective,
-            untraceable,
-            self.hyper,
-            self.config,
-            optimizer,
-            groups,
+    def __init__(
+        self, observation_space: Space, action_space: Space, config: Config | None = None
+    ) -> None:
+        super().__init__(observation_space, action_space, config)
+        settings, seed = self.config["model"], self.config["seed"]
+        self.config["model"] = resolve_model_config(settings, self.observation_layout)
+        self.dist_class, self.num_outputs = self._make_distribution()
+        features.check_action_mask(self.observation_layout, self.action_layout, self.num_outputs)
+        is_default = not (settings["custom_model"] or self._overrides("make_model"))
+        is_small = is_default and self._make_network().num_weights() < FEWEST_WEIGHTS_FOR_THREADS
+        self.backend = load_backend(self.config["framework"])
+        self.backend.start(self.config, is_small)
+        self._make_hyper()
+        self.backend.seed_generator(derive_seed(seed, "weights"))
+        self.before_init()
+        self._make_runner()
+        self.reseed(self.config.get("worker_index", 0))
+        self.add_parts(np.random.default_rng(derive_seed(seed, "parts")))
+        self._make_learner()
+        self.after_init()
+        self.on_global_var_update({})
+
+    @classmethod
+    def all_sections(cls) -> Sections:
+        return *cls.config_sections, schedule_section(tuple(cls.hyper_keys))
+
+    @classmethod
+    def with_updates(cls, name: str | None = None, **changes: Any) -> type[Self]:
+        """Returns a subclass with other values for any of `build_policy_class`'s arguments."""
+        return updated_policy_class(cls, name, changes)
+
+    def _overrides(self, method: str) -> bool:
+        """Whether a subclass or this object replaces the method, so that no shortcut applies."""
+        own = getattr(getattr(self, method), "__func__", None)
+        return own is not getattr(GradientPolicy, method)
+
+    # Building the parts.
+
+    def _make_distribution(self) -> tuple[Callable[..., Any], int]:
+        """`dist_class`, and how many inputs it takes."""
+        if self.config["model"]["custom_action_dist"] is not None:
+            return custom_distribution(self.action_scaling.space, self.config["model"])
+        size = sum(map(input_size, self.action_layout.leaves))
+        return distribution_for(SpaceLayout(self.action_scaling.space, "actions")), size
+
+    def _make_network(self, **options: Any) -> Network:
+        layouts = self.observation_layout, self.action_layout
+        if any(self.config["model"][key] for key in MEMORY_KEYS):
+            return RecurrentNetwork(*layouts, self.num_outputs, self.config["model"])
+        return Network(*layouts, self.num_outputs, self.config["model"], **options)
+
+    def _make_hyper(self) -> None:
+        self.hyper = self.backend.make_hyper(self.placement)
+        self.hyper.lock = self.lock
+        for key in ("lr", *self.hyper_keys):
+            if key not in self.config:
+                raise ConfigError(f"{key!r} is in hyper_keys, so it needs a default in the config.")
+            if self.config[key] is not None or self.config[f"{key}_schedule"]:
+                self.hyper[key] = self.config[key] or 0
+        self.on_global_var_update({})
+
+    def _make_runner(self) -> None:
+        layouts = self.observation_layout, self.action_layout
+        self.runner = ModelRunner(
+            self.make_model, self.backend, *layouts, self.normalizers, self.config, self.placement
         )
-        may_trace = not untraceable and self.config["compile"] is not False
-        self._runner = self._make_runner(self.model, may_trace)
-        # Callbacks may look at what the model keeps of each step.
-        is_own = type(self.model) is not self.backend.DefaultModel
-        wanted = may_trace and is_own and not self.config.get("callbacks")
-        if wanted and (recorder := self.backend.make_recorder(self.model)):
-            self._recorded = RecordedActing(recorder, self._runner)
-        self._beside: dict[int, dict[str, Nest]] = {}
-        """What is loaded with each buffer's batch, but has no row for each of its own."""
-        self._sequences: dict[int, Sequences] = {}
-        self._unobserved: tuple[SampleBatch, int] | None = None
-        """A batch that the running statistics have yet to see, and the size of its minibatches."""
-        self._is_in_epochs = False
+        self.model = self.runner.model
+        if not self.runner.is_default:
+            self.runner.inspect_custom_model(self.action_space, self.num_outputs)
+        if self.needs_critic and not hasattr(self.model, "value_function"):
+            raise ConfigError(
+                f"{type(self).__name__} has a critic, so {type(self.model).__name__} needs a "
+                "value_function() method."
+            )
+        self.buffers = self.runner.buffers
+        self._statistics = RunningStatistics(self.runner)
+
+    def _make_learner(self) -> None:
+        name, runner, config = type(self).__name__, self.runner, self.config
+        untraceable = self.buffers.attributes.untraceable if self.buffers else None
+        if impure := [hook.__name__ for hook in (self.loss, self.stats) if not is_pure(hook)]:
+            untraceable = f"{name}'s {impure[0]} is not marked @pure"
+        optimizer, groups = self.make_optimizer(), self.weight_groups()
+        weights = list(self.backend.weight_shapes(self.model))
+        check_groups(groups, weights, self.hyper, optimizer is not None)
+        updater = self.backend.make_updater(
+            self.model, self.objective, untraceable, self.hyper, config, optimizer, groups
+        )
+        num_states = runner.recurrence.num_states if runner.recurrence else 0
+        self.learner = Learner(
+            updater, name, config, self._current_hyper, self.normalizers.normalize, num_states
+        )
+        self.learner.late_columns = self._late_columns
+        runner.note_placement(self.placement)
+        self._recorded: RecordedModel | None = None
+        if not untraceable and config["compile"] is not False:
+            runner.allow_tracing()
+            # Callbacks may look at what the model keeps of each step.
+            may_record = not (runner.is_default or config.get("callbacks"))
+            if may_record and (recorder := self.backend.make_recorder(self.model)):
+                self._recorded = RecordedModel(recorder, runner)
+
+    def _make_exploration(self, explore: bool) -> Exploration:
+        return DistributionExploration(self.dist_class, self.model, self.rng if explore else None)
 
     @locked
     def _move_to(self, placement: Placement) -> None:
         self.learner.place(placement)
-        self._in_numpy = self._can_act_in_numpy()
+        self.runner.note_placement(placement)
+
+    # What a subclass may define.
+
+    def before_init(self) -> None:
+        """Called when `config` and `hyper` are ready, before the model is made."""
+
+    def make_model(self) -> Any:
+        """Returns a new model: `model.custom_model` if that is set, else the default network."""
+        settings = self.config["model"]
+        if settings["custom_model"] is not None:
+            spaces = self.observation_space, self.action_scaling.space
+            return custom_model(*spaces, self.num_outputs, settings)
+        network = self._make_network()
+        check_fits_in_memory(
+            _BYTES_PER_WEIGHT * network.num_weights(),
+            f"A model of {network.num_weights():,} weights",
+            lambda _: "Make 'model.fcnet_hiddens' narrower.",
+        )
+        rng = np.random.default_rng(derive_seed(self.config["seed"], "weights"))
+        return self.backend.DefaultModel(network, network.initial_weights(rng))
+
+    def add_parts(self, rng: np.random.Generator) -> None:
+        """Called after the model is made and before the optimizer, to `add_weights` from `rng`."""
+
+    def make_optimizer(self) -> Any:
+        """Returns an optimizer of the backend's, or None for the built-in one, which compiles."""
+        return None
+
+    def weight_groups(self) -> Sequence[WeightGroup]:
+        """Returns the weights that have a learning rate or a gradient clip of their own."""
+        return ()
+
+    def after_init(self) -> None:
+        """Called when the model and the optimizer are ready."""
 
     def loss(
         self, model: Any, dist_class: Callable[..., Distribution], batch: Mapping[str, Any], /
     ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
-        """A scalar that is a mean over rows, alone or with a dictionary of statistics."""
+        """Returns a scalar that is a mean over the minibatch's rows, and optionally statistics."""
         raise NotImplementedError(f"{type(self).__name__} must define loss.")
 
     @pure
     def stats(self, train_batch: Mapping[str, Any]) -> dict[str, Any]:
-        """More statistics. Called right after each `loss`."""
+        """Returns more statistics by name. It is called right after each `loss`."""
         return {}
 
-    def make_optimizer(self) -> Any:
-        """An optimizer of the backend's, or None for the built-in Adam, which compiles."""
-        return None
-
-    def weight_groups(self) -> Sequence[WeightGroup]:
-        """Weights that have a learning rate or a gradient clip of their own."""
-        return ()
-
-    def _objective(self, train_batch: Any) -> tuple[Tensor, dict[str, Any]]:
-        model = SequenceModel(self.model, train_batch) if self.recurrence else self.model
-        result = self.loss(model, self.dist_class, train_batch)
-        loss, statistics = result if isinstance(result, tuple) else (result, {})
-        checks.check_loss(self, loss)
-        return loss, flat_statistics({"total_loss": loss, **statistics, **self.stats(train_batch)})
-
-    def load_batch_into_buffer(self, batch: SampleBatch, buffer_index: int = 0) -> int:
-        count = super().load_batch_into_buffer(batch, buffer_index)
-        batch = self._loaded[buffer_index]
-        batch.update(self.derived_columns(batch))
-        observations = (SampleBatch.OBS, SampleBatch.NEXT_OBS)
-        beside = self._beside[buffer_index] = {}
-        if self.recurrence is not None:
-            self._sequences[buffer_index] = Sequences(batch, self.recurrence.num_states)
-            beside |= self._sequences[buffer_index].columns()
-
-        def read(name: str) -> Nest:
-            if name in beside:
-                return beside[name]
-            return self.normalizers.normalize(batch[name]) if name in observations else batch[name]
-
-        on_demand = [name for name in (SampleBatch.NEXT_OBS, SampleBatch.DONES) if name in batch]
-        names = frozenset([*batch.keys(), *on_demand, *beside]) - set(self.late_columns)
-        self.learner.load(names, read, buffer_index)
-        return count
-
     def derived_columns(self, batch: SampleBatch) -> dict[str, np.ndarray]:
-        """Columns for the loss that NumPy makes from the whole batch, when that is loaded."""
+        """Returns columns for the loss that NumPy makes from a whole batch, as that is loaded."""
         return {}
 
     def compute_late_columns(
         self, batch: SampleBatch, dist_inputs: np.ndarray, values: np.ndarray | None
     ) -> dict[str, np.ndarray]:
-        """The `late_columns`, from the model's outputs for `batch` with the weights of now."""
+        """Returns the `late_columns`, given the outputs for `batch` of the current weights."""
         raise NotImplementedError(f"{type(self).__name__} must define compute_late_columns.")
 
-    def _prepare(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> None:
-        """Loads whatever depends on the weights of now, or on these minibatches."""
-        if self.recurrence is not None:
-            sizes = self.placement.towers, self.config["model"]["max_seq_len"]
-            grid = self._sequences[buffer_index].grid_for(minibatches, *sizes)
-            self._load_more({GRID: grid}, buffer_index)
-        if self.late_columns:
-            self._add_late_columns(buffer_index)
+    def extra_action_out(
+        self, input_dict: Mapping[str, Any], state: list[Any], model: Any, action_dist: Any
+    ) -> dict[str, Tensor]:
+        """Returns more columns, from the model as it stands after choosing these actions."""
+        return {}
 
-    def _load_more(self, columns: Mapping[str, Nest], buffer_index: int) -> None:
-        self._beside[buffer_index] |= columns
-        self.learner.add_columns(list(columns), buffer_index)
+    def greedy_outputs(self, obs: Nest, inputs: Tensor, values: Any) -> dict[str, Nest]:
+        """Returns what an exported policy gives, from normalised `obs` and the model's outputs."""
+        actions = self.dist_class(inputs, self.model).deterministic_sample()
+        outputs = {SampleBatch.ACTIONS: actions, SampleBatch.ACTION_DIST_INPUTS: inputs}
+        return outputs if values is None else {**outputs, "values": values}
 
-    def _add_late_columns(self, buffer_index: int) -> None:
-        batch = self._loaded[buffer_index]
-        if self.placement.gpus and not self.recurrence:  # The observations are there already.
-            with self.backend.acting(self.model):
-                loaded = self.learner.loaded(SampleBatch.OBS, buffer_index)
-                outputs = run_once(self.model, take_rows(loaded, slice(batch.count)))
-            inputs, values = map(self.backend.to_arrays, outputs)
+    # Acting.
+
+    def get_initial_state(self) -> list[np.ndarray]:
+        recurrence = self.runner.recurrence
+        return [part.copy() for part in recurrence.initial] if recurrence else []
+
+    def state_with_rewards(self, state: Sequence[Any], rewards: Any) -> list[np.ndarray]:
+        recurrence = self.runner.recurrence
+        return recurrence.with_rewards(state, rewards) if recurrence else list(state)
+
+    @locked
+    def compute_actions(
+        self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
+    ) -> tuple[Nest, list[Any], dict[str, Any]]:
+        if self._needs_tensors_to_act():
+            actions, after, extras = act_in_backend(
+                self.runner, self.dist_class, self.extra_action_out, obs, state, explore
+            )
         else:
-            inputs, values = self.compute_outputs(batch)
-        batch.update(self.compute_late_columns(batch, inputs, values))
-        self.learner.add_columns(self.late_columns, buffer_index)
+            inputs, values, *after = self.runner.forward(obs, state)
+            exploration = self._make_exploration(explore)
+            actions, extras = exploration.choose(obs, inputs)
+            extras |= exploration.describe(inputs, actions, values)
+        if (recurrence := self.runner.recurrence) is None:
+            return actions, [], extras
+        if recurrence.input_columns:
+            given = recurrence.given(obs, state)[0]
+            extras |= {name: given[name] for name in recurrence.input_columns}
+        return actions, recurrence.after(after, actions), extras
+
+    def _needs_tensors_to_act(self) -> bool:
+        has_own = self.config["model"]["custom_action_dist"] is not None
+        return has_own or self._overrides("extra_action_out")
+
+    def fragment_actor(self, explore: bool) -> FragmentActor:
+        self.finish_learning()
+        runner, recorded, plain = self.runner, self._recorded, super().fragment_actor(explore)
+        if runner.recurrence or self._overrides("compute_actions") or self._needs_tensors_to_act():
+            return plain
+        exploration = self._make_exploration(explore)
+        if runner.in_numpy:
+            return action_sampler_of(numpy_forward(runner), exploration, self.normalizers.normalize)
+        # A recording is checked against stored distribution inputs, which only this rule keeps.
+        can_check = isinstance(exploration, DistributionExploration)
+        if recorded and can_check and not (recorded.has_failed or self.placement.gpus):
+            return recorded.action_sampler(exploration, plain)
+        return plain
+
+    @locked
+    def compute_values(self, obs: Nest, state: Sequence[Any] | None = None) -> np.ndarray:
+        """Returns the critic's value for each row of raw observations."""
+        if (values := self.runner.values(obs, state)) is None:
+            raise ConfigError(
+                f"{type(self).__name__}'s model gives no values. "
+                "A model of your own needs a value_function() method."
+            )
+        return values
+
+    @locked
+    def compute_outputs(self, batch: SampleBatch) -> tuple[Any, ...]:
+        """Returns the distribution inputs and the values of a batch, by the current weights."""
+        return self.runner.outputs(batch)
+
+    def logp_of(self, dist_inputs: np.ndarray, actions: Nest) -> np.ndarray:
+        """Returns the log-probability of each row's action, given its distribution inputs."""
+        return self._on_distributions(lambda of, x, taken: of(x).logp(taken), dist_inputs, actions)
+
+    def kl_between(self, old_inputs: np.ndarray, new_inputs: np.ndarray) -> np.ndarray:
+        """Returns KL(old ‖ new) for each row, given the inputs of both distributions."""
+        return self._on_distributions(lambda of, p, q: of(p).kl(of(q)), old_inputs, new_inputs)
+
+    def _on_distributions(self, function: Callable[..., Tensor], *arrays: Nest) -> np.ndarray:
+        bound = functools.partial(function, lambda inputs: self.dist_class(inputs, self.model))
+        if self.config["model"]["custom_action_dist"] is None:
+            return bound(*arrays)
+        return self.runner.in_backend(bound, *arrays)  # A user's may take only tensors.
+
+    # Learning.
+
+    def objective(self, train_batch: Any) -> tuple[Tensor, dict[str, Any]]:
+        """Returns the checked loss on a minibatch of tensors, with all its statistics."""
+        model = SequenceModel(self.model, train_batch) if self.runner.recurrence else self.model
+        result = self.loss(model, self.dist_class, train_batch)
+        loss, statistics = result if isinstance(result, tuple) else (result, {})
+        if (shape := getattr(loss, "shape", None)) is None or len(shape):
+            got = describe(loss) if shape is None else f"shape {tuple(shape)}"
+            raise TypeError(f"{type(self).__name__}'s loss must be a scalar tensor, not {got}.")
+        return loss, flat_statistics({"total_loss": loss, **statistics, **self.stats(train_batch)})
+
+    def _current_hyper(self) -> dict[str, float]:
+        return self.hyper.current()
+
+    def load_batch_into_buffer(self, batch: SampleBatch, buffer_index: int = 0) -> int:
+        count = super().load_batch_into_buffer(batch, buffer_index)
+        batch = self._loaded[buffer_index]
+        batch.update(self.derived_columns(batch))
+        self.learner.load(batch, buffer_index, self.late_columns)
+        return count
+
+    def _late_columns(self, batch: SampleBatch, buffer_index: int) -> dict[str, np.ndarray]:
+        if self.placement.gpus and not self.runner.recurrence:  # The observations are there.
+            obs = self.learner.updater.loaded(SampleBatch.OBS, buffer_index)
+            rows = take_rows(obs, slice(batch.count))
+            outputs = self.runner.in_backend(lambda: run_once(self.model, rows))
+        else:
+            outputs = self.compute_outputs(batch)
+        return self.compute_late_columns(batch, *outputs)
 
     @locked
     def learn_on_batch(self, batch: SampleBatch) -> dict[str, Any]:
-        rows = [np.arange(self.load_batch_into_buffer(batch, _OWN_BUFFER))]
-        info = self._train(rows, _OWN_BUFFER)
+        count = self.load_batch_into_buffer(batch, _OWN_BUFFER)
+        info = self.learner.train([np.arange(count)], _OWN_BUFFER)
         self.weights_version = self.learned_version = self.weights_version + 1
-        if not self._is_in_epochs:
-            self._update_statistics(self._loaded[_OWN_BUFFER], len(rows[0]))
+        self._statistics.update(self._loaded[_OWN_BUFFER], count)
         return info
 
     @locked
@@ -172,122 +370,90 @@ class GradientPolicy(ModelPolicy):
         self.finish_learning()
         return info
 
-    @locked
-    def _learn(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
-        """The running statistics wait, so that every minibatch is seen as it was sampled."""
-        batch = self._loaded[buffer_index]
-        if self._unobserved is not None and self._unobserved[0] is not batch:
-            self.finish_learning()
-        self._is_in_epochs = True
-        try:
-            info = super()._learn(minibatches, buffer_index)
-        finally:
-            self._is_in_epochs = False
-        if self.buffers is not None:
-            self._unobserved = self._unobserved or (batch, len(minibatches[0]))
-        return info
+    def _update_on(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
+        with self._statistics.deferred(self._loaded[buffer_index], len(minibatches[0])):
+            if self._overrides("learn_on_batch"):
+                return super()._update_on(minibatches, buffer_index)
+            return self.learner.train(minibatches, buffer_index)
 
     def finish_learning(self) -> None:
-        if self.buffers is not None:
+        if self.buffers:
             with self.lock:
-                self.backend.eval_mode(self.model)
-                if self._unobserved is not None:
-                    unobserved, self._unobserved = self._unobserved, None
-                    self._update_statistics(*unobserved)
-
-    def _update_statistics(self, batch: SampleBatch, minibatch_size: int) -> None:
-        """Shows the model each row once in training mode. One row alone has no variance."""
-        if self.buffers is None or batch.count < 2 or not self.buffers.may_move():
-            return
-        run = self._make_runner(self.model, may_trace=False)
-        obs = self._normalized(batch[SampleBatch.OBS])
-        # Neighbouring rows are alike, so each part takes its rows from all over the batch.
-        parts = max(batch.count // max(minibatch_size, 2), 1)
-
-        def forward() -> None:
-            if self.recurrence is not None:
-                self.compute_outputs(batch)
-                return
-            for first in range(parts):
-                run(take_rows(obs, slice(first, None, parts)))
-
-        self.buffers.update(forward)
-
-    def _update_on(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
-        if type(self).learn_on_batch is not GradientPolicy.learn_on_batch:
-            return super()._update_on(minibatches, buffer_index)
-        return self._train(minibatches, buffer_index)
-
-    def _train(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
-        self._prepare(minibatches, buffer_index)
-        try:
-            updates = self.learner.train(minibatches, buffer_index)
-        except NonFiniteGradient as failure:
-            raise self._non_finite(failure.statistics, buffer_index) from None
-        return updates.info(minibatches, self._current_hyper())
-
-    def _current_hyper(self) -> dict[str, float]:
-        return {f"cur_{name}": value for name, value in self.hyper.numbers().items()}
-
-    def _non_finite(self, statistics: Sequence[str], buffer_index: int) -> NonFiniteError:
-        source = checks.non_finite_source(self._loaded[buffer_index], statistics)
-        return NonFiniteError(
-            f"{type(self).__name__}'s gradient is not finite: {source}. "
-            "The weights and the optimizer are as they were before this batch."
-        )
+                self._statistics.flush()
 
     @locked
-    def compute_gradients(self, batch: SampleBatch) -> tuple[Weights, dict[str, Any]]:
-        """The unclipped gradient of each trained weight, by name, and an `info`."""
-        rows = np.arange(self.load_batch_into_buffer(batch, _OWN_BUFFER))
-        self._prepare([rows], _OWN_BUFFER)
-        gradients, updates = self.learner.host_gradients(rows, _OWN_BUFFER)
-        if not all(np.isfinite(gradient).all() for gradient in gradients.values()):
-            raise self._non_finite(updates.non_finite(), _OWN_BUFFER)
-        self._update_statistics(self._loaded[_OWN_BUFFER], len(rows))
-        return gradients, updates.info([rows], self._current_hyper())
+    def compute_gradients(self, batch: SampleBatch) -> tuple[Arrays, dict[str, Any]]:
+        """Returns the unclipped gradient of each trained weight, by name, and an `info`."""
+        count = self.load_batch_into_buffer(batch, _OWN_BUFFER)
+        gradients, info = self.learner.gradients(_OWN_BUFFER)
+        self._statistics.update(self._loaded[_OWN_BUFFER], count)
+        return gradients, info
 
     @locked
     def apply_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
-        """Clips the gradients and takes one step."""
-        try:
-            self.learner.apply_host_gradients(gradients)
-        except NonFiniteGradient:
-            bad = [name for name, g in gradients.items() if not np.isfinite(g).all()]
-            raise NonFiniteError(
-                f"The gradient given for {', '.join(bad) or 'the weights'} has no finite norm. "
-                "The weights and the optimizer are as they were."
-            ) from None
+        """Clips gradients such as `compute_gradients` returns, and takes one step."""
+        self.learner.apply(gradients)
         self.weights_version = self.learned_version = self.weights_version + 1
+
+    # Weights and state.
+
+    def add_weights(self, weights: Mapping[str, np.ndarray], trained: bool = True) -> None:
+        """Makes these arrays weights of the model. A loss reads them from `tensors()`."""
+        self.runner.add_weights(weights, trained)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Returns the weights that `add_weights` added, by name."""
+        return self.runner.tensors()
+
+    @locked
+    def run_parts(self, function: Callable[..., Nest], *arrays: Nest) -> Nest:
+        """Returns `function(tensors(), *arrays)` outside a loss, from arrays to arrays."""
+        return self.runner.with_tensors(function, *arrays)
+
+    def copy_of_model(self) -> Any:
+        """Returns another model with the same weights, such as for a target network."""
+        return self.runner.copy_of_model()
+
+    @locked
+    def get_weights(self) -> Arrays:
+        """Returns copies of the model's weights, buffers and attributes, and the filters'."""
+        return self.runner.get_weights()
+
+    @locked
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Takes all of them, or raises and takes none. A leading `module.` is dropped."""
+        self.runner.set_weights(weights)
+        self.weights_version += 1
 
     @locked
     def get_state(self) -> dict[str, Any]:
         self.finish_learning()
-        state = {**super().get_state(), "learner": self.learner.get_state()}
-        if self.buffers is not None:
-            state["trainable"] = self.buffers.get_trainable()
-            state["unchanged_attributes"] = self.buffers.attributes.unchanged()
-        return state
+        return super().get_state() | {"learner": self.learner.get_state()} | self.runner.get_state()
 
     @locked
     def set_state(self, state: Mapping[str, Any]) -> None:
-        weights = state["weights"]
-        if self.buffers is not None:  # What a constructor makes of its settings is a setting too.
-            with generators_kept([self]):
-                names, twin = state.get("unchanged_attributes", ()), self._new_model
-                own = self.buffers.attributes.as_made(
-                    names, weights, lambda: self._attributes_of(twin())
-                )
-            weights = {name: weight for name, weight in weights.items() if name not in own}
-        super().set_state({**state, "weights": weights})
-        if self.buffers is not None:
-            self.buffers.attributes.reset(keeping=weights)
-            self.buffers.set_trainable(state.get("trainable", {}))
-            self._unobserved = None
+        with generators_kept([self]):
+            state = {**state, "weights": self.runner.weights_to_restore(state)}
+        super().set_state(state)
+        self.runner.set_state(state)
+        self._statistics.pending = None
         if state["learner"] is not None:
             self.learner.set_state(state["learner"])
 
-    @classmethod
-    def with_updates(cls, name: str | None = None, **changes: Any) -> type[Self]:
-        """A subclass with other values for any of `build_policy_class`'s arguments."""
-        return updated_policy_class(cls, name, changes)
+
+def build_policy_class(
+    name: str, framework: str | None = None, *, loss_fn: Callable[..., Any], **parts: Any
+) -> type[GradientPolicy]:
+    """Returns a `GradientPolicy` class called `name` that is made of plain functions.
+
+    `framework` None means any. `loss_fn(policy, model, dist_class, train_batch)` is required.
+    The other `parts` are optional:
+
+    - `stats_fn(policy, train_batch)`
+    - `postprocess_fn(policy, batch, other_agent_batches, episode)`
+    - `extra_action_out_fn(policy, input_dict, state, model, action_dist)`
+    - `optimizer_fn(policy, config)`
+    - `make_model`, `before_init` and `after_init`, of `(policy, obs_space, action_space, config)`
+    - `get_default_config()`, `hyper_keys` and `mixins`
+    """
+    return GradientPolicy.with_updates(name, framework=framework, loss_fn=loss_fn, **parts)

@@ -1,7 +1,7 @@
 """What policies that learn from replay share: targets, bootstraps and importance weights."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -13,10 +13,9 @@ from rollflow.batches.replay.rows import PRIORITIES
 from rollflow.batches.returns import N_STEPS, n_step_transitions
 from rollflow.core.errors import ConfigError
 from rollflow.core.locks import locked
-from rollflow.core.settings import Positive, Section, Sections, Size
+from rollflow.core.settings import Positive, Section, Size
 from rollflow.learning.statistics import TD_ERROR
-from rollflow.policies.config import PolicyConfig
-from rollflow.policies.gradient_policy import GradientPolicy
+from rollflow.policies.model_runner import ModelRunner
 from rollflow.tensors import ops
 from rollflow.tensors.ops import Tensor
 
@@ -45,52 +44,56 @@ def weighted_mean(batch: Mapping[str, Any], losses: Tensor) -> Tensor:
     return ops.mean(batch[WEIGHTS] * losses if WEIGHTS in batch else losses)
 
 
-class OffPolicy(GradientPolicy):
-    """Its target network is weights of the model, named `target.<name>`, that no gradient moves."""
+class TargetNetwork:
+    """Copies of some of a model's weights, named `target.<name>`, that follow them slowly."""
 
-    config_sections: ClassVar[Sections] = (PolicyConfig, OffPolicyConfig)
-
-    def _check_model(self) -> None:
-        if self.recurrence is not None:
-            raise ConfigError(
-                f"{type(self).__name__} learns from single steps of replay, so its model cannot "
-                "have a memory. Stack observations, or use PPO or IMPALA."
-            )
-        if self.config["normalize_rewards"]:
-            raise ConfigError(
-                "'normalize_rewards' scales rewards as they are sampled, so a replay buffer would "
-                "hold them in many scales. Scale them in the environment, or use 'clip_rewards'."
-            )
-        super()._check_model()
-
-    def add_targets(self, names: Iterable[str]) -> None:
-        weights = self.backend.get_weights(self.model)
+    def __init__(self, runner: ModelRunner, names: Iterable[str]) -> None:
+        weights = runner.backend.get_weights(runner.model)
+        self._runner = runner
         self._sources = {TARGET + name: name for name in names if weights[name].dtype.kind == "f"}
-        self.add_weights({target: weights[name] for target, name in self._sources.items()}, False)
-        self._blend = self.backend.make_polyak_update(self.model, self._sources)
+        runner.add_weights({target: weights[name] for target, name in self._sources.items()}, False)
+        self.update = runner.backend.make_polyak_update(runner.model, self._sources)
+        """Takes `tau`, and moves each weight that share of the way to the one that it follows."""
 
-    def target_tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         """Each under the name of the weight that it follows."""
-        tensors = self.tensors()
+        tensors = self._runner.tensors()
         return {name: tensors[target] for target, name in self._sources.items()}
 
-    @locked
-    def update_target(self, tau: float | None = None) -> None:
-        self._blend(self.config["tau"] if tau is None else tau)
 
-    @locked
-    def compute_td_error(self, batch: SampleBatch) -> np.ndarray:
-        """The loss's `td_error` for each row, without an update."""
-        names = (SampleBatch.OBS, SampleBatch.NEXT_OBS)
-        numeric = (n for n, c in batch.items() if getattr(c, "dtype", None) != np.dtype(object))
-        columns = {name: batch[name] for name in numeric} | self.derived_columns(batch)
-        columns |= {name: self.normalizers.normalize(batch[name]) for name in names}
-        with self.backend.acting(self.model):
-            _, statistics = self._objective(self.backend.to_tensors(columns, self.model))
-        return self.backend.to_arrays(statistics[TD_ERROR])
+def check_suits_replay(policy: Any) -> None:
+    """Refuses settings under which single stored steps would be learned from wrongly."""
+    if policy.runner.recurrence is not None:
+        raise ConfigError(
+            f"{type(policy).__name__} learns from single steps of replay, so its model cannot "
+            "have a memory. Stack observations, or use PPO or IMPALA."
+        )
+    if policy.config["normalize_rewards"]:
+        raise ConfigError(
+            "'normalize_rewards' scales rewards as they are sampled, so a replay buffer would "
+            "hold them in many scales. Scale them in the environment, or use 'clip_rewards'."
+        )
 
-    def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
-        if self.config["worker_side_prioritization"]:
-            transitions = n_step_transitions(batch, self.config["n_step"], self.config["gamma"])
-            batch[PRIORITIES] = np.abs(self.compute_td_error(transitions))
-        return batch
+
+@locked
+def update_target(policy: Any, tau: float | None = None) -> None:
+    """Moves the target network `tau` of the way to the model: by default, the config's `tau`."""
+    policy.target.update(policy.config["tau"] if tau is None else tau)
+
+
+@locked
+def compute_td_error(policy: Any, batch: SampleBatch) -> np.ndarray:
+    """Returns the loss's `td_error` for each row of the batch, without an update."""
+    numeric = (n for n, c in batch.items() if getattr(c, "dtype", None) != np.dtype(object))
+    columns = {name: batch[name] for name in numeric} | policy.derived_columns(batch)
+    for name in (SampleBatch.OBS, SampleBatch.NEXT_OBS):
+        columns[name] = policy.normalizers.normalize(batch[name])
+    return policy.runner.in_backend(lambda given: policy.objective(given)[1][TD_ERROR], columns)
+
+
+def add_priorities(policy: Any, batch: SampleBatch) -> SampleBatch:
+    """With `worker_side_prioritization`, adds each row's absolute error as `priorities`."""
+    if policy.config["worker_side_prioritization"]:
+        transitions = n_step_transitions(batch, policy.config["n_step"], policy.config["gamma"])
+        batch[PRIORITIES] = np.abs(policy.compute_td_error(transitions))
+    return batch

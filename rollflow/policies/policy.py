@@ -1,7 +1,7 @@
 """The contract between a policy and the workers and operators that use it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import Space
@@ -11,7 +11,7 @@ from rollflow.batches.rllib import is_rllibs
 from rollflow.batches.sample_batch import rows_from_rllib
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.locks import CopyableLock
-from rollflow.core.nests import Nest, map_leaves
+from rollflow.core.nests import Arrays, Nest, map_leaves
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections, merged
 from rollflow.envs.spaces import SpaceLayout, as_gymnasium_space
@@ -23,18 +23,10 @@ from rollflow.learning.statistics import learner_info
 from rollflow.models.buffers import ModelBuffers
 from rollflow.models.config import ModelConfig
 from rollflow.models.normalizers import Normalizers
-from rollflow.policies.acting import for_the_environment, raw_actions_from
+from rollflow.policies.acting import FragmentActor
 from rollflow.policies.action_scaling import ActionScaling
 from rollflow.policies.config import PolicyConfig
-
-Weights = dict[str, np.ndarray]
-
-
-class FragmentActor(NamedTuple):
-    step: Callable[[Nest], Any]
-    """Observations → `(actions, extras)`."""
-    finish: Callable[[Mapping[str, Nest]], Mapping[str, Nest]]
-    """The fragment's columns → the extras that are cheaper for all its rows at once."""
+from rollflow.policies.env_actions import for_the_environment, raw_actions_from
 
 
 class Policy:
@@ -49,6 +41,8 @@ class Policy:
     rescales_actions: ClassVar[bool] = False
     """Whether `normalize_actions` applies. If not, it chooses in the environment's own units."""
     supports_towers: ClassVar[bool] = False
+    learns_from_replay: ClassVar[bool] = False
+    """Whether it needs a replay buffer and a target network, so on-policy plans refuse it."""
     is_saved = False
     """Whether a worker keeps it in checkpoints. If not, an operator that holds it does."""
     summed_infos: tuple[str, ...] = ()
@@ -174,9 +168,7 @@ class Policy:
 
     def fragment_actor(self, explore: bool) -> FragmentActor:
         """How a worker has this policy act during one fragment."""
-        return FragmentActor(
-            lambda obs: self.compute_raw_actions(obs, None, explore)[::2], lambda _: {}
-        )
+        return FragmentActor(lambda obs: self.compute_raw_actions(obs, None, explore)[::2])
 
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
         """Adds columns to a whole fragment at once. It may hold many trajectories."""
@@ -292,7 +284,7 @@ class Policy:
                 peak = self.config.get(name) or 0
                 self.hyper[name] = scheduled_value(schedule, self.global_timestep, peak)
 
-    def get_weights(self) -> Weights:
+    def get_weights(self) -> Arrays:
         """A copy of each weight, by name."""
         return {}
 

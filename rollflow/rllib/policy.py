@@ -11,12 +11,11 @@ from rollflow.batches.sample_batch import from_rllib
 from rollflow.core.errors import ConfigError
 from rollflow.core.imports import import_extra
 from rollflow.core.locks import locked
-from rollflow.core.nests import Nest
+from rollflow.core.nests import Arrays, Nest
 from rollflow.learning.minibatches import minibatch_rows
 from rollflow.learning.statistics import CUSTOM_METRICS_KEY, LEARNER_STATS_KEY, TD_ERROR
 from rollflow.policies import Policy
 from rollflow.policies.action_scaling import ActionScaling
-from rollflow.policies.policy import Weights
 
 
 def to_rllib(batch: Batch) -> Any:
@@ -116,7 +115,7 @@ class RLlibPolicy(Policy):
         self.wrapped.update_target()
 
     @locked
-    def get_weights(self) -> Weights:
+    def get_weights(self) -> Arrays:
         weights = self.wrapped.get_weights()
         named = enumerate(weights) if self._has_list_of_weights else weights.items()
         return {str(name): np.array(weight) for name, weight in named}

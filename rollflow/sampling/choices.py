@@ -17,8 +17,8 @@ from rollflow.envs.vector import Leaves
 from rollflow.learning.sequences import stacked_states
 from rollflow.models.features import check_something_is_legal
 from rollflow.policies import Policy
-from rollflow.policies.model_policy import ModelPolicy
-from rollflow.policies.policy import FragmentActor
+from rollflow.policies.acting import FragmentActor
+from rollflow.policies.gradient_policy import GradientPolicy
 from rollflow.sampling.agents import Agent, MultiAgentEpisode
 from rollflow.sampling.extras import Extras, copied_extras, joined_extras
 from rollflow.sampling.fragment import cast_actions
@@ -65,7 +65,7 @@ class PolicyCollector:
             actions, extras = self._actor.step(given)
         chosen = [leaf.copy() for leaf in cast_actions(layout, actions, count)]
         extras = copied_extras(extras, count)
-        if not isinstance(policy, ModelPolicy):
+        if not isinstance(policy, GradientPolicy):
             layout.check_choices(chosen)
         self._check_finite("The policy", layout, chosen, seats)
         if SampleBatch.ACTION_DIST_INPUTS in extras and has_action_mask(observations.space):

@@ -17,8 +17,8 @@ from rollflow.envs.spaces import has_action_mask
 from rollflow.envs.vector import Envs, Leaves
 from rollflow.models.features import check_something_is_legal
 from rollflow.policies import Policy
-from rollflow.policies.model_policy import ModelPolicy
-from rollflow.policies.policy import FragmentActor
+from rollflow.policies.acting import FragmentActor
+from rollflow.policies.gradient_policy import GradientPolicy
 from rollflow.sampling.episodes import EpisodeTracker
 from rollflow.sampling.extras import Extras
 from rollflow.sampling.fragment import Fragment
@@ -68,7 +68,7 @@ class Sampler:
             steps_so_far = self.episodes.current_lengths() if whole else None
             recall = RecurrentState(policy, self._memory, fragment.shape, steps_so_far)
             actor = FragmentActor(recall.actor(self._config["explore"]), lambda _: {})
-        is_scripted = not isinstance(policy, ModelPolicy)
+        is_scripted = not isinstance(policy, GradientPolicy)
         for step in range(self.length):
             if interruption.requested.is_set():
                 raise interruption.CutShort

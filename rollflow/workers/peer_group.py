@@ -1,12 +1,14 @@
 """Joining remote workers' learners into a group that averages every gradient."""
 
 import asyncio
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from rollflow.dataflow.links import link_of
 from rollflow.dataflow.waiting import LOST, ActorCall
+from rollflow.policies.gradient_policy import GradientPolicy
 from rollflow.workers.calls import results_of
 from rollflow.workers.rollout_worker import RolloutWorker
 
@@ -58,9 +60,8 @@ def join_as_peers(actors: Sequence[Any], policy_ids: Sequence[str]) -> bool:
 
 def leave_peers(worker: RolloutWorker) -> None:
     for policy in worker.policy_map.values():
-        if peers := getattr(getattr(policy, "learner", None), "peers", None):
-            policy.learner.peers = None  # type: ignore[attr-defined]
-            peers.leave()
+        if isinstance(policy, GradientPolicy):
+            policy.learner.leave_peers()
 
 
 def _leave_and_locate(worker: RolloutWorker) -> str:
@@ -88,12 +89,13 @@ def _join(
     worker.on_stop(lambda: leave_peers(worker))
     for name in policy_ids:
         policy: Any = worker.get_policy(name)
-        policy.learner.peers = policy.backend.Peers(
+        connect = functools.partial(
+            policy.backend.Peers,
             rank,
             size,
             None if one_machine else _node_address(),
             lambda key, value, name=name: ray.get(rendezvous.put.remote(f"{name}/{key}", value)),
             lambda key, name=name: ray.get(rendezvous.get.remote(f"{name}/{key}")),
-            policy.learner.device,
-            _PATIENCE_S,
+            timeout_s=_PATIENCE_S,
         )
+        policy.learner.join_peers(connect)

@@ -19,7 +19,7 @@ from rollflow.dataflow.links import ActorRestarted
 from rollflow.envs.creation import EnvContext, env_creator_for
 from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.policies import Policy
-from rollflow.policies.numpy_acting import RecordingFailed
+from rollflow.policies.acting import RecordingFailed
 from rollflow.policies.randomness import get_global_generators, set_global_generators
 from rollflow.sampling import env_statistics
 from rollflow.sampling.callbacks import Hooks

@@ -15,8 +15,9 @@ from rollflow.learning.weight_groups import WeightGroup
 from rollflow.losses.actor_critic import clipped_surrogate, ppo_terms, probability_ratios
 from rollflow.losses.values import explained_variance, squared_error
 from rollflow.models.layers import SideNetwork
-from rollflow.policies.methods.actor_critic import PPOPolicy, values_after
-from rollflow.policies.numpy_acting import in_pieces
+from rollflow.policies.actor_critic import values_after
+from rollflow.policies.methods.ppo import PPOPolicy
+from rollflow.policies.model_runner import in_chunks
 from rollflow.tensors import ops
 
 COSTS = "costs"
@@ -91,8 +92,8 @@ class CPPOPolicy(PPOPolicy):
 
     def compute_cost_values(self, obs: Nest, state: Any = None) -> np.ndarray:
         """In units of `cost_scale`."""
-        return in_pieces(
-            lambda part: self.run_parts(self.cost_critic, part)[:, 0], self._normalized(obs)
+        return in_chunks(
+            lambda part: self.run_parts(self.cost_critic, part)[:, 0], self.runner.normalize(obs)
         )
 
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:

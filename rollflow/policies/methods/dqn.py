@@ -9,7 +9,7 @@ from gymnasium import spaces
 from rollflow.batches import SampleBatch
 from rollflow.core.errors import ConfigError
 from rollflow.core.locks import locked
-from rollflow.core.nests import Nest, leaves
+from rollflow.core.nests import Nest
 from rollflow.core.settings import CountOrZero, Fraction, Section, Sections
 from rollflow.learning.hyper import pure
 from rollflow.learning.statistics import TD_ERROR, LossAndStatistics
@@ -17,8 +17,19 @@ from rollflow.losses.values import huber
 from rollflow.models import features
 from rollflow.models.calls import run_once
 from rollflow.models.network import Network
-from rollflow.policies.off_policy import OffPolicy, bootstrapped, weighted_mean
-from rollflow.policies.policy import FragmentActor
+from rollflow.policies.config import PolicyConfig
+from rollflow.policies.exploration import EpsilonGreedy
+from rollflow.policies.gradient_policy import GradientPolicy
+from rollflow.policies.off_policy import (
+    OffPolicyConfig,
+    TargetNetwork,
+    add_priorities,
+    bootstrapped,
+    check_suits_replay,
+    compute_td_error,
+    update_target,
+    weighted_mean,
+)
 from rollflow.tensors import ops
 from rollflow.tensors.ops import Tensor
 
@@ -65,11 +76,15 @@ def dqn_loss(
     return weighted_mean(batch, huber(errors)), {**statistics, TD_ERROR: errors}
 
 
-class DQNPolicy(OffPolicy):
+class DQNPolicy(GradientPolicy):
     """Acts greedily, or with probability `epsilon` at random among the legal actions."""
 
-    config_sections: ClassVar[Sections] = (*OffPolicy.config_sections, DQNPolicyConfig)
+    config_sections: ClassVar[Sections] = (PolicyConfig, OffPolicyConfig, DQNPolicyConfig)
     loss = dqn_loss
+    learns_from_replay = True
+    update_target = update_target
+    compute_td_error = compute_td_error
+    postprocess_fragment = add_priorities
 
     @classmethod
     def get_default_config(cls) -> dict[str, Any]:
@@ -83,6 +98,11 @@ class DQNPolicy(OffPolicy):
             )
         if self.config["model"]["custom_action_dist"] is not None:
             raise ConfigError(f"{type(self).__name__} has no use for 'model.custom_action_dist'.")
+        if self._overrides("extra_action_out"):
+            raise ConfigError(
+                f"{type(self).__name__} draws from no distribution, so extra_action_out would "
+                "never run. Override compute_actions instead."
+            )
         falling = {
             k: f.default for k, f in DQNPolicyConfig.fields_by_key().items() if "epsilon" in k
         }
@@ -98,27 +118,28 @@ class DQNPolicy(OffPolicy):
         return super()._make_network(critic=self.config["dueling"])
 
     def add_parts(self, rng: np.random.Generator) -> None:
+        check_suits_replay(self)
         if self.config["dueling"] and not hasattr(self.model, "value_function"):
             raise ConfigError(
                 f"A dueling network has a value, so {type(self.model).__name__} needs a "
                 "value_function() method. Or set 'dueling' to false."
             )
-        self.add_targets(self.backend.weight_shapes(self.model))
+        self.target = TargetNetwork(self.runner, self.backend.weight_shapes(self.model))
 
     def action_indices(self, batch: Mapping[str, Any]) -> Tensor:
         return ops.to_int(batch[SampleBatch.ACTIONS]) - self._first_action
 
     def target_q(self, obs: Nest) -> Tensor:
-        outputs = self.backend.run_with(self.model, self.target_tensors(), obs)
+        outputs = self.backend.run_with(self.model, self.target.tensors(), obs)
         return q_values(outputs[0], outputs[1], self.config["dueling"])
 
     @locked
     def compute_q_values(self, obs: Nest) -> np.ndarray:
         """[rows, actions], from raw observations."""
-        outputs, values = self._run_model(obs)
+        outputs, values = self.runner.forward(obs)
         return q_values(outputs, values, self.config["dueling"])
 
-    def _with_distributions(self, function: Callable[..., Tensor], *arrays: Nest) -> np.ndarray:
+    def _on_distributions(self, function: Callable[..., Tensor], *arrays: Nest) -> np.ndarray:
         raise ConfigError(
             f"{type(self).__name__} draws from no distribution, so it has no log-probabilities "
             "or KL. Use compute_q_values."
@@ -149,48 +170,6 @@ class DQNPolicy(OffPolicy):
         rates = {} if self._has_rates_per_worker() else {"cur_epsilon": self.epsilon}
         return super()._current_hyper() | rates
 
-    def _scorer(self) -> Callable[[Nest], np.ndarray]:
-        """Raw observations → [rows, actions], of which the greedy action has the largest."""
-        if not self._in_numpy or self._masked:
-            return lambda obs: self._run_model(obs)[0]
-        outputs = self.model.network.bound_outputs(self.model.arrays())
-        return lambda obs: outputs(self._normalized(obs))
-
-    def _chooser(self, explore: bool) -> Callable[[Nest], np.ndarray]:
-        score, epsilon, rng = self._scorer(), self.epsilon if explore else 0, self.rng
-
-        def choose(obs: Nest) -> np.ndarray:
-            scores = score(obs)
-            if self._masked:
-                features.check_something_is_legal(scores, self.action_layout)
-            chosen = scores.argmax(1)
-            if epsilon and len(straying := (rng.random(len(chosen)) < epsilon).nonzero()[0]):
-                draws = 1 + rng.random((len(straying), self.num_outputs))
-                if self._masked:
-                    mask = leaves(obs[features.ACTION_MASK])[0]
-                    draws *= np.reshape(mask, scores.shape)[straying] > 0
-                chosen[straying] = draws.argmax(1)
-            return chosen + self._first_action if self._first_action else chosen
-
-        return choose
-
-    @locked
-    def compute_actions(
-        self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
-    ) -> tuple[Nest, list[Any], dict[str, Any]]:
-        return self._chooser(explore)(obs), [], {}
-
-    def fragment_actor(self, explore: bool) -> FragmentActor:
-        if getattr(self.compute_actions, "__func__", None) is not DQNPolicy.compute_actions:
-            return super().fragment_actor(explore)
-        self.finish_learning()
-        choose = self._chooser(explore)
-        return FragmentActor(lambda obs: (choose(obs), {}), lambda _: {})
-
-    def _finish_init(self) -> None:
-        if type(self).extra_action_out is not OffPolicy.extra_action_out:
-            raise ConfigError(
-                f"{type(self).__name__} draws from no distribution, so extra_action_out would "
-                "never run. Override compute_actions instead."
-            )
-        super()._finish_init()
+    def _make_exploration(self, explore: bool) -> EpsilonGreedy:
+        epsilon, is_masked = self.epsilon if explore else 0, self.runner.is_masked
+        return EpsilonGreedy(epsilon, self.rng, self.action_layout, self._first_action, is_masked)

@@ -11,6 +11,7 @@ from rollflow.batches import SampleBatch
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
 from rollflow.distributions.base import Distribution
+from rollflow.envs.spaces import has_action_mask
 from rollflow.learning.hyper import pure
 from rollflow.learning.statistics import LossAndStatistics
 from rollflow.learning.weight_groups import WeightGroup
@@ -18,7 +19,8 @@ from rollflow.losses.actor_critic import ppo_terms
 from rollflow.models import features
 from rollflow.models.layers import Weights
 from rollflow.models.network import Network
-from rollflow.policies.methods.actor_critic import PPOPolicy, values_after
+from rollflow.policies.actor_critic import values_after
+from rollflow.policies.methods.ppo import PPOPolicy
 from rollflow.tensors import ops
 from rollflow.tensors.ops import Tensor
 
@@ -114,13 +116,11 @@ class DualPPOPolicy(PPOPolicy):
             if self.config["model"][key] is not None:
                 raise ConfigError(f"The dual mode twins the default model, so it takes no {key!r}.")
         each, size = super()._make_distribution()
-        return functools.partial(DualDistribution, each=each, masked=self._masked), size
+        masked = has_action_mask(self.observation_space)
+        return functools.partial(DualDistribution, each=each, masked=masked), size
 
     def _make_network(self, **options: Any) -> Any:
         return TwinNetwork(super()._make_network())
-
-    def _check_model(self) -> None:
-        """It is the default one, whose outputs are right."""
 
     def weight_groups(self) -> Sequence[WeightGroup]:
         of_values = [
@@ -137,6 +137,6 @@ class DualPPOPolicy(PPOPolicy):
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
         values = batch["twin_vf_preds"] = batch[SampleBatch.ACTION_DIST_INPUTS][:, -1]
         batch["next_twin_vf_preds"] = values_after(
-            self, batch, values, lambda *given: self._run_model(*given)[0][:, -1]
+            self, batch, values, lambda *given: self.runner.forward(*given)[0][:, -1]
         )
         return super().postprocess_fragment(batch)

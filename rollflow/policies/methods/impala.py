@@ -7,7 +7,9 @@ import numpy as np
 from rollflow.batches import SampleBatch, vtrace
 from rollflow.batches.columns import standardized
 from rollflow.core.settings import Positive, Section, Sections
-from rollflow.policies.methods.actor_critic import A2CPolicy, PPOPolicy, values_after
+from rollflow.policies.actor_critic import values_after
+from rollflow.policies.methods.a2c import A2CPolicy
+from rollflow.policies.methods.ppo import PPOPolicy
 
 
 class VTraceConfig(Section):

@@ -1,6 +1,7 @@
 """Acting by one step of lookahead with a learned forward model (Kohler and Platt 2022)."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from rollflow.learning.weight_groups import WeightGroup
 from rollflow.losses.values import huber
 from rollflow.models import features
 from rollflow.models.layers import Weights, vector_network
+from rollflow.policies.exploration import EpsilonGreedy
 from rollflow.policies.methods.dqn import DQNPolicy, dqn_loss
 from rollflow.policies.methods.dynamics import FORWARD, GridDynamics, dynamics_for
 from rollflow.policies.off_policy import bootstrapped, weighted_mean
@@ -45,7 +47,7 @@ def lookahead_loss(
     predicted, forward_losses = policy.dynamics.predictions_and_losses(
         weights, before, actions, after, batch
     )
-    ahead = policy.values_ahead(policy.target_tensors(), after, policy.target_q(next_obs))
+    ahead = policy.values_ahead(policy.target.tensors(), after, policy.target_q(next_obs))
     best = ops.max_last(ahead)
     targets = bootstrapped(
         batch, policy.config["gamma"], ops.where(features.is_legal(best), best, 0.0)
@@ -118,10 +120,14 @@ class LookaheadPolicy(DQNPolicy):
         spread = sum(one * values[:, index, None] for index, one in enumerate(candidates))
         return features.without(spread, sum(candidates) < 0.5)
 
-    def _scorer(self) -> Callable[[Nest], np.ndarray]:
-        q = super()._scorer()
-        weights = self.model.arrays() if self._in_numpy else self.backend.to_arrays(self.tensors())
-        return lambda obs: self.values_ahead(weights, self.state_of(self._normalized(obs)), q(obs))
+    def _make_exploration(self, explore: bool) -> EpsilonGreedy:
+        runner = self.runner
+        weights = self.model.arrays() if runner.in_numpy else self.backend.to_arrays(self.tensors())
+
+        def score(obs: Nest, q: np.ndarray) -> np.ndarray:
+            return self.values_ahead(weights, self.state_of(runner.normalize(obs)), q)
+
+        return dataclasses.replace(super()._make_exploration(explore), score=score)
 
     def greedy_outputs(self, obs: Nest, inputs: Tensor, values: Any) -> dict[str, Nest]:
         ahead = self.values_ahead(self.tensors(), self.state_of(obs), inputs)

@@ -18,7 +18,18 @@ from rollflow.learning.statistics import TD_ERROR, LossAndStatistics
 from rollflow.learning.weight_groups import WeightGroup
 from rollflow.models.layers import SideNetwork, Weights
 from rollflow.models.network import Network
-from rollflow.policies.off_policy import OffPolicy, bootstrapped, weighted_mean
+from rollflow.policies.config import PolicyConfig
+from rollflow.policies.gradient_policy import GradientPolicy
+from rollflow.policies.off_policy import (
+    OffPolicyConfig,
+    TargetNetwork,
+    add_priorities,
+    bootstrapped,
+    check_suits_replay,
+    compute_td_error,
+    update_target,
+    weighted_mean,
+)
 from rollflow.tensors import ops
 from rollflow.tensors.ops import Tensor
 
@@ -50,7 +61,7 @@ def sac_loss(
 
     next_inputs, _ = policy.backend.run_with(model, {}, next_obs)
     next_actions, next_logp = SquashedGaussian(next_inputs).unit_sample_and_logp()
-    next_q = policy.lowest_q(policy.target_tensors(), next_obs, next_actions)
+    next_q = policy.lowest_q(policy.target.tensors(), next_obs, next_actions)
     targets = bootstrapped(batch, policy.config["gamma"], next_q - alpha * next_logp)
     taken = [critic(weights, obs, batch[_UNIT_ACTIONS])[:, 0] for critic in policy.critics]
     critic_loss = weighted_mean(batch, sum(0.5 * (q - targets) ** 2 for q in taken))
@@ -70,12 +81,16 @@ def sac_loss(
     }
 
 
-class SACPolicy(OffPolicy):
+class SACPolicy(GradientPolicy):
     """The model is the actor. The critics are shaped like the default network."""
 
-    config_sections = (*OffPolicy.config_sections, SACPolicyConfig)
+    config_sections = (PolicyConfig, OffPolicyConfig, SACPolicyConfig)
     hyper_keys = ("critic_lr", "alpha_lr")
     loss = sac_loss
+    learns_from_replay = True
+    update_target = update_target
+    compute_td_error = compute_td_error
+    postprocess_fragment = add_priorities
     rescales_actions = False  # Its distribution spans the bounds already.
 
     @classmethod
@@ -104,6 +119,7 @@ class SACPolicy(OffPolicy):
         return super()._make_network(critic=False, free_log_std=False)
 
     def add_parts(self, rng: np.random.Generator) -> None:
+        check_suits_replay(self)
         config, size = self.config, self.num_outputs // 2
         wanted = config["target_entropy"]
         self.target_entropy = -size if wanted == "auto" else wanted
@@ -113,7 +129,7 @@ class SACPolicy(OffPolicy):
         ]
         weights = {n: w for critic in self.critics for n, w in critic.initial_weights(rng).items()}
         self.add_weights({**weights, _LOG_ALPHA: np.array([math.log(config["initial_alpha"])])})
-        self.add_targets(weights)
+        self.target = TargetNetwork(self.runner, weights)
 
     def weight_groups(self) -> Sequence[WeightGroup]:
         critic_lr, alpha_lr = (key if key in self.hyper else "lr" for key in SACPolicy.hyper_keys)

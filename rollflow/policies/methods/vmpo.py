@@ -12,13 +12,14 @@ from rollflow.core.nests import Nest
 from rollflow.core.settings import Fraction, NonNegative, Positive, Section
 from rollflow.distributions.continuous import DiagGaussian
 from rollflow.learning.hyper import pure
-from rollflow.learning.statistics import LossAndStatistics, learner_info
+from rollflow.learning.learner import Hooks
+from rollflow.learning.statistics import LossAndStatistics
 from rollflow.learning.weight_groups import WeightGroup
 from rollflow.losses.values import explained_variance, squared_error
 from rollflow.models import pop_art
+from rollflow.policies.actor_critic import EpochsConfig, add_advantages
 from rollflow.policies.config import PolicyConfig
 from rollflow.policies.gradient_policy import GradientPolicy
-from rollflow.policies.methods.actor_critic import EpochsConfig, add_advantages
 from rollflow.tensors import ops
 from rollflow.tensors.ops import Tensor
 
@@ -103,11 +104,14 @@ class VMPOPolicy(GradientPolicy):
 
     config_sections = (PolicyConfig, VMPOPolicyConfig, EpochsConfig)
     hyper_keys = ("multiplier_lr", "eps_eta", "eps_alpha", "eps_alpha_mean", "eps_alpha_std")
+    needs_critic = True
     loss = vmpo_loss
 
+    def _make_learner(self) -> None:
+        super()._make_learner()
+        self.learner.hooks = Hooks(self._rescale_values, self._better_half_column)
+
     def add_parts(self, rng: np.random.Generator) -> None:
-        if not hasattr(self.model, "value_function"):
-            raise ConfigError(f"V-MPO needs {type(self.model).__name__} to have value_function().")
         is_gaussian = getattr(self.dist_class, "func", self.dist_class) is DiagGaussian
         alphas = ["alpha_mean", "alpha_std"] if is_gaussian else ["alpha"]
         first = {
@@ -141,26 +145,18 @@ class VMPOPolicy(GradientPolicy):
             "Train it on batches, as TrainOneStep does."
         )
 
-    def _prepare(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> None:
-        [rows], batch = minibatches, self._loaded[buffer_index]
+    def _rescale_values(self, batch: SampleBatch) -> Callable[[], None]:
+        """Moves Pop-Art's statistics towards the batch's returns. Returns how to undo that."""
+        weights, returns = self.backend.get_weights(self.model), batch[SampleBatch.VALUE_TARGETS]
+        rescaled = pop_art.moved(weights, returns, self.config["pop_art_rate"])
+        self.backend.set_weights(self.model, weights | rescaled)
+        return lambda: self.backend.set_weights(self.model, weights)
+
+    def _better_half_column(self, batch: SampleBatch, rows: np.ndarray) -> dict[str, Nest]:
+        """A minibatch's weights ψ, which depend on the temperature after the last update."""
         eta, std = self.run_parts(lambda w: (w[f"{_MULTIPLIERS}eta"], w[pop_art.STD]))
         advantages = batch[SampleBatch.ADVANTAGES][rows] / std
         psi, *of_eta = better_half(advantages, eta.item(), self.hyper.value("eps_eta"))
         column = np.zeros((batch.count, 3), np.float32)
         column[rows, 0], column[rows, 1:] = len(rows) * psi, of_eta
-        self._load_more({"better_half": column}, buffer_index)
-        super()._prepare(minibatches, buffer_index)
-
-    def _train(self, minibatches: list[np.ndarray], buffer_index: int) -> dict[str, Any]:
-        """One minibatch at a time, since each one's weights depend on the temperature by then."""
-        weights, learner = self.backend.get_weights(self.model), self.learner.get_state()
-        returns = self._loaded[buffer_index][SampleBatch.VALUE_TARGETS]
-        rescaled = pop_art.moved(weights, returns, self.config["pop_art_rate"])
-        train = super()._train
-        try:
-            self.backend.set_weights(self.model, weights | rescaled)
-            return learner_info([train([rows], buffer_index) for rows in minibatches], minibatches)
-        except BaseException:
-            self.backend.set_weights(self.model, weights)
-            self.learner.set_state(learner)
-            raise
+        return {"better_half": column}

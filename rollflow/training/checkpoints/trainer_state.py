@@ -17,7 +17,7 @@ from rollflow.dataflow.state import get_plan_state
 from rollflow.envs.snapshots import why_not_exact
 from rollflow.policies import Policy
 from rollflow.policies.action_scaling import ActionScaling
-from rollflow.policies.checks import fitting_weights
+from rollflow.policies.model_runner import fitting_weights
 from rollflow.sampling.env_statistics import pooled
 from rollflow.training.checkpoints import migrations
 from rollflow.training.checkpoints.descriptions import (
