@@ -84,7 +84,7 @@ class BroadcastUpdateLearnerWeights(_SendsSnapshots):
             if (snapshot := self._latest_snapshot()) is not None:
                 for target in [actor, *self._overlooked(actor)]:
                     if self._sent.get(target) != snapshot.number:
-                        self.workers.send_weights(snapshot, get_global_vars(), [target])
+                        self.workers.send_weights(snapshot, [target], get_global_vars())
                         self._sent[target] = snapshot.number
         return item
 
@@ -123,7 +123,7 @@ class UpdateWorkerWeights(_SendsSnapshots):
                 if is_stale and self._coming is None:
                     self._request_snapshot()
                 if (snapshot := self._latest_snapshot()) is not None:
-                    self.workers.send_weights(snapshot, get_global_vars(), [actor])
+                    self.workers.send_weights(snapshot, [actor], get_global_vars())
                     self._steps[actor] = 0
                     metrics.counters[NUM_WEIGHT_SYNCS] += 1
         return item

@@ -21,12 +21,12 @@ T = TypeVar("T")
 
 
 def adapt_workers(worker: Any, num_workers: int | None = None) -> WorkerSet:
-    """A `WorkerSet` whose local worker is this old-stack `RolloutWorker`.
+    """Returns a `WorkerSet` whose local worker wraps RLlib's old-stack `RolloutWorker`.
 
-    Its remote workers are new actors, made from the same arguments. By default there are as many
-    as its config's `num_env_runners`.
+    It starts `num_workers` remote ones from the same arguments: by default, as many as the
+    config's `num_env_runners`.
     """
-    if not isinstance(worker, _their_class()):
+    if not isinstance(worker, _rllib_worker_class()):
         raise ConfigError(
             f"adapt_workers wants one of RLlib's RolloutWorkers, in this process, not "
             f"{describe(worker)}. It starts the remote ones itself."
@@ -40,7 +40,7 @@ def adapt_workers(worker: Any, num_workers: int | None = None) -> WorkerSet:
         )
     if not count and worker.input_reader is None:
         raise ConfigError("This worker has no environment to sample. Ask for remote workers.")
-    takes = inspect.signature(_their_class()).parameters.keys() - {"kwargs"}
+    takes = inspect.signature(_rllib_worker_class()).parameters.keys() - {"kwargs"}
     arguments = {name: value for name, value in worker.creation_args().items() if name in takes}
     workers = WorkerSet(RLlibWorker(worker))
     if count:
@@ -49,12 +49,12 @@ def adapt_workers(worker: Any, num_workers: int | None = None) -> WorkerSet:
     return workers
 
 
-def _their_class() -> Any:
+def _rllib_worker_class() -> Any:
     return import_extra("ray.rllib.evaluation", "rllib", "adapt_workers").RolloutWorker
 
 
 class RLlibWorker(PolicyHolder):
-    """It samples with `wrapped`, whose policies it holds as `RLlibPolicy`s."""
+    """A worker that samples with RLlib's, `wrapped`, and holds its policies as `RLlibPolicy`s."""
 
     def __init__(self, wrapped: Any) -> None:
         super().__init__()
@@ -71,6 +71,7 @@ class RLlibWorker(PolicyHolder):
         self.become_global_worker()
 
     def sample(self) -> Batch:
+        """Returns one of RLlib's fragments as our batch, with a `weights_version` column."""
         self.become_global_worker()
         self._check_took_weights()
         with self.policies_locked():
@@ -83,27 +84,28 @@ class RLlibWorker(PolicyHolder):
         return batches[DEFAULT_POLICY_ID] if is_one_agent else with_policy_batches(batch, batches)
 
     def take_episodes(self) -> FinishedEpisodes:
+        """Returns the episodes that have ended since the last call."""
         latest = [_summary(one) for one in self.wrapped.get_metrics() if not one.episode_faulty]
         return FinishedEpisodes(len(latest), [*latest])
 
     def set_global_vars(self, global_vars: Mapping[str, Any]) -> None:
+        """Gives the values that schedules follow to RLlib's worker and its policies."""
         self.wrapped.global_vars.update(global_vars)
         super().set_global_vars(global_vars)
 
-    def apply(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        return fn(self, *args, **kwargs)
-
     def foreach_env(self, fn: Callable[[Any], T]) -> list[T]:
+        """Returns `fn(env)` for each environment."""
         return self.wrapped.foreach_env(fn)
 
     def stop(self) -> None:
+        """Stops any learner thread, and RLlib's worker."""
         super().stop()
         self.wrapped.stop()
 
 
 class _RemoteCopy(RLlibWorker):
     def __init__(self, **arguments: Any) -> None:
-        super().__init__(_their_class()(**arguments))
+        super().__init__(_rllib_worker_class()(**arguments))
 
 
 def _summary(episode: Any) -> AgentsSummary:

@@ -9,8 +9,8 @@ import numpy as np
 from rollflow.core.errors import ConfigError
 from rollflow.core.settings import Config, merged
 from rollflow.workers import RolloutWorker
+from rollflow.workers.policy_edits import plain_settings
 from rollflow.workers.policy_specs import read_multiagent
-from rollflow.workers.sent_weights import plain_settings
 
 _MISSING = object()
 

@@ -161,7 +161,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         workers, described = self.workers, describe_config(self.config)
         keeps_envs = self._fits_the_actors(config) and not set(changed) & set(_OF_THE_ENVS)
         edits = self._assignments.policy_edits(leaving_out=changed)
-        workers.foreach_worker(lambda worker: worker.hold(keeps_envs, "callbacks" not in changed))
+        workers.foreach_worker(lambda worker: worker.retain(keeps_envs, "callbacks" not in changed))
         try:
             with trainer_state.state_set_aside(self) as state:
                 changes.check_plan_is_kept(state["plan"]["unsaved"])

@@ -1,4 +1,4 @@
-"""What a worker's actor reserves. A request that could never be met is refused."""
+"""The Ray resources that a worker's actor reserves."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from rollflow.core.ray_runtime import ray_is_ours, start_ray
 def worker_actor_class(
     worker_class: type, num_workers: int, cpus_each: float, gpus_each: float, restarts: bool
 ) -> Any:
+    """Returns the actor class for a set's workers. Refuses a request that could never be met."""
     import ray
 
     start_ray()

@@ -1,6 +1,9 @@
-"""Calling workers, wherever they are. One that is down, or fails meanwhile, gives `LOST`."""
+"""Calls to workers, whether they are Ray actors or objects in this process.
 
-from collections.abc import Sequence
+A call to a worker that is down, or that fails before it replies, gives `LOST`.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rollflow.core.ray_runtime import is_actor
@@ -8,47 +11,63 @@ from rollflow.dataflow.links import link_of
 from rollflow.dataflow.waiting import LOST, ActorCall
 
 
+def finished_refs(refs: list[Any]) -> list[Any]:
+    """Returns those of Ray's object refs whose calls have ended, without blocking."""
+    if not refs:
+        return []
+    import ray
+
+    return ray.wait(refs, num_returns=len(refs), timeout=0)[0]
+
+
 class WorkerFuture:
-    """What a worker's method gives, now or later. A worker in this process is called at once."""
+    """The result of one call to a worker. A worker in this process is called at once."""
 
     def __init__(self, worker: Any, method: str, *arguments: Any) -> None:
-        self._link = link_of(worker)
+        self._link = link = link_of(worker)
         self._call: ActorCall | None = None
         self._value: Any = LOST
-        self._had_ended = self._link.has_ended
+        self._had_ended = link.has_ended
         if not is_actor(worker):
             self._value = getattr(worker, method)(*arguments)
-        elif self._link.is_up():
-            self._call = ActorCall(
-                getattr(worker, method).remote(*arguments), self._link.restart_count
-            )
+        elif link.is_up():
+            self._call = ActorCall(getattr(worker, method).remote(*arguments), link.restart_count)
 
     def is_ready(self) -> bool:
+        """Returns whether `get` would return without waiting."""
         if self._call is None or self._call.restart_count != self._link.restart_count:
             return True
-        import ray
-
-        return bool(ray.wait([self._call.ref], timeout=0)[0])
+        return bool(finished_refs([self._call.ref]))
 
     def get(self) -> Any:
+        """Waits for the result, and returns it or `LOST`."""
         call, self._call = self._call, None
-        was_reported = self._link.has_ended and not self._had_ended
-        if (
-            call is not None
-            and call.restart_count == self._link.restart_count
-            and not (was_reported or self._link.is_excused)
-        ):
-            self._value = self._link.result_of(call)
+        if call is not None and call.restart_count == self._link.restart_count:
+            was_reported = self._link.has_ended and not self._had_ended
+            if not (was_reported or self._link.is_excused):
+                self._value = self._link.result_of(call)
         return self._value
 
 
+class PendingCalls(dict[Any, WorkerFuture]):
+    """Calls in flight, by worker, for callers that must not wait for a busy one."""
+
+    def collect(self, workers: Iterable[Any], wait: bool = False) -> Iterator[Any]:
+        """Removes these workers' finished calls, or with `wait` all, and yields their results."""
+        for worker in workers:
+            if worker in self and (wait or self[worker].is_ready()):
+                result = self.pop(worker).get()
+                if result is not LOST:
+                    yield result
+
+
 def call_all(workers: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
-    """The actors all at once, and the results in order."""
+    """Calls a method on each worker, the actors in parallel, and returns the results in order."""
     actors_first = sorted(range(len(workers)), key=lambda index: not is_actor(workers[index]))
-    answers = {index: WorkerFuture(workers[index], method, *arguments) for index in actors_first}
-    return [answers[index].get() for index in range(len(workers))]
+    futures = {index: WorkerFuture(workers[index], method, *arguments) for index in actors_first}
+    return [futures[index].get() for index in range(len(workers))]
 
 
 def results_of(workers: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
-    """Those of `call_all` that came."""
+    """Returns the results of `call_all` that are not `LOST`."""
     return [result for result in call_all(workers, method, *arguments) if result is not LOST]

@@ -1,4 +1,4 @@
-"""Which worker an operator finds, when it runs in a worker's process."""
+"""The worker that an operator finds when it runs in a worker's process."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _this_thread = threading.local()
 
 
 def get_global_worker() -> RolloutWorker:
-    """The worker of this process. Where there are several: the last to sample on this thread."""
+    """Returns this process's worker or, of several, the last that sampled on this thread."""
     worker = getattr(_this_thread, "worker", None) or _latest
     if worker is None:
         raise RuntimeError("This process has no RolloutWorker.")
@@ -37,6 +37,7 @@ def forget_global_worker(worker: Any) -> None:
 
 @contextlib.contextmanager
 def global_worker_kept() -> Iterator[None]:
+    """Restores the global worker at the end of a block that makes other workers."""
     global _latest
     before = _latest, getattr(_this_thread, "worker", None)
     try:

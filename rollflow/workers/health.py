@@ -1,4 +1,4 @@
-"""Looking after one remote worker: noticing that it has failed, and bringing it back."""
+"""Detecting that a remote worker has failed, and restarting it."""
 
 import math
 import time
@@ -14,18 +14,20 @@ from rollflow.core.ray_runtime import node_id
 from rollflow.core.settings import Config
 from rollflow.dataflow.links import ActorLink, ActorRestarted
 from rollflow.dataflow.waiting import ActorCall
+from rollflow.workers.calls import finished_refs
 from rollflow.workers.rollout_worker import WAS_SAMPLING
+from rollflow.workers.weights import LARGEST_INLINE_BYTES
 
-# Up to here Ray sends data within the call. Beyond it, shared memory beats Ray's object store.
-LARGEST_INLINE_BYTES = 100_000
 # A new process has to import its framework, however short the timeout of a call is.
 _LEAST_STARTING_TIME_S = 120.0
 
 
 class WorkerLink(ActorLink):
-    """Ray restarts a dead actor under the same handle. It is up again once it has been revived.
+    """Tracks the health of one remote worker.
 
-    Nothing here blocks, so the other workers go on meanwhile, or for good if it finds no room.
+    Ray restarts a dead actor under the same handle. It is up again once it has replied to a probe
+    and `reinitialize(actor, restart_count)` has been called. `is_up` never blocks, so the other
+    workers go on meanwhile.
     """
 
     def __init__(
@@ -40,45 +42,47 @@ class WorkerLink(ActorLink):
         self._failures_in_a_row = 0
         self.longest_wait_s = 0.0
         """The longest time between two of its items."""
-        self._heard_at = time.monotonic()
+        self._last_reply_at = time.monotonic()
         self._requests: weakref.WeakSet[ActorCall] = weakref.WeakSet()
-        self._is_near: bool | None = None
-        self._greeting = self._ping()
+        self._shares_memory: bool | None = None
+        self._probe = self._send_probe()
 
-    def _ping(self) -> ActorCall:
-        """Ray retries it until the actor is there. It answers whether it can share our memory."""
+    def _send_probe(self) -> ActorCall:
+        """Asks whether the actor can share our memory. Ray retries until the actor is there."""
         lease = shared_memory.Slots(1, 1).lease() if shared_memory.is_supported() else None
         call = function_caller(self.actor).options(max_task_retries=-1)
-        return ActorCall(call.remote(_can_reach, node_id(), lease and lease.address), lease=lease)
+        ref = call.remote(_can_share_memory, node_id(), lease and lease.address)
+        return ActorCall(ref, lease=lease)
 
-    def _is_greeted(self) -> bool:
+    def _has_replied(self) -> bool:
         import ray
 
-        if self._is_near is None and ray.wait([self._greeting.ref], timeout=0)[0]:
+        if self._shares_memory is None and finished_refs([self._probe.ref]):
             try:
-                self._is_near = ray.get(self._greeting.ref)
+                self._shares_memory = ray.get(self._probe.ref)
             except ActorRestarted:  # From `apply`, where that stands in for `__ray_call__`.
-                self._is_near = False
-            self._heard_at, self._greeting.lease = time.monotonic(), None
-            if not self._is_near and self.settings["transport"] == "shared_memory":
+                self._shares_memory = False
+            self._last_reply_at, self._probe.lease = time.monotonic(), None
+            if not self._shares_memory and self.settings["transport"] == "shared_memory":
                 warn_once(f"Worker {self.index} cannot share memory, so Ray carries its data.")
-        return self._is_near is not None
+        return self._shares_memory is not None
 
     def _has_started(self) -> bool:
         import ray
 
         try:
-            return self._is_greeted()
+            return self._has_replied()
         except ray.exceptions.RayError:
             return False  # The next call will meet the same failure, and report it.
 
-    def await_comeback(self) -> None:
+    def await_restart(self) -> None:
+        """Blocks until the worker is up. Raises `WorkerFailedError` if that takes too long."""
         import ray
 
         while not self.is_up():
             if (left := self.seconds_left()) <= 0:
                 self.overdue()
-            ray.wait([self._greeting.ref], timeout=None if left == math.inf else left)
+            ray.wait([self._probe.ref], timeout=None if left == math.inf else left)
 
     def is_up(self) -> bool:
         import ray
@@ -86,7 +90,7 @@ class WorkerLink(ActorLink):
         if self.is_excused or not self._is_down:
             return not self.is_excused
         try:
-            if not self._is_greeted():
+            if not self._has_replied():
                 return False
         except ray.exceptions.RayError as error:
             raise self._failure(f"cannot be restarted: {_summary(error)}") from error
@@ -95,28 +99,28 @@ class WorkerLink(ActorLink):
         return True
 
     def restart_call(self) -> ActorCall:
-        return self._greeting
+        return self._probe
 
     def seconds_left(self, asked_at: float | None = None) -> float:
         if (timeout := self.settings["worker_timeout_s"]) is None:
             return math.inf
         if asked_at is None or not self._has_started():
             timeout = max(timeout, _LEAST_STARTING_TIME_S)
-        if max(asked_at or 0, self._heard_at) + timeout <= time.monotonic():
+        if max(asked_at or 0, self._last_reply_at) + timeout <= time.monotonic():
             self._notice_progress()
-        return max(asked_at or 0, self._heard_at) + timeout - time.monotonic()
+        return max(asked_at or 0, self._last_reply_at) + timeout - time.monotonic()
 
     def ping(self) -> ActorCall:
-        """It ends when the actor has done all that it was asked before."""
+        """Sends an empty call, which ends when the actor has finished all earlier ones."""
         return ActorCall(function_caller(self.actor).remote(bool), self.restart_count)
 
-    def answers(self, ping: ActorCall, patience_s: float) -> bool:
-        """Waits for as long as the actor finishes some call every `patience_s`."""
+    def replies_to(self, ping: ActorCall, patience_s: float) -> bool:
+        """Waits for a ping, for as long as the actor finishes some call every `patience_s`."""
         import ray
 
         while True:
             self._notice_progress()
-            left = max(ping.asked_at, self._heard_at) + patience_s - time.monotonic()
+            left = max(ping.asked_at, self._last_reply_at) + patience_s - time.monotonic()
             try:
                 ray.get(ping.ref, timeout=min(max(left, 0.01), 0.5))
                 return True
@@ -130,17 +134,15 @@ class WorkerLink(ActorLink):
         self._requests.add(call)
 
     def _notice_progress(self) -> None:
-        """A call may only have been waiting its turn, behind items that nobody has received yet."""
-        import ray
-
+        """Counts finished requests as replies, since a later call has had to wait behind them."""
         for call in list(self._requests):
-            if call.restart_count == self.restart_count and ray.wait([call.ref], timeout=0)[0]:
+            if call.restart_count == self.restart_count and finished_refs([call.ref]):
                 self._requests.discard(call)
-                self._heard_at = time.monotonic()
+                self._last_reply_at = time.monotonic()
 
     def delivered(self) -> None:
-        self.longest_wait_s = max(self.longest_wait_s, time.monotonic() - self._heard_at)
-        self._heard_at, self._failures_in_a_row = time.monotonic(), 0
+        self.longest_wait_s = max(self.longest_wait_s, time.monotonic() - self._last_reply_at)
+        self._last_reply_at, self._failures_in_a_row = time.monotonic(), 0
         self.has_ended = False
 
     def absorbs(self, error: Exception) -> bool:
@@ -149,10 +151,9 @@ class WorkerLink(ActorLink):
             return True
         cause = getattr(error, "cause", error)
         was_sampling = any(str(n).endswith(WAS_SAMPLING) for n in getattr(cause, "__notes__", ()))
-        # A wrong setting would be as wrong the next time.
-        if self.settings["recreate_failed_workers"] and was_sampling:
-            if isinstance(cause, ConfigError):
-                return False
+        # A wrong setting would be as wrong after a restart.
+        can_recover = was_sampling and not isinstance(cause, ConfigError)
+        if can_recover and self.settings["recreate_failed_workers"]:
             self._go_down(f"raised while sampling: {type(cause).__name__}: {cause}", error)
             return True
         return False
@@ -181,8 +182,8 @@ class WorkerLink(ActorLink):
             raise self._failure(f"has failed {times} times in a row. Last it {what}") from cause
         logger.warning("Worker %d %s. It is being brought back.", self.index, printable(what))
         self.restart_count += 1
-        self._is_down, self._cause, self._is_near = True, cause, None
-        self._heard_at, self._greeting = time.monotonic(), self._ping()
+        self._is_down, self._cause, self._shares_memory = True, cause, None
+        self._last_reply_at, self._probe = time.monotonic(), self._send_probe()
 
     def _failure(self, what: str) -> WorkerFailedError:
         self.has_ended = True
@@ -190,12 +191,12 @@ class WorkerLink(ActorLink):
 
     def least_shared_bytes(self) -> float:
         transport = self.settings["transport"]
-        if transport == "object_store" or not (self._has_started() and self._is_near):
+        if transport == "object_store" or not (self._has_started() and self._shares_memory):
             return math.inf
         return 0 if transport == "shared_memory" else LARGEST_INLINE_BYTES
 
 
-def _can_reach(worker: Any, node: str, address: shared_memory.Address | None) -> bool:
+def _can_share_memory(worker: Any, node: str, address: shared_memory.Address | None) -> bool:
     if address is None or node != node_id():
         return False
     try:
@@ -220,7 +221,7 @@ def _is_death(error: Exception) -> bool:
 
 
 def _summary(error: Exception | None) -> str:
-    """Ray's messages run to many lines, with ids and addresses between the reasons."""
+    """Returns an error's message on one line, without Ray's ids and addresses."""
     text = str(getattr(error, "cause", None) or error)
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith("\t")]
     return " ".join(lines)[:600].rstrip(".")

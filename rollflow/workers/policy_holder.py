@@ -1,6 +1,4 @@
-"""The half of a worker that keeps policies: their weights, and learning by policy id."""
-
-from __future__ import annotations
+"""`PolicyHolder`: the part of a worker that holds policies, and learns by policy id."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -8,26 +6,32 @@ from typing import Any, TypeVar
 
 from rollflow.batches import DEFAULT_POLICY_ID, Batch, SampleBatch, per_policy
 from rollflow.core.errors import ConfigError, suggest
+from rollflow.core.shared_memory import Attachment
+from rollflow.dataflow.links import ActorRestarted
 from rollflow.learning.statistics import with_custom_metrics
 from rollflow.models.normalizers import Moments
 from rollflow.policies import Policy
 from rollflow.sampling.callbacks import Hooks
 from rollflow.workers.global_worker import forget_global_worker, set_global_worker
-from rollflow.workers.weights import PackedWeights, SharedWeights, WeightsReader
+from rollflow.workers.running_statistics import set_statistics
+from rollflow.workers.weights import PackedWeights, SharedWeights
 
 T = TypeVar("T")
 
 
 class PolicyHolder:
+    """The base of every worker. A subclass sets the attributes below, and adds `sample`."""
+
     policy_map: dict[str, Policy]
     policies_to_train: list[str]
     hooks: Hooks
     worker_index: int
+    _awaits_reinitialization = False
 
     def __init__(self) -> None:
         self.global_vars: dict[str, Any] = {}
         self._failed_update: Exception | None = None
-        self._weights_reader = WeightsReader()
+        self._shared_memory = Attachment()
         self._on_stop: list[Callable[[], None]] = []
         self._on_settle: list[Callable[[], None]] = []
         self.learner_threads: list[Any] = []
@@ -35,26 +39,27 @@ class PolicyHolder:
         """For operators that run here and share state with calls from the driver."""
 
     def become_global_worker(self) -> None:
+        """Makes this the worker that `get_global_worker` returns."""
         set_global_worker(self)
 
+    def apply(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Returns `fn(worker, *args, **kwargs)`, computed in the worker's process."""
+        self._check_is_initialized()
+        return fn(self, *args, **kwargs)
+
+    def _check_is_initialized(self) -> None:
+        if self._awaits_reinitialization:
+            raise ActorRestarted("its process ended, and Ray has started a new one")
+
     def take_statistics(self) -> dict[str, tuple[dict[str, Moments], dict[str, Any]]]:
-        """For each policy, since the last call: what its normalisers have seen, and the running
-        statistics of its model that have moved.
-        """
+        """Returns each policy's new normalizer moments and changed buffers since the last call."""
         return {
             name: (p.normalizers.take_pending(), p.buffers.take_moved() if p.buffers else {})
             for name, p in self.policy_map.items()
         }
 
-    def receive_statistics(self, statistics: Mapping[str, Mapping[str, Any]]) -> None:
-        """Takes the normalisers' moments, and those buffers that its own learning does not move."""
-        for name, given in statistics.items():
-            policy = self.get_policy(name)
-            policy.normalizers.set_weights(given)
-            if (buffers := policy.buffers) is not None:
-                buffers.set({n: w for n, w in given.items() if n not in buffers.ever_moved})
-
     def learn_on_batch(self, samples: Batch) -> dict[str, Any]:
+        """Updates each trained policy once on its rows, and returns `info` by policy id."""
         info = {}
         for name, batch in self._trainable(samples).items():
             batch, custom = self.before_learning(name, batch)
@@ -64,7 +69,7 @@ class PolicyHolder:
     def before_learning(
         self, policy_id: str, batch: SampleBatch
     ) -> tuple[SampleBatch, dict[str, Any]]:
-        """The batch and the custom metrics that `on_learn_on_batch` leaves."""
+        """Runs `on_learn_on_batch`, and returns the batch and custom metrics that it leaves."""
         custom: dict[str, Any] = {}
         if self.hooks.learn is not None:
             batch = batch.copy(shallow=True)
@@ -72,7 +77,7 @@ class PolicyHolder:
         return batch, custom
 
     def compute_gradients(self, samples: Batch) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Gradients and `info`, each by policy id."""
+        """Returns the trained policies' gradients and `info`, each by policy id."""
         gradients, info = {}, {}
         for name, batch in self._trainable(samples).items():
             batch, custom = self.before_learning(name, batch)
@@ -81,6 +86,7 @@ class PolicyHolder:
         return gradients, info
 
     def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
+        """Takes one optimizer step for each trained policy that `gradients` names."""
         for name, policy in self._policies(gradients).items():
             if self.is_policy_to_train(name):
                 policy.apply_gradients(gradients[name])
@@ -91,19 +97,20 @@ class PolicyHolder:
         return {name: batches[name] for name in trained if batches[name].count}
 
     def get_weights(self, policies: Collection[str] | None = None) -> dict[str, Any]:
+        """Returns the weights of these policies, or of all, by policy id."""
         with self.policies_locked():
             return {name: policy.get_weights() for name, policy in self._policies(policies).items()}
 
     @contextlib.contextmanager
     def policies_locked(self) -> Iterator[None]:
-        """No learner thread is in the middle of an update meanwhile."""
+        """Holds every policy's lock, so that no learner thread is in the middle of an update."""
         with contextlib.ExitStack() as stack:
             for policy in self.policy_map.values():
                 stack.enter_context(policy.lock)
             yield
 
     def packed_weights(self, policies: Collection[str] | None = None) -> dict[str, PackedWeights]:
-        """The weights as they travel. `set_weights` takes these too."""
+        """Returns `get_weights` packed for sending, with versions. `set_weights` takes it too."""
         with self.policies_locked():
             return {
                 name: PackedWeights.of(policy.get_weights(), policy.weights_version)
@@ -113,13 +120,17 @@ class PolicyHolder:
     def set_weights(
         self, weights: Mapping[str, Any], global_vars: Mapping[str, Any] | None = None
     ) -> None:
+        """Sets the weights of the policies that `weights` names, and any `global_vars`."""
         for name, policy in self._policies(weights).items():
             with policy.lock:
-                if isinstance(given := weights[name], PackedWeights):
+                given = weights[name]
+                if not isinstance(given, PackedWeights):
+                    policy.set_weights(given)
+                elif given.version is None:
+                    set_statistics(policy, given.unpacked())
+                else:
                     policy.set_weights(given.unpacked())
                     policy.weights_version = given.version
-                else:
-                    policy.set_weights(given)
         if global_vars is not None:
             self.set_global_vars(global_vars)
 
@@ -128,10 +139,10 @@ class PolicyHolder:
         weights: Mapping[str, PackedWeights] | SharedWeights,
         global_vars: Mapping[str, Any] | None,
     ) -> None:
-        """`set_weights` for a sender that does not wait. If it fails, so does the next `sample`."""
+        """Sets what `WeightSync` has sent. An error is raised by the next `sample`."""
         try:
             if isinstance(weights, SharedWeights):
-                weights = self._weights_reader.read(weights)
+                weights = weights.read(self._shared_memory)
             self.set_weights(weights, global_vars)
             self._failed_update = None
         except Exception as error:
@@ -144,14 +155,17 @@ class PolicyHolder:
             ) from self._failed_update
 
     def set_global_vars(self, global_vars: Mapping[str, Any]) -> None:
+        """Tells every policy the values that schedules follow, such as `timestep`."""
         self.global_vars = dict(global_vars)
         for policy in self.policy_map.values():
             policy.on_global_var_update(self.global_vars)
 
     def get_global_vars(self) -> dict[str, Any]:
+        """Returns what `set_global_vars` was last given."""
         return self.global_vars
 
     def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Policy:
+        """Returns the policy with this id. Raises `ConfigError` if there is none."""
         if policy_id not in self.policy_map:
             raise ConfigError(
                 f"Unknown policy {policy_id!r}. {suggest(policy_id, self.policy_map)}"
@@ -164,24 +178,28 @@ class PolicyHolder:
         }
 
     def is_policy_to_train(self, policy_id: str, batch: Batch | None = None) -> bool:
+        """Returns whether `policy_id` is in `policies_to_train`. `batch` is not used."""
         return policy_id in self.policies_to_train
 
     def get_policies_to_train(self, batch: Batch | None = None) -> set[str]:
+        """Returns the ids in `policies_to_train`. `batch` is not used."""
         return set(self.policies_to_train)
 
     def foreach_policy(self, fn: Callable[[Policy, str], T]) -> list[T]:
-        """`fn(policy, policy_id)` for each."""
+        """Returns `fn(policy, policy_id)` for each policy."""
         return [fn(policy, name) for name, policy in self.policy_map.items()]
 
     def foreach_trainable_policy(self, fn: Callable[[Policy, str], T]) -> list[T]:
+        """Returns `fn(policy, policy_id)` for each of `policies_to_train`."""
         return [fn(self.policy_map[name], name) for name in self.policies_to_train]
 
     def settle(self) -> None:
-        """Waits for what is on its way to the weights, such as a learner thread's batches."""
+        """Waits for updates that are under way, such as a learner thread's queued batches."""
         for function in self._on_settle:
             function()
 
     def on_settle(self, function: Callable[[], None]) -> None:
+        """Has `function` called by every `settle`."""
         self._on_settle.append(function)
 
     def on_stop(self, function: Callable[[], None]) -> None:
@@ -189,6 +207,7 @@ class PolicyHolder:
         self._on_stop.append(function)
 
     def stop(self) -> None:
+        """Stops the learner threads, and calls the functions given to `on_stop`."""
         while self.learner_threads:
             self.learner_threads.pop().stop()
         while self._on_stop:

@@ -1,4 +1,4 @@
-"""From specs to what a worker's policies are made with: a class, two spaces and a config each."""
+"""Working out the class, spaces and config of each of a worker's policies."""
 
 import zlib
 from collections.abc import Mapping
@@ -20,13 +20,13 @@ Specs = dict[str, PolicySpec]
 
 WORKER_WIDE_KEYS = ("env_config", "batch_mode", "callbacks")
 WITHOUT_NORMALIZERS = {"observation_filter": "NoFilter", "normalize_rewards": False}
-# A mapping may draw lots, or go by the episode's id.
+# A mapping may be random, or depend on the episode's id.
 _TRIAL_EPISODES = 32
 _WAYS_TO_LEARN = ("learn_on_batch", "learn_epochs", "compute_gradients")
 
 
 def specs_from(policy_spec: Any, listed: Specs) -> Specs:
-    """A worker's `policy_spec`: specs by id, or the class of the `listed` ones that name none."""
+    """Returns specs by id from a worker's `policy_spec`: specs, or a class for those `listed`."""
     if isinstance(policy_spec, Mapping):
         specs = as_specs(policy_spec)
         for name in (name for name, spec in specs.items() if spec.policy_class is None):
@@ -42,7 +42,7 @@ def is_lone_default(policies: Mapping[str, Any]) -> bool:
 
 
 def policy_configs(specs: Specs, shared: Config, env: Any) -> dict[str, dict[str, Any]]:
-    """Each policy's: its class's defaults, under `shared`, under its spec's."""
+    """Returns each policy's config: its class's defaults, then `shared`, then its spec's."""
     configs, sampling = {}, SamplingConfig.read(shared)
     for name, spec in specs.items():
         own = spec.config or {}
@@ -62,7 +62,7 @@ def policy_configs(specs: Specs, shared: Config, env: Any) -> dict[str, dict[str
 
 
 def able_to_learn(policies: Mapping[str, Policy]) -> list[str]:
-    """The default of `policies_to_train`. It leaves out scripted opponents."""
+    """Returns the default `policies_to_train`, which leaves out scripted opponents."""
     return [
         name
         for name, policy in policies.items()
@@ -71,20 +71,20 @@ def able_to_learn(policies: Mapping[str, Policy]) -> list[str]:
     ]
 
 
-def lacks_spaces(spec: PolicySpec) -> bool:
-    return spec.observation_space is None or spec.action_space is None
-
-
 def with_shared_spaces(specs: Specs, observation_space: Any, action_space: Any) -> Specs:
+    """Fills in the spaces that specs lack, from one pair that all agents share."""
     shared = AgentSpaces(observation_space, action_space)
     return {name: _filled(name, spec, {"agent": shared}) for name, spec in specs.items()}
 
 
 def with_agents_spaces(specs: Specs, seen: AgentSpacesInfo, mapping: PolicyMapping) -> Specs:
-    """Each policy gets the spaces of its agents. The mapping is tried only if theirs differ."""
+    """Fills in each policy's spaces from its agents. Tries the mapping only if they differ."""
     played = dict.fromkeys(specs, seen.agents)
     first = next(iter(seen.agents.values()), None)
-    if any(map(lacks_spaces, specs.values())) and any(s != first for s in seen.agents.values()):
+    lacks_spaces = any(
+        s.observation_space is None or s.action_space is None for s in specs.values()
+    )
+    if lacks_spaces and any(s != first for s in seen.agents.values()):
         played = _agents_by_policy(seen, mapping)
     filled = {name: _filled(name, spec, played[name]) for name, spec in specs.items()}
     if not seen.masks_in_info:

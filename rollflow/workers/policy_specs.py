@@ -23,7 +23,7 @@ MULTIAGENT_DEFAULTS = {
 
 
 class PolicySpec(NamedTuple):
-    """One policy. What is None comes from the trainer, or from the agents that the policy plays."""
+    """One policy's class, spaces and config. Any that is None comes from the trainer or agents."""
 
     policy_class: Any = None
     observation_space: Space | None = None
@@ -33,7 +33,7 @@ class PolicySpec(NamedTuple):
 
 
 def read_multiagent(config: Config) -> dict[str, Any]:
-    """All the keys of `config["multiagent"]`, checked, with `policies` as specs by id."""
+    """Returns all the keys of `config["multiagent"]`, checked, with `policies` as specs by id."""
     given = config.get("multiagent") or {}
     if not isinstance(given, Mapping):
         raise ConfigError(f"'multiagent' must be a dictionary, not {describe(given)}.")
@@ -48,7 +48,7 @@ def read_multiagent(config: Config) -> dict[str, Any]:
 
 
 def count_steps_by(config: Config) -> str:
-    """The unit of `train_batch_size`."""
+    """Returns the unit of a config's `train_batch_size`: `env_steps` or `agent_steps`."""
     return (config.get("multiagent") or {}).get("count_steps_by", "env_steps")
 
 
@@ -63,6 +63,7 @@ def _as_ids(name: str, ids: Any) -> list[str]:
 
 
 def as_specs(policies: Any) -> dict[str, PolicySpec]:
+    """Returns `PolicySpec`s by id, from a collection of ids or any accepted form of specs."""
     ids = _as_ids("'multiagent.policies'", policies)
     if not ids:
         raise ConfigError("There must be at least one policy.")
@@ -102,7 +103,7 @@ def _as_spec(policy_id: str, given: Any) -> PolicySpec:
 
 
 class PolicyMapping:
-    """Calls a `policy_mapping_fn` with the arguments that it takes, and checks its answer."""
+    """Calls a `policy_mapping_fn` with the arguments that it takes, and checks its result."""
 
     def __init__(self, function: Any, policy_ids: Collection[str]) -> None:
         self.function = import_object(function) if isinstance(function, str) else function
@@ -112,20 +113,20 @@ class PolicyMapping:
                 f"There are several policies ({', '.join(self.policy_ids)}), so a "
                 "'policy_mapping_fn' must say which one plays each agent."
             )
-        self._ask = _with_all_arguments(self.function) if function is not None else None
+        self._map = _with_all_arguments(self.function) if function is not None else None
 
     def __call__(self, agent: AgentID, episode: Any, worker: Any) -> str:
-        if self._ask is None:
+        if self._map is None:
             return self.policy_ids[0]
-        answer = self._ask(agent, episode, worker)
-        if not isinstance(answer, str) or answer not in self.policy_ids:
-            hint = suggest(answer, self.policy_ids)
+        name = self._map(agent, episode, worker)
+        if not isinstance(name, str) or name not in self.policy_ids:
+            hint = suggest(name, self.policy_ids)
             raise ConfigError(
-                f"'policy_mapping_fn' maps the agent {agent!r} to the unknown policy {answer!r}. "
+                f"'policy_mapping_fn' maps the agent {agent!r} to the unknown policy {name!r}. "
                 f"The policies are {', '.join(map(repr, self.policy_ids))}."
                 + (f" {hint}" if hint.startswith("Did") else "")
             )
-        return str(answer)
+        return str(name)
 
 
 def _with_all_arguments(function: Any) -> Callable[[AgentID, Any, Any], Any]:
@@ -147,8 +148,8 @@ def _with_all_arguments(function: Any) -> Callable[[AgentID, Any, Any], Any]:
     except TypeError:
         raise ConfigError(f"{wanted}, not of {signature}.") from None
 
-    def ask(agent: AgentID, episode: Any, worker: Any) -> Any:
+    def call(agent: AgentID, episode: Any, worker: Any) -> Any:
         values = {"episode": episode, "worker": worker}
         return function(agent, *(values[n] for n in by_place), **{n: values[n] for n in by_name})
 
-    return ask
+    return call

@@ -15,7 +15,6 @@ from rollflow.core.errors import ConfigError, check_count, check_names
 from rollflow.core.ray_runtime import import_ray, start_ray, was_restarted
 from rollflow.core.seeding import derive_seed, seed_global_generators
 from rollflow.core.settings import Config, merged, refuse_unknown_keys
-from rollflow.dataflow.links import ActorRestarted
 from rollflow.envs.creation import EnvContext, env_creator_for
 from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.policies import Policy
@@ -31,10 +30,9 @@ from rollflow.sampling.sampler import Sampler
 from rollflow.sampling.whole_episodes import WholeEpisodes
 from rollflow.workers import policy_setup, sampler_factory
 from rollflow.workers.config import SamplingConfig
-from rollflow.workers.holding import Held, HeldEnvs
 from rollflow.workers.policy_holder import PolicyHolder
 from rollflow.workers.policy_specs import PolicyMapping, read_multiagent
-from rollflow.workers.weights import PackedWeights
+from rollflow.workers.retained import Retained, RetainedEnvs
 
 T = TypeVar("T")
 
@@ -55,7 +53,7 @@ class RolloutWorker(PolicyHolder):
     """
 
     is_saved = True
-    _held = Held()
+    _retained = Retained()
 
     def __init__(
         self,
@@ -74,10 +72,10 @@ class RolloutWorker(PolicyHolder):
     ) -> None:
         super().__init__()
         refuse_unknown_keys(settings, SamplingConfig.fields_by_key())
-        shared: dict[str, Any] = merged(policy_config or {}, settings) | {
-            "worker_index": worker_index
-        }
-        shared |= {} if seed is None else {"seed": seed}
+        shared = merged(policy_config or {}, settings)
+        shared["worker_index"] = worker_index
+        if seed is not None:
+            shared["seed"] = seed
         multiagent = read_multiagent(shared)
         specs = policy_setup.specs_from(policy_spec, multiagent["policies"])
         configs = policy_setup.policy_configs(specs, shared, env_creator)
@@ -94,22 +92,23 @@ class RolloutWorker(PolicyHolder):
         self.made_envs: list[Any] = []
         """What `env_creator` returned for sampling: each environment, or the vector of them."""
         self._awaits_reinitialization = worker_index > 0 and was_restarted()
-        self.hooks = self._held.hooks or Hooks(self.config["callbacks"])
+        self.hooks = self._retained.hooks or Hooks(self.config["callbacks"])
         self._classes = [spec.policy_class for spec in specs.values()]
         for cls in self._classes:
             works_per_trajectory(cls, self.hooks)  # Refuses a hook that would never run.
 
         seed_global_generators(derive_seed(self.seed, "globals", worker_index))
         self.policy_map = {
-            name: self._held.policy_for(name, spec, configs[name])
+            name: self._retained.policy_for(name, spec, configs[name])
             for name, spec in self._with_spaces(specs, spaces).items()
         }
         for policy in self.policy_map.values():
             policy.is_saved = True
-        trained = (
-            multiagent["policies_to_train"] if policies_to_train is None else policies_to_train
-        )
-        trained = policy_setup.able_to_learn(self.policy_map) if trained is None else trained
+        trained = policies_to_train
+        if trained is None:
+            trained = multiagent["policies_to_train"]
+        if trained is None:
+            trained = policy_setup.able_to_learn(self.policy_map)
         self.policies_to_train = list(self._policies(check_names("policies_to_train", trained)))
         self.become_global_worker()
 
@@ -123,7 +122,7 @@ class RolloutWorker(PolicyHolder):
 
     @property
     def policy_mapping_fn(self) -> Any:
-        """A new one is asked about each agent that joins an episode from then on."""
+        """Maps an agent to its policy. A new one applies to agents that join from then on."""
         return self.policy_mapping.function
 
     @policy_mapping_fn.setter
@@ -132,7 +131,7 @@ class RolloutWorker(PolicyHolder):
 
     @classmethod
     def as_remote(cls, **options: Any) -> Any:
-        """This class as a Ray actor class, with Ray's `options`. Starts Ray if need be."""
+        """Returns this class as a Ray actor class, with Ray's `options`. Starts Ray if need be."""
         ray = import_ray("as_remote")
         start_ray()
         return ray.remote(**options)(cls) if options else ray.remote(cls)
@@ -159,9 +158,9 @@ class RolloutWorker(PolicyHolder):
             self.made_envs.append(self._creator(context))
             return self.made_envs[-1]
 
-        held = self._held.envs
+        kept = self._retained.envs
         envs, self.made_envs = (
-            (held.envs, held.made) if held and held.num_envs == self._num_envs else (None, [])
+            (kept.envs, kept.made) if kept and kept.num_envs == self._num_envs else (None, [])
         )
         return sampler_factory.open_sampler(
             self, make, self._context(), self._classes, self._length, self._restart_count, envs
@@ -174,10 +173,11 @@ class RolloutWorker(PolicyHolder):
 
     @property
     def num_envs(self) -> int:
+        """The number of environments. Asking for it makes them."""
         return self._sampler.envs.num_envs
 
     def env_spaces(self) -> dict[str, Space]:
-        """`observation_space` and `action_space`. With many agents, each has its own instead."""
+        """Returns `observation_space` and `action_space`, or nothing if there are many agents."""
         if isinstance(envs := self._sampler.envs, AgentEnvs):
             return {}
         return {"observation_space": envs.observations.space, "action_space": envs.actions.space}
@@ -186,8 +186,8 @@ class RolloutWorker(PolicyHolder):
         return "_sampler" in vars(self)
 
     def sample(self) -> Any:
-        """A `SampleBatch`, or from an environment with many agents a `MultiAgentBatch`."""
-        self._check_has_weights()
+        """Returns one fragment: a `SampleBatch`, or with many agents a `MultiAgentBatch`."""
+        self._check_is_initialized()
         self.become_global_worker()
         try:
             self._check_took_weights()
@@ -203,18 +203,11 @@ class RolloutWorker(PolicyHolder):
             error.add_note(f"While worker {self.worker_index} {WAS_SAMPLING}")
             raise
 
-    def _check_has_weights(self) -> None:
-        if self._awaits_reinitialization:
-            raise ActorRestarted("its process ended, and Ray has started a new one")
+    def reinitialize(self, restart_count: int, arguments: Mapping[str, Any] | None) -> None:
+        """Starts again after a failure, with new environments and seeds. Send it weights next.
 
-    def reinitialize(
-        self,
-        restart_count: int,
-        arguments: Mapping[str, Any] | None,
-        weights: Mapping[str, PackedWeights],
-        global_vars: Mapping[str, Any],
-    ) -> None:
-        """After a failure: new environments and random numbers, and the current weights."""
+        `arguments` are those of the last `rebuild`, if there has been one.
+        """
         with contextlib.suppress(Exception):  # What is being closed is broken.
             self.stop()
         if arguments is not None:
@@ -224,33 +217,28 @@ class RolloutWorker(PolicyHolder):
         for policy in self.policy_map.values():
             policy.reseed(self.worker_index, restart_count)
         self.become_global_worker()
-        self.receive_weights(weights, global_vars)
 
     def take_episodes(self) -> FinishedEpisodes:
-        """The episodes that have ended since the last call."""
+        """Returns the episodes that have ended since the last call."""
         return (
             self._sampler.episodes.take_finished() if self._has_envs() else FinishedEpisodes(0, [])
         )
 
-    def apply(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """`fn(worker, *args)`, wherever the worker is."""
-        self._check_has_weights()
-        return fn(self, *args, **kwargs)
-
     def foreach_env(self, fn: Callable[[Any], T]) -> list[T]:
-        """`fn(env)` for each environment, or once for a vector environment that has no parts."""
+        """Returns `fn(env)` for each environment, or once for a vector that has no parts."""
         return [fn(env) for env in self._sampler.envs.members]
 
     def env_statistics(self) -> Statistics | None:
-        """What wrappers such as `NormalizeObservation` have seen. None without environments."""
+        """Returns what wrappers such as `NormalizeObservation` have seen, or None with no envs."""
         return env_statistics.read_statistics(self.made_envs) if self._has_envs() else None
 
     def set_env_statistics(self, statistics: Statistics) -> None:
+        """Gives the wrappers what `env_statistics` returned."""
         if self.num_envs:  # Asking makes the environments.
             env_statistics.restore_statistics(self.made_envs, statistics)
 
     def get_state(self) -> dict[str, Any]:
-        """All that this worker needs to go on exactly."""
+        """Returns all that this worker needs to go on exactly where it is."""
         whole = vars(self).get("_source")
         with self.policies_locked():
             policies = {name: policy.get_state() for name, policy in self.policy_map.items()}
@@ -266,7 +254,7 @@ class RolloutWorker(PolicyHolder):
         }
 
     def set_learned_state(self, state: Mapping[str, Any]) -> list[str]:
-        """The policies' and the callbacks' part of `get_state`. Returns any notices."""
+        """Restores the policies' and callbacks' part of `get_state`. Returns any notices."""
         with self.policies_locked():
             for name, policy in self.policy_map.items():
                 policy.set_state(copy.deepcopy(state["policies"][name]))
@@ -277,7 +265,7 @@ class RolloutWorker(PolicyHolder):
         return self.hooks.set_state(copy.deepcopy(state["callbacks"]))
 
     def set_sampling_state(self, state: Mapping[str, Any]) -> str | None:
-        """The rest. Returns the reason, if the environments have to start new episodes."""
+        """Restores the rest of `get_state`. If episodes must start anew, returns the reason."""
         reason, sampler = None, copy.deepcopy(state["sampler"])
         if sampler is not None:
             reason = self._sampler.set_state(sampler)
@@ -291,21 +279,22 @@ class RolloutWorker(PolicyHolder):
             set_global_generators(self.policy_map.values(), state["generators"])
         return reason
 
-    def hold(self, envs: bool, callbacks: bool) -> None:
-        """Until `release`, `rebuild` keeps the policies' objects, and these as they are."""
-        self._held = Held(dict(self.policy_map), self.hooks if callbacks else None)
+    def retain(self, envs: bool, callbacks: bool) -> None:
+        """Has `rebuild` keep the policy objects, and if asked the environments and callbacks."""
+        self._retained = Retained(dict(self.policy_map), self.hooks if callbacks else None)
         if envs and self._has_envs():
-            self._held.envs = HeldEnvs(self._sampler.envs, self.made_envs, self._num_envs)
+            self._retained.envs = RetainedEnvs(self._sampler.envs, self.made_envs, self._num_envs)
 
     def release(self) -> None:
-        held, self._held = self._held.envs, Held()
-        if held is not None:
-            held.release()
-            if not self._has_envs() or self._sampler.envs is not held.envs:
-                held.envs.close()
+        """Ends `retain`, and closes retained environments that are no longer used."""
+        kept, self._retained = self._retained.envs, Retained()
+        if kept is not None:
+            kept.release()
+            if not self._has_envs() or self._sampler.envs is not kept.envs:
+                kept.envs.close()
 
     def rebuild(self, **arguments: Any) -> None:
-        """Becomes a new worker with these arguments, which spares an actor its start-up."""
+        """Initialises this worker again with new arguments, which spares an actor its start-up."""
         self.stop()
         RolloutWorker.__init__(self, **arguments, worker_index=self.worker_index)
         self._awaits_reinitialization = False
@@ -319,6 +308,6 @@ class RolloutWorker(PolicyHolder):
     def _close_envs(self) -> None:
         self.made_envs = []
         vars(self).pop("_source", None)
-        envs, held = vars(self).pop("_sampler").envs, self._held.envs
-        if held is None or envs is not held.envs:
+        envs, kept = vars(self).pop("_sampler").envs, self._retained.envs
+        if kept is None or envs is not kept.envs:
             envs.close()

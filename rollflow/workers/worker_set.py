@@ -1,10 +1,11 @@
-"""A local worker and any number of remote ones. Only here does it matter which is which."""
+"""`WorkerSet`: a local worker and any number of remote ones."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -18,12 +19,17 @@ from rollflow.dataflow.waiting import LOST
 from rollflow.policies.policy import for_acting
 from rollflow.sampling.episodes import FinishedEpisodes
 from rollflow.workers.actors import worker_actor_class
-from rollflow.workers.calls import WorkerFuture, call_all, results_of
+from rollflow.workers.calls import PendingCalls, WorkerFuture, call_all, results_of
 from rollflow.workers.config import RemoteConfig
-from rollflow.workers.health import LARGEST_INLINE_BYTES, WorkerLink
+from rollflow.workers.health import WorkerLink
+from rollflow.workers.policy_edits import EditTracker, apply_settings
 from rollflow.workers.rollout_worker import RolloutWorker
-from rollflow.workers.sent_weights import SentWeights, apply_settings, is_trained
-from rollflow.workers.weights import Snapshot, WeightsBuffer
+from rollflow.workers.running_statistics import (
+    changes_on_workers,
+    merge_statistics,
+    statistics_snapshot,
+)
+from rollflow.workers.weights import Snapshot, WeightSync
 
 T = TypeVar("T")
 
@@ -32,7 +38,7 @@ _LEAST_PATIENCE_S = 10.0
 
 
 class WorkerSet:
-    """The local worker learns. The remote ones sample; without any, the local one does.
+    """A local worker that learns, and remote workers that sample. With none, the local one does.
 
     A "remote" worker that is a plain object is called in this process, which suits tests.
     Calls to all workers leave out any that is down.
@@ -42,10 +48,9 @@ class WorkerSet:
         self._local = local_worker
         self._remotes: list[Any] = []
         self._links: list[Any] = []
-        self._awaited: dict[tuple[Any, str], WorkerFuture] = {}
-        self._weights_buffer = WeightsBuffer()
-        self._sent = SentWeights(local_worker)
-        self._last_sent: dict[Any, int] = {}
+        self._pending: defaultdict[str, PendingCalls] = defaultdict(PendingCalls)
+        self._weight_sync = WeightSync(local_worker)
+        self._edits = EditTracker(local_worker)
         self._settings = RemoteConfig.read(getattr(local_worker, "config", {}))
         self._rebuilt_with: dict[str, Any] = {}
         self.metrics = MetricsContext()
@@ -57,48 +62,45 @@ class WorkerSet:
     def _add(self, worker: Any) -> None:
         self._remotes.append(worker)
         if is_actor(worker):
-            reinitialize = functools.partial(_reinitialize, self._local, self._rebuilt_with)
+            reinitialize = functools.partial(
+                _reinitialize, self._local, self._weight_sync, self._rebuilt_with
+            )
             link = WorkerLink(worker, len(self._remotes), self._settings, reinitialize)
             self._links.append(register_link(worker, link))
 
     def counting(self) -> AbstractContextManager[MetricsContext]:
-        """The running plan's metrics. Outside a plan this set's own, so that steps still add up."""
+        """Enters the running plan's metrics or, outside a plan, this set's own."""
         return metrics_context(RUNNING.get() or self.metrics)
 
     @classmethod
     def from_existing(
         cls, local_worker: Any, remote_workers: Sequence[Any] | None = None
     ) -> WorkerSet:
+        """Returns a set of workers that already exist. The remote ones may be actor handles."""
         return cls(local_worker, remote_workers)
-
-    _from_existing = from_existing
 
     @classmethod
     def start(cls, num_workers: int, num_cpus_per_worker: float = 1, **arguments: Any) -> WorkerSet:
-        """Makes workers from `RolloutWorker`'s arguments, all with the same weights."""
+        """Makes a local and `num_workers` remote `RolloutWorker(**arguments)`s, weights in sync."""
         workers = cls(RolloutWorker(**arguments))
         if num_workers:
             config = next(iter(workers._local.policy_map.values())).config
-            gpus_each = 0 if config["_fake_gpus"] else config["num_gpus_per_worker"]
-            workers.start_remotes(
-                RolloutWorker, num_workers, num_cpus_per_worker, gpus_each, arguments
-            )
+            gpus = 0 if config["_fake_gpus"] else config["num_gpus_per_worker"]
+            workers.start_remotes(RolloutWorker, num_workers, num_cpus_per_worker, gpus, arguments)
         return workers
 
     def start_remotes(
-        self,
-        kind: type,
-        count: int,
-        cpus_each: float,
-        gpus_each: float,
-        arguments: Mapping[str, Any],
+        self, kind: type, count: int, cpus: float, gpus: float, arguments: Mapping[str, Any]
     ) -> None:
-        """Adds actors with the local weights. If that fails, the whole set is stopped."""
+        """Adds `count` actors of the class `kind`, each with `cpus`, `gpus` and the local weights.
+
+        If that fails, the whole set is stopped.
+        """
         import ray
 
         try:
             restarts = self._settings["recreate_failed_workers"]
-            actors = worker_actor_class(kind, count, cpus_each, gpus_each, restarts)
+            actors = worker_actor_class(kind, count, cpus, gpus, restarts)
             for index in range(1, count + 1):
                 self._add(actors.remote(**{**arguments, "worker_index": index}))
             # Faults in making the workers or their environments surface now, and as themselves.
@@ -109,31 +111,33 @@ class WorkerSet:
             raise
 
     def local_worker(self) -> RolloutWorker:
+        """Returns the worker in this process, whose policies the plan updates."""
         return self._local
 
     def remote_workers(self) -> list[Any]:
+        """Returns the remote workers in the order of their indexes, whether up or down."""
         return list(self._remotes)
 
     def healthy_workers(self) -> list[Any]:
-        """The remote workers that are not known to be down."""
+        """Returns the remote workers that are not known to be down."""
         links = ((worker, link_of(worker)) for worker in self._remotes)
         return [worker for worker, link in links if not link.has_ended and link.is_up()]
 
     def await_healthy(self) -> None:
         """Waits until every remote worker is up."""
         for link in self._links:
-            link.await_comeback()
+            link.await_restart()
 
     @contextlib.contextmanager
-    def without_the_silent(self) -> Iterator[None]:
-        """Within it, a worker that has died or hangs counts as down, so that a save can go on."""
+    def skipping_unresponsive(self) -> Iterator[None]:
+        """Treats workers that have died or hang as down for a block, so that a save can go on."""
         links = [link for link in self._links if not link.has_ended and link.is_up()]
         usual_s = max((link.longest_wait_s for link in links), default=0)
         patience_s = self.patience_s or max(3 * usual_s, _LEAST_PATIENCE_S)
         pings = [link.ping() for link in links]
         try:
             for link, ping in zip(links, pings, strict=True):
-                if not link.answers(ping, patience_s):
+                if not link.replies_to(ping, patience_s):
                     link.is_excused = True
                     warn_once(
                         f"Worker {link.index} does not answer, so its episodes are not saved."
@@ -144,6 +148,7 @@ class WorkerSet:
                 link.is_excused = False
 
     def sampling_workers(self) -> list[Any]:
+        """Returns the remote workers or, if there are none, the local one."""
         return self.remote_workers() or [self._local]
 
     def sync_weights(
@@ -160,44 +165,19 @@ class WorkerSet:
         targets = [w for w in (self._remotes if to is None else to) if w is not self._local]
         if global_vars is not None:
             self._local.set_global_vars(global_vars)
-        self._merge(self._collect_statistics(targets), policies)
+        merge_statistics(self._local, self._collect_statistics(targets), policies)
         if targets:
-            if replaced := self._sent.replaced():
+            if replaced := self._edits.replaced():
                 self.send_unmerged(replaced)
-            self.send_weights(Snapshot(self._local.packed_weights(policies)), global_vars, targets)
+            self.send_weights(self._weight_sync.snapshot(policies), targets, global_vars)
 
     def send_unmerged(self, policies: Collection[str]) -> None:
-        """Sends these policies' weights to every remote worker, just as they are."""
+        """Sends these policies' weights to every remote worker, without merging statistics."""
         if self._remotes:
-            self.send_weights(Snapshot(self._local.packed_weights(policies)), None, self._remotes)
-
-    def send_changes(self) -> None:
-        """Sends what was changed on the local policies other than by the plan's updates."""
-        # A learner thread's snapshots carry every policy, and only the learner needs settings.
-        if not self._remotes or self._local.learner_threads:
-            return
-        if changed := self._sent.changed():
-            self._local.settle()
-            self.send_unmerged(changed)
-        if settings := self._sent.take_changed_settings():
-            for worker in self._remotes:
-                WorkerFuture(worker, "apply", apply_settings, settings)
-
-    @contextlib.contextmanager
-    def following_changes(self) -> Iterator[None]:
-        """For a block that runs the plan. The workers get what was changed by hand before it."""
-        self.send_changes()
-        yield
-        if self._remotes and not self._local.learner_threads:
-            self._sent.note_learned()
-
-    def forget_changes(self) -> None:
-        """Says that each worker has the weights that it should have, as after a restore."""
-        if self._remotes:
-            self._sent.forget_changes()
+            self.send_weights(self._weight_sync.snapshot(policies), self._remotes)
 
     def request_snapshot(self) -> Future[Snapshot]:
-        """The local weights, with what all the normalisers have seen.
+        """Returns a future of the local weights, with all the workers' statistics merged in.
 
         It does not wait for a learner thread, which takes the snapshot when its update ends.
         """
@@ -209,8 +189,8 @@ class WorkerSet:
                 return
             try:
                 with self._local.policies_locked():
-                    self._merge(collected, None)
-                    future.set_result(Snapshot(self._local.packed_weights()))
+                    merge_statistics(self._local, collected)
+                    future.set_result(self._weight_sync.snapshot())
             except Exception as error:
                 future.set_exception(error)
 
@@ -218,66 +198,48 @@ class WorkerSet:
         return future
 
     def send_weights(
-        self, snapshot: Snapshot, global_vars: Mapping[str, Any] | None, to: Sequence[Any]
+        self, snapshot: Snapshot, to: Sequence[Any], global_vars: Mapping[str, Any] | None = None
     ) -> None:
-        """A worker that has been sent a later snapshot is left with that."""
-        self._sent.note(snapshot.weights)
-        for worker in to:
-            if snapshot.number < self._last_sent.get(worker, 0):
-                continue
-            self._last_sent[worker] = snapshot.number
-            if not is_actor(worker):
-                if worker is not self._local:
-                    worker.set_weights(snapshot.weights, global_vars)
-            elif (link := link_of(worker)).is_up():
-                is_near = snapshot.size > link.least_shared_bytes()
-                if is_near and (shared := self._weights_buffer.share(snapshot)):
-                    call = worker.receive_weights.remote(shared, global_vars)
-                    self._weights_buffer.is_read_by(snapshot, call)
-                else:
-                    is_large = snapshot.size > LARGEST_INLINE_BYTES
-                    weights = snapshot.stored if is_large else snapshot.weights
-                    worker.receive_weights.remote(weights, global_vars)
+        """Sends a snapshot to the workers in `to`, except any that have had a later one."""
+        self._edits.sent |= snapshot.weights
+        self._weight_sync.send(snapshot, to, global_vars)
 
     def sync_normalizers(self, worker: Any) -> None:
-        """For a worker with weights of its own: exchanges what no gradient moves.
+        """Exchanges running statistics with a worker that has weights of its own.
 
-        That is the normalisers' moments, and a model's running statistics and attributes.
+        Those are the normalizers' moments, and a model's buffers and attributes.
         """
-        policies = self._local.policy_map
-        if any(policy.normalizers.moments or policy.buffers for policy in policies.values()):
-            self._merge(self._collect_statistics([worker]), None)
-            statistics = {
-                name: p.normalizers.get_weights() | (p.buffers.get() if p.buffers else {})
-                for name, p in policies.items()
-            }
-            WorkerFuture(worker, "receive_statistics", statistics)
+        if any(p.normalizers.moments or p.buffers for p in self._local.policy_map.values()):
+            merge_statistics(self._local, self._collect_statistics([worker]))
+            self._weight_sync.send(statistics_snapshot(self._local), [worker])
 
     def _collect_statistics(self, workers: Sequence[Any]) -> list[Any]:
-        for policy in self._local.policy_map.values():
-            # Where it learns here, the workers' running statistics do not move.
-            moves = policy.buffers is not None and policy.buffers.may_move()
-            if policy.normalizers.moments or (moves and not policy.buffers.ever_moved):
-                return self._collect(workers, "take_statistics")
+        if any(map(changes_on_workers, self._local.policy_map.values())):
+            return self._collect(workers, "take_statistics")
         return []
 
-    def _merge(self, collected: Sequence[Any], policies: Collection[str] | None) -> None:
-        """A policy that is not being trained stays as it is. What it saw waits until it is."""
-        local = self._local
-        for seen in collected:
-            for name, (moments, buffers) in seen.items():
-                with (policy := local.policy_map[name]).lock:
-                    policy.normalizers.add_pending(moments)
-                    if buffers:
-                        policy.buffers.set(buffers)
-        for name in local.policies_to_train if policies is None else policies:
-            (policy := local.get_policy(name)).finish_learning()
-            if policy.normalizers.moments and is_trained(local, name):
-                with policy.lock:
-                    policy.normalizers.merge(policy.normalizers.take_pending())
+    @contextlib.contextmanager
+    def following_changes(self) -> Iterator[None]:
+        """Wraps a block that runs the plan. First sends what a user changed on local policies."""
+        # A learner thread's snapshots carry every policy, and only the learner needs settings.
+        if self._remotes and not self._local.learner_threads:
+            if changed := self._edits.changed():
+                self._local.settle()
+                self.send_unmerged(changed)
+            if settings := self._edits.take_changed_settings():
+                for worker in self._remotes:
+                    WorkerFuture(worker, "apply", apply_settings, settings)
+        yield
+        if self._remotes and not self._local.learner_threads:
+            self._edits.accept_learned()
+
+    def forget_changes(self) -> None:
+        """Declares that each worker has the weights that it should have, as after a restore."""
+        if self._remotes:
+            self._edits.accept_all()
 
     def share_learner_state(self, to: Sequence[Any], source: Any = None) -> None:
-        """Gives these the weights and optimizers of `source`, or of the first remote worker."""
+        """Copies weights and optimizers from `source`, or the first remote worker, to `to`."""
         source = self._remotes[0] if source is None else source
         if source in to:
             return
@@ -287,10 +249,10 @@ class WorkerSet:
             call_all(to, "apply", _set_policy_states, by_name)
 
     def sample(self) -> list[Any]:
-        """One fragment from each worker that samples."""
+        """Returns one fragment from each worker that samples."""
         workers = self.sampling_workers()
         while not any(link_of(worker).is_up() for worker in workers):
-            self._links[0].await_comeback()
+            self._links[0].await_restart()
         fragments = call_all(workers, "sample")
         for worker, fragment in zip(workers, fragments, strict=True):
             if fragment is not LOST:
@@ -298,46 +260,44 @@ class WorkerSet:
         return [fragment for fragment in fragments if fragment is not LOST] or self.sample()
 
     def take_episodes(self, remote_workers: Sequence[Any] | None = None) -> FinishedEpisodes:
-        """The episodes that have ended since the last call, on all workers or on these."""
+        """Returns the episodes that have ended since the last call, on these workers or all."""
         chosen = self._all() if remote_workers is None else remote_workers
         each = self._collect(chosen, "take_episodes")
         summaries = [summary for finished in each for summary in finished.latest]
         return FinishedEpisodes(sum(finished.total for finished in each), summaries)
 
     def _collect(self, workers: Sequence[Any], method: str) -> list[Any]:
-        """What the workers have gathered since the last call.
+        """Calls a method that hands over what a worker has gathered, and returns the results.
 
         An actor that is in the middle of a fragment is not waited for, or an asynchronous plan
-        would run at its slowest worker's pace. Its answer is part of a later collection.
+        would run at its slowest worker's pace. Its result is part of a later collection.
         """
         busy = [w for w in workers if is_actor(w) and current_metrics().scheduler.is_busy(w)]
-        answers = []
-        for worker in filter(is_actor, workers):
-            earlier = self._awaited.get((worker, method))
-            if earlier is not None and (worker not in busy or earlier.is_ready()):
-                answers.append(self._awaited.pop((worker, method)).get())
-            if worker in busy and (worker, method) not in self._awaited:
-                self._awaited[worker, method] = WorkerFuture(worker, method)
-        answers += call_all([worker for worker in workers if worker not in busy], method)
-        return [answer for answer in answers if answer is not LOST]
+        idle, pending = [w for w in workers if w not in busy], self._pending[method]
+        earlier = [*pending.collect(idle, wait=True), *pending.collect(busy)]
+        for worker in busy:
+            if worker not in pending:
+                pending[worker] = WorkerFuture(worker, method)
+        return earlier + results_of(idle, method)
 
     def foreach_worker(self, fn: Callable[[RolloutWorker], T]) -> list[T]:
-        """`fn(worker)` on the local worker, then on each remote one."""
+        """Returns `fn(worker)` for the local worker, and then for each remote one."""
         return results_of(self._all(), "apply", fn)
 
     def foreach_policy(self, fn: Callable[[Any, str], T]) -> list[T]:
-        """`fn(policy, policy_id)` for every policy of every worker, in one list."""
+        """Returns `fn(policy, policy_id)` for every policy of every worker, in one list."""
         return [x for each in self.foreach_worker(lambda w: w.foreach_policy(fn)) for x in each]
 
     def foreach_trainable_policy(self, fn: Callable[[Any, str], T]) -> list[T]:
+        """Returns `fn(policy, policy_id)` for every worker's `policies_to_train`, in one list."""
         results = self.foreach_worker(lambda worker: worker.foreach_trainable_policy(fn))
         return [x for each in results for x in each]
 
     def get_states(self) -> list[dict[str, Any]]:
-        """Each worker's. One that is down has the local policies, and will start new episodes."""
+        """Returns each worker's state. One that is down gets the local policies, no episodes."""
         asked = [self._local, *self.healthy_workers()]
-        answers = dict(zip(asked, call_all(asked, "apply", lambda w: w.get_state()), strict=True))
-        states = [answers.get(worker, LOST) for worker in self._all()]
+        results = dict(zip(asked, call_all(asked, "apply", lambda w: w.get_state()), strict=True))
+        states = [results.get(worker, LOST) for worker in self._all()]
         policies = {name: for_acting(state) for name, state in states[0]["policies"].items()}
         blank: dict[str, Any] = {
             "policies": policies,
@@ -351,11 +311,11 @@ class WorkerSet:
 
     def rebuild(self, **arguments: Any) -> None:
         """Makes every worker a new one with these arguments, on the actors that are running."""
-        self._awaited.clear()
-        self._sent = SentWeights(self._local)
+        self._pending.clear()
+        self._edits.sent.clear()
         self._rebuilt_with.update(arguments)  # Ray would restart an actor with its first ones.
         self.foreach_worker(lambda worker: worker.rebuild(**arguments))
-        self._sent.note_configs()
+        self._edits = EditTracker(self._local)
         self._settings.update(RemoteConfig.read(self._local.config))
         self.sync_weights()
 
@@ -370,7 +330,7 @@ class WorkerSet:
     def stop(self) -> None:
         """Closes every environment, and ends the actors and any learner thread."""
         workers, self._remotes, self._links = self._all(), [], []
-        self._weights_buffer = WeightsBuffer()
+        self._weight_sync.close()
         actors = [worker for worker in workers if is_actor(worker)]
         if actors and ray_is_running():
             import ray
@@ -385,11 +345,14 @@ class WorkerSet:
 
 
 def _reinitialize(
-    local: RolloutWorker, arguments: dict[str, Any], actor: Any, restart_count: int
+    local: RolloutWorker, sync: WeightSync, arguments: dict[str, Any], actor: Any, restarts: int
 ) -> None:
-    actor.reinitialize.remote(
-        restart_count, arguments or None, local.packed_weights(), local.global_vars
-    )
+    """Resets an actor after a failure, and sends it the current weights.
+
+    They are not recorded as sent, since the other workers may still lack a user's changes.
+    """
+    actor.reinitialize.remote(restarts, arguments or None)
+    sync.send(sync.snapshot(), [actor], local.global_vars)
 
 
 def _set_policy_states(worker: RolloutWorker, states: Mapping[str, Any]) -> None:

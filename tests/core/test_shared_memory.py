@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rollflow.core.shared_memory import Attachment, Slots
 from rollflow.dataflow import serialized
-from rollflow.workers.weights import PackedWeights, Snapshot, WeightsBuffer, WeightsReader
+from rollflow.workers.weights import PackedWeights, Snapshot, WeightSync
 
 MOVES = st.tuples(
     st.sampled_from(["lend", "fill", "receive", "keep a view", "drop"]), st.integers(0)
@@ -66,9 +66,9 @@ def test_a_reader_of_weights_gets_one_version_or_an_error():
     def snapshot(version):
         return Snapshot({"p": PackedWeights.of({"w": np.full(9, version)}, version)})
 
-    buffer, reader, kept = WeightsBuffer(), WeightsReader(), snapshot(1)
-    first, second = buffer.share(kept), buffer.share(snapshot(2))
-    buffer.share(snapshot(3))
-    assert reader.read(first)["p"].unpacked()["w"].tolist() == [1] * 9
+    sync, kept = WeightSync(None), snapshot(1)
+    first, second = sync._share(kept)[0], sync._share(snapshot(2))[0]
+    sync._share(snapshot(3))
+    assert first.read(Attachment())["p"].unpacked()["w"].tolist() == [1] * 9
     with pytest.raises(RuntimeError, match="reused"):
-        reader.read(second)
+        second.read(Attachment())

@@ -56,7 +56,7 @@ def test_training_goes_on_when_a_node_is_lost_and_uses_the_next_that_joins(name)
 
         train_until(2)
         print(len(set(trainer.workers.foreach_worker(lambda _: node_id()))))
-        print(sorted(link._is_near for link in trainer.workers._links))
+        print(sorted(link._shares_memory for link in trainer.workers._links))
         cluster.remove_node(second, allow_graceful=False)
         train_until(1)
         add_node()

@@ -87,6 +87,8 @@ def test_a_worker_that_dies_hangs_or_raises_comes_back_under_its_index_with_curr
             episodes |= set(batch["eps_id"])
         assert len(workers.healthy_workers()) == 2
     assert plan.shared_metrics.get().counters["num_steps_sampled"] == rows
+    with workers.following_changes():  # The restart must not count as sending them to worker 1.
+        assert workers.foreach_policy(lambda policy, _: policy.w) == [4, 4, 4]
     said = [record.message for record in caplog.records if record.name == "rollflow"]
     assert [message.split(":")[0] for message in said] == [
         f"Worker 2 {what}" for what in ("died", "hung", "raised while sampling", "died")

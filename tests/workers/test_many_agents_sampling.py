@@ -150,7 +150,7 @@ def test_policies_start_from_different_weights():
 def test_a_revived_worker_starts_new_episodes():
     worker = worker_for(Unlike, 3)
     first = worker.sample()["b"]
-    worker.reinitialize(1, None, worker.packed_weights(), {})
+    worker.reinitialize(1, None)
     second = worker.sample()["b"]
     assert second["eps_id"][0] != first["eps_id"][0]
     assert not np.array_equal(second["obs"], first["obs"])

@@ -69,7 +69,7 @@ def test_actors_stream_their_samples_with_distinct_episodes(workers):
 
 def test_workers_made_by_hand_join_a_set_and_stopping_ends_them():
     remote = RolloutWorker.as_remote().remote(**ARGUMENTS, worker_index=1)
-    workers = WorkerSet._from_existing(RolloutWorker(**ARGUMENTS), [remote])
+    workers = WorkerSet.from_existing(RolloutWorker(**ARGUMENTS), [remote])
     workers.sync_weights()
     assert_same(*workers.foreach_worker(lambda worker: worker.get_weights()))
     process = psutil.Process(workers.foreach_worker(lambda _: os.getpid())[1])

@@ -44,7 +44,7 @@ def run_objects(trainer: Any) -> contextlib.AbstractContextManager[None]:
 def _live_state(trainer: Any) -> Iterator[dict[str, Any]]:
     """It holds the trainer's own arrays and unread pages, so encode it within the block."""
     workers, plan = trainer.workers, trainer.plan
-    with workers.following_changes(), workers.without_the_silent(), run_objects(trainer):
+    with workers.following_changes(), workers.skipping_unresponsive(), run_objects(trainer):
         workers.local_worker().settle()
         yield {
             "trainer": trainer.get_own_state(),

@@ -1,4 +1,4 @@
-"""What a worker keeps as it is while it is rebuilt for a new config."""
+"""What a worker keeps while it is rebuilt for a new config."""
 
 import dataclasses
 from typing import Any
@@ -8,10 +8,11 @@ from rollflow.policies import Policy
 from rollflow.sampling.callbacks import Hooks
 
 
-class HeldEnvs:
-    """Environments that go from one sampler to the next. Meanwhile nothing saves or sets them.
+class RetainedEnvs:
+    """Environments that pass from one sampler to the next, with their snapshots switched off.
 
-    A snapshot would not do: some cannot give one, and others share objects with their user.
+    A snapshot could not carry them over: some cannot give one, and others share objects with
+    their user.
     """
 
     def __init__(self, envs: Any, made: list[Any], num_envs: int) -> None:
@@ -20,6 +21,7 @@ class HeldEnvs:
         vars(envs).update(dict.fromkeys(self._snapshots, _NoSnapshots()))
 
     def release(self) -> None:
+        """Switches the snapshots on again."""
         vars(self.envs).update(self._snapshots)
 
 
@@ -32,13 +34,15 @@ class _NoSnapshots:
 
 
 @dataclasses.dataclass
-class Held:
+class Retained:
+    """The objects that `RolloutWorker.rebuild` reuses."""
+
     policies: dict[str, Policy] = dataclasses.field(default_factory=dict)
     hooks: Hooks | None = None
-    envs: HeldEnvs | None = None
+    envs: RetainedEnvs | None = None
 
     def policy_for(self, name: str, spec: Any, config: dict[str, Any]) -> Policy:
-        """A new policy, in the old one's object, so that whoever holds that is not left behind."""
+        """Returns a new policy, built in the old one's object so that references stay valid."""
         arguments = spec.observation_space, spec.action_space, config
         policy = self.policies.get(name)
         if policy is None or type(policy) is not spec.policy_class:
