@@ -306,3 +306,9 @@ class AgentEnvs:
     def close(self) -> None:
         for env in self.members:
             getattr(env, "close", lambda: None)()
+
+    def get_state(self) -> dict[str, Any]:
+        return {"snapshot": self.snapshots.take()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.snapshots.restore(state["snapshot"])

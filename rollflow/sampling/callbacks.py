@@ -8,51 +8,50 @@ from rollflow.core.errors import ConfigError, describe, suggest
 from rollflow.core.imports import import_object
 from rollflow.dataflow.operator_state import OperatorState
 
+Hook = Callable[..., None]
+
 
 class Callbacks:
-    """Override what you need, and name only the arguments you use. Give the class as `callbacks`.
+    """The base class for user code that runs during sampling, learning and reporting.
 
-    Each worker makes its own instance. A method that is not overridden is never called.
+    Give a subclass as the config's `callbacks`; each worker makes its own instance. Override the
+    methods that you need, and name only the arguments that you use. A method that is not overridden
+    is never called.
     """
 
     def on_episode_start(self, *, episode: Any, env: Any, worker: Any, **kwargs: Any) -> None:
-        """After the reset."""
+        """Called after an environment's reset."""
 
     def on_episode_step(self, *, episode: Any, env: Any, worker: Any, **kwargs: Any) -> None:
-        """After each step, the last included."""
+        """Called after each step, the last included."""
 
     def on_episode_end(self, *, episode: Any, env: Any, worker: Any, **kwargs: Any) -> None:
-        """Before the next reset. Numbers in `episode.custom_metrics` reach the results."""
+        """Called before the next reset. Numbers in `episode.custom_metrics` reach the results."""
 
     def on_postprocess_trajectory(
         self, *, episode: Any, postprocessed_batch: Any, policy_id: str, worker: Any, **kwargs: Any
     ) -> None:
-        """For each trajectory, after the policy's postprocessing. It may change the batch."""
+        """Called for each trajectory, after the policy's postprocessing. It may change it."""
 
     def on_sample_end(self, *, samples: Any, worker: Any, **kwargs: Any) -> None:
-        """For each whole fragment, last of all. It may change the batch."""
+        """Called for each sampled batch, after all postprocessing. It may change `samples`."""
 
     def on_learn_on_batch(
         self, *, policy: Any, train_batch: Any, result: dict[str, Any], **kwargs: Any
     ) -> None:
-        """Once per batch, before its epochs. `result` becomes the policy's `custom_metrics`."""
+        """Called once per batch, before its epochs. `result` becomes its `custom_metrics`."""
 
     def on_train_result(self, *, trainer: Any, result: dict[str, Any], **kwargs: Any) -> None:
-        """Before `train()` returns. It may change the result."""
+        """Called before `train()` returns. It may change `result`."""
 
 
 _FOR_EPISODES = ("episode", "env", "env_index", "worker", "policies")
+_FOR_TRAJECTORIES = ("episode", "postprocessed_batch", "policy_id", "worker", "policies")
 _ARGUMENTS = {
     "on_episode_start": _FOR_EPISODES,
     "on_episode_step": _FOR_EPISODES,
     "on_episode_end": _FOR_EPISODES,
-    "on_postprocess_trajectory": (
-        "episode",
-        "postprocessed_batch",
-        "policy_id",
-        "worker",
-        "policies",
-    ),
+    "on_postprocess_trajectory": _FOR_TRAJECTORIES,
     "on_sample_end": ("samples", "worker"),
     "on_learn_on_batch": ("policy", "train_batch", "result"),
     "on_train_result": ("trainer", "result"),
@@ -65,9 +64,9 @@ class Hooks:
     """A user's callbacks, ready to call. A method that is not overridden is None."""
 
     def __init__(self, callbacks: Any) -> None:
-        callbacks = (
-            import_object(callbacks) if isinstance(callbacks, str) else callbacks or Callbacks
-        )
+        if isinstance(callbacks, str):
+            callbacks = import_object(callbacks)
+        callbacks = callbacks or Callbacks
         self.instance = callbacks() if callable(callbacks) else None
         if not isinstance(self.instance, Callbacks):
             raise ConfigError(
@@ -85,7 +84,8 @@ class Hooks:
         self.learn = self._hook("on_learn_on_batch")
         self.train_result = self._hook("on_train_result")
 
-    def _hook(self, name: str) -> Callable[..., None] | None:
+    def _hook(self, name: str) -> Hook | None:
+        """Returns a function that calls the method with only the arguments that it takes."""
         method = getattr(self.instance, name)
         if getattr(method, "__func__", None) is getattr(Callbacks, name):
             return None
@@ -98,12 +98,10 @@ class Hooks:
                 )
         blanks = {p.name: None for p in named if p.name in _OLD_ARGUMENTS}
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        wanted = [a for a in _ARGUMENTS[name] if takes_all or a in (p.name for p in named)]
-        old = [a for a in _OLD_ARGUMENTS if takes_all or a in blanks]
+        wanted = {*_ARGUMENTS[name], *_OLD_ARGUMENTS} if takes_all else {p.name for p in named}
 
         def call(**arguments: Any) -> None:
-            known = {key: arguments[key] for key in (*wanted, *old) if key in arguments}
-            method(**blanks | known)
+            method(**blanks | {key: value for key, value in arguments.items() if key in wanted})
 
         return call
 
@@ -111,8 +109,16 @@ class Hooks:
         return self._state.get()
 
     def set_state(self, state: Mapping[str, Any]) -> list[str]:
-        """Returns what a user should be told."""
+        """Restores the callbacks' attributes, and returns any notices for the user."""
         return self._state.set(state, type(self.instance).__name__) if state else []
 
     def unsaved(self) -> list[str]:
         return self._state.unsaved(type(self.instance).__name__)
+
+
+def call_episode_hook(hook: Hook | None, episode: Any, envs: Any, worker: Any) -> None:
+    """Calls an episode callback, if it is set, with the episode's member of `envs`."""
+    if hook is not None:
+        index, members = episode.env_index, envs.members
+        env = members[index if len(members) > 1 else 0]  # A vector environment may have no parts.
+        hook(episode=episode, env=env, env_index=index, worker=worker, policies=worker.policy_map)

@@ -1,22 +1,86 @@
-"""Numbering episodes and adding up their returns, a fragment at a time."""
+"""Episodes as users see them: under way in callbacks, and summarised once they end."""
 
-import itertools
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from rollflow.batches import DEFAULT_POLICY_ID
+from rollflow.envs.multi_agent import AgentID
 
-# If nobody collects, the oldest summaries are dropped. They are still counted.
-_MOST_SUMMARIES_KEPT = 10_000
-_EPISODE_BITS = 40
-_BITS_PER_RESTART = 32
+
+@dataclass
+class Episode:
+    """An episode under way, as callbacks see it.
+
+    Observations and rewards are the environment's own, before any filter, clipping or scaling.
+    """
+
+    episode_id: int
+    env_index: int
+    last_obs: Any
+    last_action: Any = None
+    last_reward: float = 0.0
+    last_info: dict[str, Any] = field(default_factory=dict)
+    length: int = 0
+    total_reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    user_data: dict[str, Any] = field(default_factory=dict)
+    """For your own notes."""
+    custom_metrics: dict[str, float] = field(default_factory=dict)
+    """Numbers whose mean, minimum and maximum over episodes are reported."""
+
+    def last_observation_for(self, agent_id: Any = None) -> Any:
+        """Returns the latest observation; with many agents, that of `agent_id`."""
+        return self.last_obs
+
+    def last_action_for(self, agent_id: Any = None) -> Any:
+        """Returns the latest action; with many agents, that of `agent_id`."""
+        return self.last_action
+
+    def last_reward_for(self, agent_id: Any = None) -> float:
+        """Returns the latest reward; with many agents, that of `agent_id`."""
+        return self.last_reward
+
+    def last_info_for(self, agent_id: Any = None) -> dict[str, Any]:
+        """Returns the latest info; with many agents, that of `agent_id`."""
+        return self.last_info
+
+
+@dataclass
+class MultiAgentEpisode(Episode):
+    """An episode with many agents.
+
+    Its `last_*` attributes are dictionaries by agent id, and `total_reward` sums over the agents.
+    """
+
+    last_action: Any = field(default_factory=dict)
+    last_reward: Any = field(default_factory=dict)
+    last_info: dict[Any, Any] = field(default_factory=dict)
+    agent_rewards: dict[tuple[AgentID, str], float] = field(default_factory=dict)
+    """The return so far, by `(agent_id, policy_id)`."""
+    policy_for: Callable[[AgentID], str] = field(default=str, repr=False, compare=False)
+    """The id of the policy that an agent is mapped to."""
+
+    def get_agents(self) -> list[AgentID]:
+        """Returns the ids of the agents that have been observed or rewarded."""
+        return list(dict.fromkeys([*self.last_obs, *(agent for agent, _ in self.agent_rewards)]))
+
+    def last_observation_for(self, agent_id: Any = None) -> Any:
+        return self.last_obs.get(agent_id)
+
+    def last_action_for(self, agent_id: Any = None) -> Any:
+        return self.last_action.get(agent_id)
+
+    def last_reward_for(self, agent_id: Any = None) -> float:
+        return self.last_reward.get(agent_id, 0.0)
+
+    def last_info_for(self, agent_id: Any = None) -> dict[str, Any]:
+        return self.last_info.get(agent_id, {})
 
 
 class EpisodeSummary(NamedTuple):
-    """The reward is the environment's own: before any clipping or scaling."""
+    """A finished episode. `reward` is its return before any clipping or scaling."""
 
     reward: float
     length: int
@@ -30,7 +94,10 @@ class EpisodeSummary(NamedTuple):
 
 
 class AgentsSummary(NamedTuple):
-    """The same with many agents. It is a type apart, since programs unpack those four fields."""
+    """A finished episode with many agents.
+
+    It is a type of its own, because programs unpack the four fields of an `EpisodeSummary`.
+    """
 
     reward: float
     length: int
@@ -43,95 +110,12 @@ Summary = EpisodeSummary | AgentsSummary
 
 
 def summary_from(fields: Sequence[Any]) -> Summary:
+    """Rebuilds either kind of summary from its saved fields."""
     return (AgentsSummary if len(fields) == len(AgentsSummary._fields) else EpisodeSummary)(*fields)
 
 
 class FinishedEpisodes(NamedTuple):
+    """The number of episodes that have ended, and summaries of the latest of them."""
+
     total: int
     latest: list[Summary]
-
-
-class EpisodeTracker:
-    def __init__(self, num_envs: int, worker_index: int, restart_count: int = 0) -> None:
-        of_this_restart = (restart_count << _BITS_PER_RESTART) % (1 << _EPISODE_BITS)
-        self._first_ids = (worker_index << _EPISODE_BITS) + of_this_restart + np.arange(num_envs)
-        self._numbers = np.zeros(num_envs, np.int64)
-        self._rewards = np.zeros(num_envs)
-        self._lengths = np.zeros(num_envs, np.int64)
-        self._finished: deque[Summary] = deque(maxlen=_MOST_SUMMARIES_KEPT)
-        self._total = 0
-
-    def abandon(self) -> None:
-        """Forgets the episodes under way, because their environments are about to be reset."""
-        self._numbers += 1
-        self._rewards[:] = 0
-        self._lengths[:] = 0
-
-    def current_ids(self) -> np.ndarray:
-        return self._first_ids + len(self._numbers) * self._numbers
-
-    def current_lengths(self) -> np.ndarray:
-        return self._lengths
-
-    def advance(
-        self,
-        rewards: np.ndarray,
-        dones: np.ndarray,
-        valid: np.ndarray,
-        custom_metrics: Sequence[Mapping[str, float]] | None,
-    ) -> np.ndarray:
-        """Takes in a fragment, as [envs, steps] arrays, and returns each row's episode id."""
-        envs, ended_before = len(dones), dones.cumsum(1) - dones
-        ids = self.current_ids()[:, None] + envs * ended_before
-        if not dones.any():
-            self._rewards = self._rewards + np.add.reduce(rewards, 1, where=valid)
-            self._lengths = self._lengths + np.add.reduce(valid, 1)
-            return ids
-        # A slot for each episode that an environment touches, and one for its next.
-        ended = dones.sum(axis=1)
-        first_slots = np.cumsum(ended + 1) - (ended + 1)
-        slots, size = first_slots[:, None] + ended_before, envs + int(ended.sum())
-        totals = np.bincount(slots[valid], rewards[valid], size).astype(np.float64)
-        lengths = np.bincount(slots[valid], minlength=size)
-        totals[first_slots] += self._rewards
-        lengths[first_slots] += self._lengths
-        self._rewards, self._lengths = totals[first_slots + ended], lengths[first_slots + ended]
-        self._numbers += ended
-        in_order = slots.T[dones.T]
-        fields = [a.tolist() for a in (totals[in_order], lengths[in_order], np.nonzero(dones.T)[1])]
-        self._finished.extend(
-            map(EpisodeSummary, *fields, custom_metrics or itertools.repeat(None))
-        )
-        self._total += len(in_order)
-        return ids
-
-    def add_finished(self, summary: Summary) -> None:
-        """For a sampler that adds up its episodes itself."""
-        self._numbers[summary.env_index] += 1
-        self._finished.append(summary)
-        self._total += 1
-
-    def take_finished(self) -> FinishedEpisodes:
-        finished = FinishedEpisodes(self._total, list(self._finished))
-        self._finished.clear()
-        self._total = 0
-        return finished
-
-    def get_state(self) -> dict[str, Any]:
-        return {
-            "numbers": self._numbers.copy(),
-            "rewards": self._rewards.copy(),
-            "lengths": self._lengths.copy(),
-            "finished": [tuple(summary) for summary in self._finished],
-            "total": self._total,
-        }
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        self._finished.clear()
-        self._finished.extend(map(summary_from, state["finished"]))
-        self._total = state["total"]
-        if len(state["numbers"]) == len(self._numbers):
-            self._numbers[:], self._rewards[:] = state["numbers"], state["rewards"]
-            self._lengths[:] = state["lengths"]
-        else:  # Past every id that has been used.
-            self._numbers[:] = (state["numbers"].max() + 1) * len(state["numbers"])

@@ -12,7 +12,7 @@ Extras = dict[str, Nest]
 
 
 def copied_extras(extras: Mapping[str, Nest], rows: int) -> Extras:
-    """Copies, since a policy may reuse what it returns."""
+    """Returns a copy of one call's extras, since a policy may reuse what it returns."""
     copies = {}
     for name, value in extras.items():
         is_nest = isinstance(value, dict | tuple)
@@ -27,7 +27,7 @@ def copied_extras(extras: Mapping[str, Nest], rows: int) -> Extras:
 
 
 def joined_extras(calls: Sequence[Extras], join: Callable[[Any], np.ndarray]) -> Extras:
-    """Each column in a dtype that holds the values of every call."""
+    """Joins the calls' extras into columns, each in a dtype that holds all its values."""
     names = calls[0].keys()
     for call in calls:
         if call.keys() != names:

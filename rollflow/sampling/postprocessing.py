@@ -1,15 +1,26 @@
-"""What happens to a fragment between sampling and leaving its worker."""
+"""Postprocessing a sampled batch, by its policies and by the user's callbacks."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from rollflow.batches import DEFAULT_POLICY_ID, SampleBatch
+from rollflow.batches import Batch, MultiAgentBatch, SampleBatch, per_policy
+from rollflow.batches.sample_batch import with_policy_batches
 from rollflow.core.errors import ConfigError, describe
+from rollflow.envs.multi_agent import AgentID
 from rollflow.policies import Policy
 from rollflow.sampling.callbacks import Hooks
-from rollflow.sampling.observer import EpisodeObserver
+
+Owners = Mapping[tuple[int, int | None], tuple[Any, AgentID]]
+"""The episode and agent id of each `(eps_id, agent_index)`. A lone agent's are both None."""
+
+_Originals = dict[int, dict[AgentID, tuple[Policy, SampleBatch]]]
 
 
 def works_per_trajectory(policy_class: type[Policy], hooks: Hooks) -> bool:
+    """Returns whether a policy's rows must be split into trajectories for postprocessing.
+
+    Raises `ConfigError` for a `postprocess_fragment` that would never run.
+    """
     if not overrides_trajectory(policy_class):
         return hooks.postprocess is not None
     for cls in policy_class.__mro__:
@@ -27,38 +38,73 @@ def overrides_trajectory(policy_class: type[Policy]) -> bool:
     return policy_class.postprocess_trajectory is not Policy.postprocess_trajectory
 
 
-def postprocess(worker: Any, batch: SampleBatch, observer: EpisodeObserver | None) -> SampleBatch:
-    policy, hooks = worker.get_policy(), worker.hooks
-    ended = batch[SampleBatch.EPS_ID][batch[SampleBatch.DONES]] if observer else ()
-    if not overrides_trajectory(type(policy)):
-        batch = checked(policy.postprocess_fragment(batch))
-    if observer is not None:
-        if works_per_trajectory(type(policy), hooks):
-            parts = [_trajectory(worker, part, observer) for part in batch.split_by_segment()]
-            batch = SampleBatch.concat_samples(parts)
-        for episode_id in ended:
-            del observer.by_id[episode_id]
+def postprocess(worker: Any, batch: Batch, owners: Owners) -> Batch:
+    """Returns the batch after each policy's postprocessing, and the callbacks that follow it."""
+    hooks, policies, batches = worker.hooks, worker.policy_map, dict(per_policy(batch))
+    overriding = [name for name in batches if overrides_trajectory(type(policies[name]))]
+    originals: _Originals = {}
+    if isinstance(batch, MultiAgentBatch) and (overriding or hooks.postprocess):
+        originals = _originals(policies, batches, owners)
+    for name, rows in batches.items():
+        if name not in overriding:
+            rows = _checked(policies[name].postprocess_fragment(rows))
+        if name in overriding or hooks.postprocess:
+            parts = rows.split_by_segment()
+            parts = [_trajectory(worker, name, part, owners, originals) for part in parts]
+            rows = SampleBatch.concat_samples(parts)
+        batches[name] = rows
+    batch = with_policy_batches(batch, batches)
     if hooks.sample_end is not None:
         hooks.sample_end(samples=batch, worker=worker)
     return batch
 
 
-def _trajectory(worker: Any, batch: SampleBatch, observer: EpisodeObserver) -> SampleBatch:
-    policy, episode = worker.get_policy(), observer.by_id[batch[SampleBatch.EPS_ID][0]]
+def _owner(trajectory: SampleBatch, owners: Owners) -> tuple[Any, AgentID]:
+    episode_id, agents = trajectory[SampleBatch.EPS_ID][0], trajectory.get(SampleBatch.AGENT_INDEX)
+    if (episode_id, None) in owners or agents is None:
+        return owners.get((episode_id, None), (None, None))
+    return owners[episode_id, agents[0]]
+
+
+def _originals(
+    policies: Mapping[str, Policy], batches: Mapping[str, SampleBatch], owners: Owners
+) -> _Originals:
+    """Returns copies of each agent's rows, by episode, from before any postprocessing.
+
+    So what an agent sees of the others does not depend on which was postprocessed first.
+    """
+    episodes: _Originals = {}
+    for name, rows in batches.items():
+        for part in rows.copy().split_by_segment():
+            episode, agent_id = _owner(part, owners)
+            agents = episodes.setdefault(episode.episode_id, {})
+            if agent_id in agents:  # It left and came back.
+                part = agents[agent_id][1].concat(part)
+            agents[agent_id] = policies[name], part
+    return episodes
+
+
+def _trajectory(
+    worker: Any, policy_id: str, batch: SampleBatch, owners: Owners, originals: _Originals
+) -> SampleBatch:
+    policy, (episode, agent_id) = worker.policy_map[policy_id], _owner(batch, owners)
+    agents = originals[episode.episode_id] if originals else {}
     if overrides_trajectory(type(policy)):
-        batch = checked(policy.postprocess_trajectory(batch, {}, episode))
+        others = {other: pair for other, pair in agents.items() if other != agent_id}
+        batch = _checked(policy.postprocess_trajectory(batch, others, episode))
     if worker.hooks.postprocess is not None:
         worker.hooks.postprocess(
             episode=episode,
             postprocessed_batch=batch,
-            policy_id=DEFAULT_POLICY_ID,
+            policy_id=policy_id,
             worker=worker,
             policies=worker.policy_map,
+            **({"agent_id": agent_id, "original_batches": agents} if agents else {}),
         )
     return batch
 
 
-def checked(batch: Any) -> SampleBatch:
+def _checked(batch: Any) -> SampleBatch:
     if not isinstance(batch, SampleBatch):
         raise TypeError(f"Postprocessing must return the SampleBatch, not {describe(batch)}.")
     return batch

@@ -1,6 +1,6 @@
 """Carrying a policy's state through each environment's episodes, and storing it for learning."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,49 +9,55 @@ from rollflow.batches import SampleBatch
 from rollflow.core.nests import Nest
 from rollflow.envs.vector import Steps
 from rollflow.policies import Policy
+from rollflow.sampling.fragment import Fragment
 
 
 def state_at(state: Sequence[np.ndarray], row: int) -> tuple[np.ndarray, ...]:
+    """Returns a copy of one row of a batched state."""
     return tuple(np.array(part[row]) for part in state)
 
 
 class RecurrentState:
-    """For one fragment. A sequence begins with it, with each episode, and after `max_seq_len`.
+    """Tracks each environment's recurrent state during a fragment, and acts with it.
 
-    Fragments that will be joined into whole episodes give each episode's `steps_so_far`. Their
-    sequences run on from one fragment into the next.
+    It stores the state at the start of each training sequence: at the start of the fragment and
+    of each episode, and after `max_seq_len` steps. If fragments will be joined into whole
+    episodes, pass each episode's `steps_so_far`, and sequences run on across fragments.
     """
 
     def __init__(
         self,
         policy: Policy,
+        explore: bool,
         state: list[np.ndarray] | None,
-        shape: tuple[int, int],
-        steps_so_far: np.ndarray | None = None,
+        fragment: Fragment,
+        steps_so_far: np.ndarray | None,
     ) -> None:
-        self._policy = policy
+        self._policy, self._explore, self._rewards = policy, explore, fragment.rewards
+        envs, length = fragment.shape
         self._initial = [np.asarray(part) for part in policy.get_initial_state()]
-        fresh = [part[None].repeat(shape[0], 0) for part in self._initial]
-        self.state = state if state and _shapes(state) == _shapes(fresh) else fresh
+        fresh = [part[None].repeat(envs, 0) for part in self._initial]
+        self.state = state if state and shapes_of(state) == shapes_of(fresh) else fresh
         self._longest = policy.config["model"]["max_seq_len"]
-        self._next_start = np.zeros(shape[0], np.int64)
-        self._step, self._last = 0, shape[1] - 1
+        self._next_start = np.zeros(envs, np.int64)
+        self._step, self._last = 0, length - 1
         if steps_so_far is not None:
             self._next_start, self._last = -steps_so_far % self._longest, -1
-        self._before, self._after = np.full(shape, None), np.full(shape, None)
+        self._before = fragment.objects[SampleBatch.STATE_IN] = np.full(fragment.shape, None)
+        self._after = fragment.objects[SampleBatch.STATE_OUT] = np.full(fragment.shape, None)
 
-    def actor(self, explore: bool) -> Callable[[Nest], Any]:
-        def step(obs: Nest) -> tuple[Nest, dict[str, Any]]:
-            for env in (self._next_start == self._step).nonzero()[0]:
-                self._before[env, self._step] = state_at(self.state, env)
-                self._next_start[env] += self._longest
-            actions, self.state, extras = self._policy.compute_raw_actions(obs, self.state, explore)
-            return actions, extras
+    def step(self, obs: Nest) -> tuple[Nest, dict[str, Any]]:
+        """Returns the policy's actions and extras, and advances the state."""
+        for env in (self._next_start == self._step).nonzero()[0]:
+            self._before[env, self._step] = state_at(self.state, env)
+            self._next_start[env] += self._longest
+        policy = self._policy
+        actions, self.state, extras = policy.compute_raw_actions(obs, self.state, self._explore)
+        return actions, extras
 
-        return step
-
-    def observe(self, steps: Steps, rewards: np.ndarray) -> None:
-        rewards = np.nan_to_num(rewards)  # The sampler names a NaN, when the fragment ends.
+    def observe(self, steps: Steps) -> None:
+        """Adds the step's rewards to the state, and resets it where an episode has ended."""
+        rewards = np.nan_to_num(self._rewards[:, self._step])  # A NaN is reported later.
         state = self.state = self._policy.state_with_rewards(self.state, rewards)
         ended = list(steps.last_obs)
         for env in range(len(rewards)) if self._step == self._last else ended:
@@ -64,9 +70,6 @@ class RecurrentState:
                 part[ended] = initial
             self._next_start[ended] = self._step
 
-    def columns(self) -> dict[str, np.ndarray]:
-        return {SampleBatch.STATE_IN: self._before, SampleBatch.STATE_OUT: self._after}
 
-
-def _shapes(state: Sequence[np.ndarray]) -> list[tuple[int, ...]]:
+def shapes_of(state: Sequence[np.ndarray]) -> list[tuple[int, ...]]:
     return [np.shape(part) for part in state]

@@ -1,8 +1,7 @@
 """Workers that sample, in this process or as Ray actors, and how weights reach them."""
 
 from rollflow.sampling.callbacks import Callbacks
-from rollflow.sampling.episodes import EpisodeSummary, FinishedEpisodes
-from rollflow.sampling.observer import Episode
+from rollflow.sampling.episodes import Episode, EpisodeSummary, FinishedEpisodes
 from rollflow.workers.global_worker import get_global_worker
 from rollflow.workers.policy_specs import PolicySpec
 from rollflow.workers.rollout_worker import RolloutWorker

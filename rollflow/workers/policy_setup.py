@@ -12,7 +12,7 @@ from rollflow.envs.agent_spaces import AgentSpaces, AgentSpacesInfo, fits, with_
 from rollflow.envs.creation import is_atari
 from rollflow.envs.multi_agent import AgentID
 from rollflow.policies import Policy
-from rollflow.sampling.agents import MultiAgentEpisode
+from rollflow.sampling.episodes import MultiAgentEpisode
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.policy_specs import PolicyMapping, PolicySpec, as_specs
 

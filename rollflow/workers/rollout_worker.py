@@ -24,10 +24,8 @@ from rollflow.sampling import env_statistics
 from rollflow.sampling.callbacks import Hooks
 from rollflow.sampling.env_statistics import Statistics
 from rollflow.sampling.episodes import FinishedEpisodes
-from rollflow.sampling.multi_agent_sampler import MultiAgentSampler
-from rollflow.sampling.postprocessing import postprocess, works_per_trajectory
+from rollflow.sampling.postprocessing import works_per_trajectory
 from rollflow.sampling.sampler import Sampler
-from rollflow.sampling.whole_episodes import WholeEpisodes
 from rollflow.workers import policy_setup, sampler_factory
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.policy_holder import PolicyHolder
@@ -153,7 +151,7 @@ class RolloutWorker(PolicyHolder):
         return EnvContext(self.config["env_config"], self.worker_index, 0, self._num_envs, seed)
 
     @cached_property
-    def _sampler(self) -> Sampler | MultiAgentSampler:
+    def _sampler(self) -> Sampler:
         def make(context: EnvContext) -> Any:
             self.made_envs.append(self._creator(context))
             return self.made_envs[-1]
@@ -165,11 +163,6 @@ class RolloutWorker(PolicyHolder):
         return sampler_factory.open_sampler(
             self, make, self._context(), self._classes, self._length, self._restart_count, envs
         )
-
-    @cached_property
-    def _source(self) -> Any:
-        sampler, whole = self._sampler, self.config["batch_mode"] == "complete_episodes"
-        return WholeEpisodes(sampler) if whole and isinstance(sampler, Sampler) else sampler
 
     @property
     def num_envs(self) -> int:
@@ -191,12 +184,8 @@ class RolloutWorker(PolicyHolder):
         self.become_global_worker()
         try:
             self._check_took_weights()
-            if isinstance(self._sampler, MultiAgentSampler):
-                with self.policies_locked():
-                    return self._sampler.sample()
-            with self.get_policy().lock:
-                batch = self._source.sample(self.get_policy())
-                return postprocess(self, batch, self._sampler.observer) if batch.count else batch
+            with self.policies_locked():
+                return self._sampler.sample()
         except RecordingFailed:
             return RolloutWorker.sample(self)
         except Exception as error:
@@ -239,7 +228,6 @@ class RolloutWorker(PolicyHolder):
 
     def get_state(self) -> dict[str, Any]:
         """Returns all that this worker needs to go on exactly where it is."""
-        whole = vars(self).get("_source")
         with self.policies_locked():
             policies = {name: policy.get_state() for name, policy in self.policy_map.items()}
         return {
@@ -249,7 +237,6 @@ class RolloutWorker(PolicyHolder):
             "unsaved": self.hooks.unsaved(),
             "sampler": self._sampler.get_state() if self._has_envs() else None,
             "env_statistics": self.env_statistics(),
-            "unfinished": list(whole.unfinished) if isinstance(whole, WholeEpisodes) else [],
             "generators": get_global_generators(self.policy_map.values()),
         }
 
@@ -269,8 +256,6 @@ class RolloutWorker(PolicyHolder):
         reason, sampler = None, copy.deepcopy(state["sampler"])
         if sampler is not None:
             reason = self._sampler.set_state(sampler)
-            if isinstance(self._source, WholeEpisodes):
-                self._source.unfinished = [] if reason else list(state["unfinished"])
             if reason:
                 self.set_env_statistics(state.get("env_statistics") or {})
         elif self._has_envs():
@@ -307,7 +292,6 @@ class RolloutWorker(PolicyHolder):
 
     def _close_envs(self) -> None:
         self.made_envs = []
-        vars(self).pop("_source", None)
         envs, kept = vars(self).pop("_sampler").envs, self._retained.envs
         if kept is None or envs is not kept.envs:
             envs.close()

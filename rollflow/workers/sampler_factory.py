@@ -1,4 +1,4 @@
-"""Making a worker's environments, and the sampler that suits them."""
+"""Making a worker's environments and sampler, and reading the environments' spaces."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -15,8 +15,6 @@ from rollflow.envs.creation import EnvContext, EnvCreator
 from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.envs.vector import Envs, open_envs
 from rollflow.policies import Policy
-from rollflow.sampling.multi_agent_sampler import MultiAgentSampler
-from rollflow.sampling.observer import EpisodeObserver
 from rollflow.sampling.postprocessing import works_per_trajectory
 from rollflow.sampling.sampler import Sampler
 from rollflow.workers.policy_setup import Specs, with_shared_spaces
@@ -31,16 +29,15 @@ def open_sampler(
     length: int,
     restart_count: int,
     envs: Envs | AgentEnvs | None = None,
-) -> Sampler | MultiAgentSampler:
-    """With `envs`, no new ones are made."""
-    hooks, seed = worker.hooks, context.seed
+) -> Sampler:
+    """Returns a sampler for policies of these classes. Without `envs`, it makes new ones."""
+    hooks = worker.hooks
     per_trajectory = [works_per_trajectory(cls, hooks) for cls in classes]
     follows = any([*per_trajectory, hooks.episode_start, hooks.episode_step, hooks.episode_end])
     envs = open_envs(creator, context) if envs is None else envs
-    if isinstance(envs, AgentEnvs):
-        return MultiAgentSampler(envs, worker, length, seed, restart_count, follows)
     try:
-        _check_suits_one_agent(worker.policy_mapping)
+        if not isinstance(envs, AgentEnvs):
+            _check_suits_one_agent(worker.policy_mapping)
         if context.num_envs not in (1, envs.num_envs):
             raise ConfigError(
                 f"num_envs is {context.num_envs}, but the vector environment has {envs.num_envs}."
@@ -48,8 +45,7 @@ def open_sampler(
     except ConfigError:
         envs.close()
         raise
-    observer = EpisodeObserver(envs, hooks, worker) if follows else None
-    return Sampler(envs, length, worker.config, seed, worker.worker_index, observer, restart_count)
+    return Sampler(envs, worker, length, context.seed, restart_count, follows)
 
 
 def _check_suits_one_agent(mapping: PolicyMapping) -> None:
@@ -62,6 +58,7 @@ def _check_suits_one_agent(mapping: PolicyMapping) -> None:
 
 
 def specs_for_one_agent(specs: Specs, envs: Envs, mapping: PolicyMapping) -> Specs:
+    """Returns `specs` with the environment's spaces filled in, after checking that they fit."""
     _check_suits_one_agent(mapping)
     spaces = AgentSpaces(envs.observations.space, envs.actions.space)
     specs = with_shared_spaces(specs, *spaces)
@@ -70,11 +67,12 @@ def specs_for_one_agent(specs: Specs, envs: Envs, mapping: PolicyMapping) -> Spe
 
 
 def inspect_a_copy(creator: EnvCreator, context: EnvContext) -> AgentSpacesInfo:
-    """In an environment of its own, so that those which sample are reset only to play."""
+    """Reads the agents' spaces from a new environment, so that sampling ones are not reset."""
     return inspect_and_close(AgentEnvs([creator(context.at(0))]), context.seed)
 
 
 def inspect_and_close(envs: AgentEnvs, seed: int | None) -> AgentSpacesInfo:
+    """Reads the agents' spaces from the first of `envs`, and closes them all."""
     try:
         return inspect_agents(envs.each[0], seed)
     finally:

@@ -303,7 +303,6 @@ class WorkerSet:
             "policies": policies,
             "sampler": None,
             "generators": None,
-            "unfinished": [],
             "env_statistics": None,
             "callbacks": {},
         }

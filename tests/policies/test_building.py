@@ -163,4 +163,4 @@ def test_add_advantages_runs_on_whole_fragments_even_over_a_base_that_does_not()
     )
     worker = make_worker(policy=Mine)
     assert_same(dict(worker.sample()), dict(make_worker().sample()))
-    assert worker._sampler.observer is None
+    assert worker._sampler.collector.observer is None

@@ -39,7 +39,7 @@ def test_episode_callbacks_see_each_episode_whole(mode, batch_mode):
     episodes = worker.take_episodes().latest
     assert len(episodes) > 15
     assert all(episode.custom_metrics == {"reward": episode.reward} for episode in episodes)
-    assert len(worker._sampler.observer.by_id) <= 3
+    assert len(worker._sampler.collector.observer.take_episodes()) == 3
 
 
 class Everything(Callbacks):

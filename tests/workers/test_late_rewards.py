@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rollflow import ConfigError, MultiAgentBatch
 from rollflow.envs import MultiAgentEnv
-from rollflow.sampling import games
+from rollflow.sampling import agent_mapping
 from tests.helpers import ZeroPolicy, assert_same
 from tests.many_agents import CLOCK, Relay, Visitors, clock, worker_for
 
@@ -118,7 +118,7 @@ def test_a_forgotten_agents_row_is_handed_out_and_a_later_reward_is_refused(monk
             obs, rewards, *rest = super().step(actions)
             return obs, rewards | ({1: 10} if self.time == 7 else {}), *rest
 
-    monkeypatch.setattr(games, "_MOST_REMEMBERED", 2)
+    monkeypatch.setattr(agent_mapping, "_MOST_REMEMBERED", 2)
     worker = worker_for(Late, 6, ZeroPolicy, ids=None, env_config={"length": 50})
     assert worker.sample()["default_policy"]["terminateds"].sum() == 5 - 2
     with pytest.raises(ConfigError, match="agent 1 was rewarded.*last 2 that left"):

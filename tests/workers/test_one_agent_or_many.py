@@ -90,7 +90,7 @@ def assert_close(many, one, name):
         }
     ),
 )
-def test_one_agent_gives_the_same_numbers_through_either_sampler(kind, length, num_envs, config):
+def test_one_agent_gives_the_same_numbers_through_either_collector(kind, length, num_envs, config):
     policy, actions, memory = kind
     config["normalize_rewards"] &= policy is not DQNPolicy  # Replay refuses it.
     config |= {"env_config": {"actions": actions}, "model": {"fcnet_hiddens": [4], **memory}}
@@ -138,8 +138,8 @@ def test_running_returns_are_restored_and_an_older_state_loads(mode):
 
     del state["sampler"]["agents_returns"]
     state["sampler"]["running_returns"] = {"a": 1.0, "b": 1.0}
-    for game in state["sampler"]["games"]:
-        for agent in game["agents"]:
+    for episode in state["sampler"]["running"]:
+        for agent in episode["agents"]:
             del agent["ending"], agent["scaled_rewards"]
     older.set_learned_state(state)
     assert older.set_sampling_state(state) is None

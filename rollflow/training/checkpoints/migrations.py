@@ -38,7 +38,9 @@ def state_from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     for worker in state["workers"]:
         saved = worker["callbacks"]
         worker["callbacks"] = {} if saved is None else {"operator": saved}
-        if isinstance(envs := (worker["sampler"] or {}).get("envs"), dict):
+        sampler = worker["sampler"] or {}
+        sampler |= {"unfinished": worker["unfinished"], "running": sampler.pop("games", [])}
+        if isinstance(envs := sampler.get("envs"), dict):
             snapshot = envs["snapshot"]
             snapshot["pickled"] = tagged("pickled", snapshot["pickled"])
     return state

@@ -1,0 +1,85 @@
+"""How the end of an episode is stored: its flags, and the observation to bootstrap from.
+
+`envs/vector.py` and `envs/multi_agent.py` read the ends from each kind of environment.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rollflow.batches import SampleBatch
+from rollflow.core.errors import ConfigError
+from rollflow.envs.vector import Leaves, Steps
+from rollflow.sampling.agents import Agent
+
+
+def _end_columns(
+    terminateds: np.ndarray, truncateds: np.ndarray, last_rows: np.ndarray | int
+) -> dict[str, np.ndarray]:
+    """Returns the flags. A segment ends with its episode, and at `last_rows` of the last axis."""
+    dones = terminateds | truncateds
+    segment_ends = dones.copy()
+    segment_ends[..., last_rows] = True
+    return {
+        SampleBatch.TERMINATEDS: terminateds,
+        SampleBatch.TRUNCATEDS: truncateds,
+        SampleBatch.DONES: dones,
+        SampleBatch.SEGMENT_END: segment_ends,
+    }
+
+
+class EpisodeEnds:
+    """Where episodes with one agent end within a fragment, as [envs, steps] arrays."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._terminateds = np.zeros(shape, bool)
+        self._truncateds = np.zeros(shape, bool)
+        self._last_obs: dict[tuple[int, int], Leaves] = {}
+        self.valid = np.ones(shape, bool)
+        """False where a vector environment spent the step on a reset."""
+
+    def store(self, step: int, steps: Steps) -> None:
+        """Records a step in which some episodes ended."""
+        self._terminateds[:, step] = steps.terminateds
+        self._truncateds[:, step] = steps.truncateds
+        for env, obs in steps.last_obs.items():
+            self._last_obs[env, step] = obs
+
+    def columns(self) -> dict[str, np.ndarray]:
+        return _end_columns(self._terminateds, self._truncateds, -1)
+
+    def final_obs(self, current: Leaves) -> tuple[list[int], Leaves]:
+        """Returns each segment's environment, and the observation after its last row.
+
+        `current` is what the environments show after the fragment's last step.
+        """
+        after, last = dict(self._last_obs), self.valid.shape[1] - 1
+        for env in np.flatnonzero(self.valid[:, last]).tolist():
+            after.setdefault((env, last), [leaf[env : env + 1] for leaf in current])
+        places = sorted(after)
+        rows = [[leaf[:0] for leaf in current], *(after[place] for place in places)]
+        return [env for env, _ in places], [*map(np.concatenate, zip(*rows, strict=True))]
+
+
+def agent_end_columns(agents: Sequence[Agent], last_rows: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the flags of a batch in which each agent has one segment, ending at `last_rows`."""
+    terminateds, truncateds = np.zeros((2, last_rows[-1] + 1), bool)
+    terminateds[last_rows] = [agent.terminated for agent in agents]
+    truncateds[last_rows] = [agent.truncated for agent in agents]
+    return _end_columns(terminateds, truncateds, last_rows)
+
+
+def close_last_row(agent: Agent) -> None:
+    """Ends an agent that has left its episode. No reward can be credited to it afterwards."""
+    assert agent.ending is not None
+    (agent.terminated, agent.truncated, obs, info), agent.ending = agent.ending, None
+    if obs is not None or agent.terminated:
+        agent.observe(agent.obs if obs is None else obs, info)
+    elif agent.is_open and (agent.rewards[-1] or any(map(np.any, agent.sums.values()))):
+        raise ConfigError(
+            f"The agent {agent.agent_id!r} was truncated without a last observation, so what "
+            "it earned since its last move has no state to bootstrap from. Give every agent "
+            "an observation at a time limit, or else terminate it."
+        )
+    # Otherwise the row, which holds no reward, stays open and is never handed out. The one
+    # before it leads to a known state, and ends the segment.

@@ -1,0 +1,103 @@
+"""Numbering episodes and adding up their returns, a fragment at a time."""
+
+import itertools
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollflow.sampling.episodes import EpisodeSummary, FinishedEpisodes, Summary, summary_from
+
+# If nobody collects, the oldest summaries are dropped. They are still counted.
+_MOST_SUMMARIES_KEPT = 10_000
+_EPISODE_BITS = 40
+_BITS_PER_RESTART = 32
+
+
+class EpisodeTracker:
+    """Gives episodes ids that are unique across workers, and keeps summaries of finished ones."""
+
+    def __init__(self, num_envs: int, worker_index: int, restart_count: int = 0) -> None:
+        of_this_restart = (restart_count << _BITS_PER_RESTART) % (1 << _EPISODE_BITS)
+        self._first_ids = (worker_index << _EPISODE_BITS) + of_this_restart + np.arange(num_envs)
+        self._numbers = np.zeros(num_envs, np.int64)
+        self._rewards = np.zeros(num_envs)
+        self._lengths = np.zeros(num_envs, np.int64)
+        self._finished: deque[Summary] = deque(maxlen=_MOST_SUMMARIES_KEPT)
+        self._total = 0
+
+    def abandon(self) -> None:
+        """Forgets the episodes under way, because their environments are about to be reset."""
+        self._numbers += 1
+        self._rewards[:] = 0
+        self._lengths[:] = 0
+
+    def current_ids(self) -> np.ndarray:
+        return self._first_ids + len(self._numbers) * self._numbers
+
+    def current_lengths(self) -> np.ndarray:
+        return self._lengths
+
+    def advance(
+        self,
+        rewards: np.ndarray,
+        dones: np.ndarray,
+        valid: np.ndarray,
+        custom_metrics: Sequence[Mapping[str, float]] | None,
+    ) -> np.ndarray:
+        """Adds up a fragment, given as [envs, steps] arrays, and returns each step's episode id."""
+        envs, ended_before = len(dones), dones.cumsum(1) - dones
+        ids = self.current_ids()[:, None] + envs * ended_before
+        if not dones.any():
+            self._rewards = self._rewards + np.add.reduce(rewards, 1, where=valid)
+            self._lengths = self._lengths + np.add.reduce(valid, 1)
+            return ids
+        # A slot for each episode that an environment touches, and one for its next.
+        ended = dones.sum(axis=1)
+        first_slots = np.cumsum(ended + 1) - (ended + 1)
+        slots, size = first_slots[:, None] + ended_before, envs + int(ended.sum())
+        totals = np.bincount(slots[valid], rewards[valid], size).astype(np.float64)
+        lengths = np.bincount(slots[valid], minlength=size)
+        totals[first_slots] += self._rewards
+        lengths[first_slots] += self._lengths
+        self._rewards, self._lengths = totals[first_slots + ended], lengths[first_slots + ended]
+        self._numbers += ended
+        in_order = slots.T[dones.T]
+        fields = [a.tolist() for a in (totals[in_order], lengths[in_order], np.nonzero(dones.T)[1])]
+        self._finished.extend(
+            map(EpisodeSummary, *fields, custom_metrics or itertools.repeat(None))
+        )
+        self._total += len(in_order)
+        return ids
+
+    def add_finished(self, summary: Summary) -> None:
+        """Records an episode whose collector has added it up itself."""
+        self._numbers[summary.env_index] += 1
+        self._finished.append(summary)
+        self._total += 1
+
+    def take_finished(self) -> FinishedEpisodes:
+        finished = FinishedEpisodes(self._total, list(self._finished))
+        self._finished.clear()
+        self._total = 0
+        return finished
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "numbers": self._numbers.copy(),
+            "rewards": self._rewards.copy(),
+            "lengths": self._lengths.copy(),
+            "finished": [tuple(summary) for summary in self._finished],
+            "total": self._total,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._finished.clear()
+        self._finished.extend(map(summary_from, state["finished"]))
+        self._total = state["total"]
+        if len(state["numbers"]) == len(self._numbers):
+            self._numbers[:], self._rewards[:] = state["numbers"], state["rewards"]
+            self._lengths[:] = state["lengths"]
+        else:  # Past every id that has been used.
+            self._numbers[:] = (state["numbers"].max() + 1) * len(state["numbers"])

@@ -1,0 +1,181 @@
+"""Collecting rows from environments with one agent each, with one policy call a step."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rollflow.batches import SampleBatch
+from rollflow.core.nests import Nest, map_leaves
+from rollflow.envs.vector import Envs, Leaves
+from rollflow.policies import Policy
+from rollflow.sampling.checks import check_finite, check_legal, is_scripted
+from rollflow.sampling.columns import complete_policy_columns, wanted_previous, wants_infos
+from rollflow.sampling.episode_tracker import EpisodeTracker
+from rollflow.sampling.fragment import Fragment
+from rollflow.sampling.observer import EpisodeObserver
+from rollflow.sampling.postprocessing import Owners
+from rollflow.sampling.recurrent_state import RecurrentState
+from rollflow.sampling.rewards import RewardScaler, clipped_rewards
+from rollflow.sampling.whole_episodes import LONG_EPISODE, check_unfinished_fit, split_finished
+
+
+class VectorCollector:
+    """Steps all environments together, and stores each fragment in a preallocated grid."""
+
+    def __init__(
+        self, envs: Envs, worker: Any, episodes: EpisodeTracker, follows_episodes: bool, length: int
+    ) -> None:
+        self._envs, self._worker, self._episodes = envs, worker, episodes
+        self.observer = EpisodeObserver(envs, worker) if follows_episodes else None
+        envs.copies_infos = follows_episodes
+        self._env_ids = np.indices((envs.num_envs, length), np.int32)[0]
+        self._floats = [i for i, s in enumerate(envs.observations.leaves) if s.dtype.kind == "f"]
+        self._scaler = RewardScaler()
+        self.clear()
+
+    def clear(self) -> None:
+        """Drops the episodes under way."""
+        self._obs: Leaves = []
+        self._memory: list[np.ndarray] | None = None
+        self._previous: dict[str, Nest] = {}
+        self._held: list[SampleBatch] = []
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._obs)
+
+    def reset(self, seed: int | None) -> None:
+        """Starts an episode in each environment."""
+        self._obs = self._envs.reset(seed)
+        check_finite("The environment", self._envs.observations.names, self._obs, self._place)
+        if self.observer is not None:
+            self.observer.start_all(self._episodes.current_ids(), self._obs)
+
+    def collect(self, step_numbers: Iterable[int]) -> int:
+        """Samples a fragment. Returns the total length of the episodes that ended in it."""
+        envs, obs, observer = self._envs, self._obs, self.observer
+        policy, config = self._worker.get_policy(), self._worker.config
+        fragment = Fragment(envs, self._env_ids.shape, wants_infos(policy, config))
+        actor, recurrent = policy.fragment_actor(config["explore"]), None
+        if policy.get_initial_state():
+            whole = config["batch_mode"] == "complete_episodes"
+            lengths = self._episodes.current_lengths() if whole else None
+            recurrent = RecurrentState(policy, config["explore"], self._memory, fragment, lengths)
+        act, scripted = (recurrent or actor).step, is_scripted(policy)
+        for step in step_numbers:
+            fragment.store_obs(step, obs)
+            chosen = fragment.store_actions(step, *act(envs.observations.unflatten(obs)))
+            if scripted:
+                envs.actions.check_choices(chosen)
+            rescaled = policy.action_scaling.rescaled(chosen)
+            steps = envs.step(envs.actions.clipped(rescaled), observer is None)
+            fragment.store_outcome(step, steps)
+            if recurrent is not None:
+                recurrent.observe(steps)
+            if observer is not None:
+                observer.observe(envs.actions.clipped(rescaled), steps, fragment.rewards[:, step])
+            obs = steps.obs
+            # Checked on every step, so that a simulator is never sent a NaN action in return.
+            for index in self._floats:
+                if np.count_nonzero(np.isfinite(obs[index])) < obs[index].size:
+                    check_finite("The policy", envs.actions.names, chosen, self._place)
+                    check_finite("The environment", envs.observations.names, obs, self._place)
+        self._obs, self._memory = obs, recurrent.state if recurrent else None
+        open_steps = self._episodes.current_lengths().sum()
+        self._held.append(batch := self._as_batch(fragment, policy, None if recurrent else actor))
+        return open_steps + batch.count - self._episodes.current_lengths().sum()
+
+    def _place(self, env: int) -> str:
+        return f"worker {self._worker.worker_index}, environment {env}"
+
+    def _as_batch(self, fragment: Fragment, policy: Policy, actor: Any) -> SampleBatch:
+        observations, actions, ends = self._envs.observations, self._envs.actions, fragment.ends
+        final_envs, final_obs = ends.final_obs(self._obs)
+        check_finite("The policy", actions.names, fragment.actions, self._place)
+        check_finite("The environment", [SampleBatch.REWARDS], [fragment.rewards], self._place)
+        check_finite(
+            "The environment", observations.names, final_obs, lambda i: self._place(final_envs[i])
+        )
+        observations.check_categories(final_obs)
+        acted = {
+            SampleBatch.OBS: observations.unflatten(fragment.obs),
+            SampleBatch.ACTIONS: actions.unflatten(fragment.actions),
+        }
+        columns = fragment.rows(acted | fragment.extras())
+        check_legal(observations, actions, columns)
+        complete_policy_columns(columns, policy, actor, observations, actions)
+
+        grids = ends.columns()
+        dones = grids[SampleBatch.DONES]
+        metrics = self.observer.take_custom_metrics() if self.observer else None
+        ids = self._episodes.advance(fragment.rewards, dones, ends.valid, metrics)
+        grids |= {
+            SampleBatch.EPS_ID: ids,
+            SampleBatch.REWARDS: self._rewards_to_learn_from(fragment, policy),
+            SampleBatch.ENV_ID: self._env_ids.copy(),
+            SampleBatch.WORKER_INDEX: np.full(fragment.shape, self._worker.worker_index, np.int32),
+        }
+        for name in wanted_previous(self._worker.config, columns):
+            grids[f"prev_{name}"] = self._delayed(name, (acted | grids)[name], dones | ~ends.valid)
+        columns |= fragment.rows(grids)
+        return SampleBatch(columns, final_obs=observations.unflatten(final_obs))
+
+    def _rewards_to_learn_from(self, fragment: Fragment, policy: Policy) -> np.ndarray:
+        rewards, valid = clipped_rewards(fragment.rewards, self._worker.config), fragment.ends.valid
+        result = rewards.astype(np.float32)
+        if policy.normalizers.scales_rewards and valid.any():
+            lengths = enumerate(valid.sum(1).tolist())
+            result[valid] = self._scaler.scale(policy, rewards[valid], list(lengths))
+        return result
+
+    def _delayed(self, name: str, column: Nest, is_last: np.ndarray) -> Nest:
+        """Returns the grid one step late, with zeros at the start of each episode."""
+
+        def within_episodes(grid: np.ndarray) -> np.ndarray:
+            grid = grid.copy()
+            grid[is_last] = 0
+            return grid
+
+        column = map_leaves(within_episodes, column)
+        before = self._previous.get(name, map_leaves(lambda g: np.zeros_like(g[:, :1]), column))
+        self._previous[name] = map_leaves(lambda grid: grid[:, -1:], column)
+        return map_leaves(lambda b, grid: np.concatenate([b, grid[:, :-1]], 1), before, column)
+
+    def check_memory(self) -> None:
+        """Warns of a very long episode, and raises if the rows held back outgrow the memory."""
+        lengths, latest = self._episodes.current_lengths(), self._held[-1]
+        if lengths.max() >= LONG_EPISODE:
+            check_unfinished_fit(int(lengths.sum()) * latest.size_bytes() // max(latest.count, 1))
+
+    def take_rows(self, whole_episodes: bool) -> tuple[SampleBatch, Owners]:
+        """Hands out the collected rows, or with `whole_episodes` those of finished episodes."""
+        if whole_episodes:
+            batch, unfinished = split_finished(self._held, self._episodes.current_ids())
+            self._held = [unfinished]
+        else:
+            batch, self._held = self._held[-1], []
+        episodes = self.observer.take_episodes() if self.observer else ()
+        return batch, {(episode.episode_id, None): (episode, None) for episode in episodes}
+
+    def get_state(self) -> dict[str, Any]:
+        returns = [self._scaler.returns.get(env, 0.0) for env in range(self._envs.num_envs)]
+        return {
+            "obs": [leaf.copy() for leaf in self._obs],
+            "observed": self.observer and self.observer.get_state(),
+            "discounted_returns": np.array(returns),
+            "previous": dict(self._previous),
+            "memory": self._memory,
+            "unfinished": list(self._held),
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> str | None:
+        """Restores `state`. Returns the reason, if its episodes cannot go on."""
+        self._scaler.returns = dict(enumerate(state["discounted_returns"].tolist()))
+        self._obs, self._memory = state["obs"], state.get("memory")
+        self._previous, self._held = dict(state["previous"]), list(state["unfinished"])
+        if self.observer is not None:
+            if not state["observed"]:
+                return "callbacks now follow episodes from their start"
+            self.observer.set_state(state["observed"])
+        return None
