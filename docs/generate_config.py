@@ -18,11 +18,11 @@ from rollflow.curiosity.model import CuriosityConfig
 from rollflow.curiosity.ndigo import NDIGOConfig
 from rollflow.execution.metric_ops import ReportingConfig
 from rollflow.models.config import ModelConfig
-from rollflow.policies.actor_critic import ActorCriticConfig, EpochsConfig
+from rollflow.policies.actor_critic import ActorCriticConfig, EpochsConfig, VTraceConfig
 from rollflow.policies.config import PolicyConfig
 from rollflow.policies.methods.cppo import CPPOPolicyConfig
 from rollflow.policies.methods.dqn import DQNPolicyConfig
-from rollflow.policies.methods.impala import IMPALAPolicyConfig, VTraceConfig
+from rollflow.policies.methods.impala import IMPALAPolicyConfig
 from rollflow.policies.methods.lookahead import LookaheadPolicyConfig
 from rollflow.policies.methods.ppo import PPOPolicyConfig
 from rollflow.policies.methods.sac import SACPolicyConfig

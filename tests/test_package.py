@@ -1,10 +1,12 @@
 import atexit
 import importlib
+import inspect
 import multiprocessing
 import os
 import pkgutil
 import re
 import runpy
+from types import FunctionType
 
 import pytest
 
@@ -79,3 +81,19 @@ def test_the_manuals_links_lead_somewhere(page):
 def test_the_config_page_is_current():
     generator = runpy.run_path(str(ROOT / "docs/generate_config.py"))
     assert generator["PAGE"].read_text() == generator["page"](), "Run `make docs`."
+
+
+def test_every_public_name_and_method_has_a_docstring():
+    missing = []
+    for path in public_names():
+        module, _, name = path.rpartition(".")
+        found = getattr(importlib.import_module(module), name)
+        if module == "rollflow.policies.ops" or not callable(found):
+            continue
+        if not found.__doc__:
+            missing.append(path)
+        for method, member in vars(found).items() if isinstance(found, type) else ():
+            is_method = isinstance(member, FunctionType | classmethod | staticmethod | property)
+            if is_method and method[0] != "_" and not inspect.getdoc(getattr(found, method)):
+                missing.append(f"{path}.{method}")
+    assert missing == []

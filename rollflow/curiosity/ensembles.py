@@ -43,7 +43,7 @@ class MICMConfig(Section):
 
 
 def variance(members: Sequence[Tensor]) -> Tensor:
-    """Unbiased, over the members."""
+    """The unbiased variance over an ensemble's members."""
     mean = sum(members) / len(members)
     return sum((member - mean) ** 2 for member in members) / (len(members) - 1)
 
@@ -59,17 +59,20 @@ class _ForwardModels(CuriosityModel):
     def _features(self, weights: Weights, batch: Any) -> list[Tensor]:
         return [self._encoder.on_encoded(weights, batch[name]) for name in (INPUTS, NEXT_INPUTS)]
 
-    def _misses(self, weights: Weights, batch: Any, features: Sequence[Tensor]) -> list[Tensor]:
+    def _residuals(self, weights: Weights, batch: Any, features: Sequence[Tensor]) -> list[Tensor]:
         """Each member's prediction less the next features. No gradient reaches the encoder."""
         before, after = map(ops.stop_gradient, features)
         given = ops.concat([before, batch[ACTION_VECTORS]])
         return [member(weights, given) - after for member in self._members]
 
-    def _forward_loss(self, misses: Sequence[Tensor]) -> Tensor:
+    def _forward_loss(self, residuals: Sequence[Tensor]) -> Tensor:
         if dropout := self.config.get("dropout"):
-            kept = (ops.to_float(ops.uniform_like(miss, self.rng) >= dropout) for miss in misses)
-            misses = [m * k / (1 - dropout) ** 0.5 for m, k in zip(misses, kept, strict=True)]
-        return sum(ops.mean(mean_square(miss)) for miss in misses)
+            kept = (
+                ops.to_float(ops.uniform_like(residual, self.rng) >= dropout)
+                for residual in residuals
+            )
+            residuals = [m * k / (1 - dropout) ** 0.5 for m, k in zip(residuals, kept, strict=True)]
+        return sum(ops.mean(mean_square(residual)) for residual in residuals)
 
 
 class ICM(_ForwardModels):
@@ -86,26 +89,22 @@ class ICM(_ForwardModels):
         features, layout = self._features(weights, batch), self.action_layout
         told, taken = self._inverse(weights, ops.concat(features)), batch[SampleBatch.ACTIONS]
         inverse = ops.mean(prediction_loss(layout, told, layout.flatten(taken)))
-        forward, share = (
-            self._forward_loss(self._misses(weights, batch, features)),
-            self.config["forward_share"],
-        )
-        return (1 - share) * inverse + share * forward, {
-            "inverse_loss": inverse,
-            "forward_loss": forward,
-        }
+        forward = self._forward_loss(self._residuals(weights, batch, features))
+        share = self.config["forward_share"]
+        statistics = {"inverse_loss": inverse, "forward_loss": forward}
+        return (1 - share) * inverse + share * forward, statistics
 
     def _errors(self, weights: Weights, batch: Any) -> list[Tensor]:
-        return [
-            mean_square(miss)
-            for miss in self._misses(weights, batch, self._features(weights, batch))
-        ]
+        residuals = self._residuals(weights, batch, self._features(weights, batch))
+        return [mean_square(residual) for residual in residuals]
 
     def bonus(self, weights: Weights, batch: Any) -> Tensor:
         return self._errors(weights, batch)[0]
 
 
 class MICM(ICM):
+    """ICM with an ensemble of forward models."""
+
     own_sections = (ICMConfig, MembersConfig, MICMConfig)
 
     def observe(self, batch: SampleBatch) -> SampleBatch:
@@ -116,9 +115,9 @@ class MICM(ICM):
         errors = self._errors(weights, batch)
         if self.config["combine"] == "random":
             return ops.pick(ops.stack(errors, 1), batch["member"])
-        return (
-            variance(errors) if self.config["combine"] == "variance" else sum(errors) / len(errors)
-        )
+        if self.config["combine"] == "variance":
+            return variance(errors)
+        return sum(errors) / len(errors)
 
 
 class Disagreement(_ForwardModels):
@@ -130,9 +129,9 @@ class Disagreement(_ForwardModels):
         self.runner.add_weights(self._encoder.initial_weights(rng), trained=False)
 
     def terms(self, weights: Weights, batch: Any) -> LossAndStatistics:
-        loss = self._forward_loss(self._misses(weights, batch, self._features(weights, batch)))
+        loss = self._forward_loss(self._residuals(weights, batch, self._features(weights, batch)))
         return loss, {"forward_loss": loss}
 
     def bonus(self, weights: Weights, batch: Any) -> Tensor:
-        spread = variance(self._misses(weights, batch, self._features(weights, batch)))
+        spread = variance(self._residuals(weights, batch, self._features(weights, batch)))
         return ops.sum_last(spread) / spread.shape[1]

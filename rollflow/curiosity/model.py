@@ -110,13 +110,15 @@ class CuriosityModel:
         self.runner.note_placement(placement)
 
     def networks(self) -> list[Any]:
-        """Makes whatever has weights to train."""
+        """Makes the networks whose weights are trained."""
         raise NotImplementedError
 
     def terms(self, weights: Weights, batch: Any) -> LossAndStatistics:
+        """Returns the loss on a minibatch, and its statistics."""
         raise NotImplementedError
 
     def bonus(self, weights: Weights, batch: Any) -> Tensor:
+        """Returns the raw bonus of each row of a minibatch."""
         raise NotImplementedError
 
     def encoder(self, name: str) -> SideNetwork:
@@ -171,6 +173,8 @@ class CuriosityModel:
         return tuple(x.clip(-_LARGEST_INPUT, _LARGEST_INPUT) for x in scaled)
 
     def bonuses(self, observed: SampleBatch) -> np.ndarray:
+        """Returns the scaled bonus of each row that `observe` returned."""
+
         def for_rows(weights: Weights, columns: Mapping[str, Nest], rows: Tensor) -> Tensor:
             return self.bonus(weights, Minibatch(frozenset(columns), columns.__getitem__, rows))
 
@@ -186,7 +190,7 @@ class CuriosityModel:
         return (self.config["scale"] * bonus).astype(np.float32)
 
     def _spread_of_returns(self, bonus: np.ndarray) -> float:
-        """The return runs on from each episode and batch into the next, as the bonus does."""
+        """Updates and returns the standard deviation of the bonus's return, across episodes."""
         backwards = np.append(bonus[::-1], self._running_return)
         returns = discounted_sums(backwards, np.full(len(backwards), self.config["gamma"]))[:-1]
         self._running_return = float(returns[0])

@@ -43,7 +43,10 @@ class NDIGOConfig(Section):
 
 
 class NDIGO(CuriosityModel):
-    """Row t holds observation t, action t, and observation t + 1 as its target."""
+    """The gain from one more observation in predicting a later one.
+
+    Row t holds observation t, action t, and observation t + 1 as its target.
+    """
 
     own_sections = (NDIGOConfig,)
 
@@ -83,7 +86,7 @@ class NDIGO(CuriosityModel):
         return observed
 
     def _beliefs(self, weights: Weights, batch: Any, rows: Tensor) -> Tensor:
-        """From each row's observation and those before it in its segment, with their actions."""
+        """Each row's belief, from its observation and the earlier ones of its segment."""
         steps, first = self.config["belief_steps"], batch[_SPAN][:, :1]
         window = rows[:, None] + ops.arange(rows, steps)[None] - (steps - 1)
         seen, earlier = (ops.reshape(ops.maximum(window - n, first), (-1,)) for n in (0, 1))
@@ -103,7 +106,7 @@ class NDIGO(CuriosityModel):
     def _losses(
         self, weights: Weights, batch: Any, beliefs: Tensor, rows: Tensor, steps: int
     ) -> Tensor:
-        """Of predicting observation `rows + steps`, from the actions that lead there."""
+        """The loss in predicting observation `rows + steps` from the actions that lead there."""
         ahead = ops.minimum(rows[:, None] + ops.arange(rows, steps)[None], batch[_SPAN][:, 1:])
         actions = ops.take_rows(batch.whole(ACTION_VECTORS), ops.reshape(ahead, (-1,)))
         given = ops.concat([beliefs, ops.reshape(actions, (-1, steps * self._of_action))])

@@ -12,7 +12,10 @@ from rollflow.tensors.ops import Tensor
 
 
 class Distribution:
-    """`logp`, `entropy` and `kl` give one number per row. Actions are in the space's own terms."""
+    """The base class of action distributions. It takes a model's outputs, [rows, inputs].
+
+    `logp`, `entropy` and `kl` give one number per row. Actions are in the space's own terms.
+    """
 
     def __init__(self, inputs: Tensor, model: Any = None, space: Any = None) -> None:
         self.inputs = inputs
@@ -21,24 +24,27 @@ class Distribution:
 
     @staticmethod
     def required_model_output_shape(action_space: Any, model_config: Any = None) -> int:
-        """How many inputs the distribution needs per row."""
+        """Returns how many inputs the distribution needs per row for this space."""
         raise NotImplementedError
 
     def sample(self, rng: np.random.Generator | None = None) -> Nest:
+        """Draws an action for each row: with `rng` in NumPy, or with the backend's generator."""
         raise NotImplementedError
 
     def deterministic_sample(self) -> Nest:
-        """The most likely action."""
+        """Returns the most likely action of each row."""
         raise NotImplementedError
 
     def logp(self, actions: Nest) -> Tensor:
+        """Returns the log-probability of each row's action."""
         raise NotImplementedError
 
     def entropy(self) -> Tensor:
+        """Returns the entropy of each row."""
         raise NotImplementedError
 
     def kl(self, other: Any) -> Tensor:
-        """KL(self ‖ other)."""
+        """Returns KL(self ‖ other) for each row."""
         raise NotImplementedError
 
 

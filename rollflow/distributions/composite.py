@@ -54,6 +54,8 @@ class _Product(Distribution):
 
 
 class MultiCategorical(_Product):
+    """The distribution of a MultiDiscrete action. Its inputs are each choice's logits in turn."""
+
     def __init__(self, inputs: Tensor, model: Any = None, space: Any = None) -> None:
         sizes, starts = (tuple(array.ravel().tolist()) for array in (space.nvec, space.start))
         super().__init__(inputs, model, space, _discrete_spaces(sizes, starts))
@@ -76,7 +78,7 @@ def _discrete_spaces(sizes: tuple[int, ...], starts: tuple[int, ...]) -> list[Sp
 
 
 class Nested(_Product):
-    """For a Dict or a Tuple: one part per leaf."""
+    """The distribution of a Dict or Tuple action, with one part per leaf."""
 
     def __init__(self, inputs: Tensor, model: Any = None, *, layout: SpaceLayout) -> None:
         super().__init__(inputs, model, layout.space, layout.leaves)
@@ -90,6 +92,7 @@ class Nested(_Product):
 
 
 def default_distribution(leaf: Space) -> type[Distribution]:
+    """The distribution class for a space that is no Dict or Tuple."""
     if isinstance(leaf, spaces.Discrete):
         return Categorical
     if isinstance(leaf, spaces.MultiDiscrete):
@@ -102,4 +105,5 @@ def default_distribution(leaf: Space) -> type[Distribution]:
 
 
 def input_size(leaf: Space) -> int:
+    """How many inputs that distribution takes."""
     return default_distribution(leaf).required_model_output_shape(leaf)

@@ -16,7 +16,7 @@ _LOG_STD_RANGE = -20.0, 2.0
 
 
 class DiagGaussian(ArrayDistribution):
-    """The inputs are all the means, then all the log standard deviations."""
+    """The distribution of a Box action. Its inputs are the means, then the log deviations."""
 
     def __init__(self, inputs: Tensor, model: Any = None, space: Any = None) -> None:
         super().__init__(inputs, model, space)
@@ -72,7 +72,7 @@ class SquashedGaussian(DiagGaussian):
         return self._logp_before_tanh(0.5 * ops.log((1 + unit) / (1 - unit)))
 
     def unit_sample_and_logp(self, rng: np.random.Generator | None = None) -> tuple[Tensor, Tensor]:
-        """A flat action in [-1, 1] that gradients pass through, and its log density."""
+        """Returns a flat action in [-1, 1] that gradients pass through, and its log density."""
         drawn = self.mean + self.std * ops.normal_like(self.mean, rng)
         return ops.tanh(drawn), self._logp_before_tanh(drawn)
 

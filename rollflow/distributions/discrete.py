@@ -14,6 +14,8 @@ from rollflow.tensors.ops import Tensor
 
 
 class Categorical(Distribution):
+    """The distribution of a Discrete action. Its inputs are the logits."""
+
     def __init__(self, inputs: Tensor, model: Any = None, space: Any = None) -> None:
         super().__init__(inputs, model, space)
         self._start = 0 if space is None else int(space.start)
@@ -51,7 +53,7 @@ class Categorical(Distribution):
 
 
 class Bernoulli(ArrayDistribution):
-    """One logit for each bit."""
+    """The distribution of a MultiBinary action. Its inputs are one logit for each bit."""
 
     @staticmethod
     def required_model_output_shape(action_space: Any, model_config: Any = None) -> int:

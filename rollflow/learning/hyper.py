@@ -16,10 +16,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def pure(function: Function) -> Function:
-    """Marks a loss as safe to trace, so that the learner may compile it.
+    """Marks a loss as safe to trace, so that the learner may compile it. Returns the function.
 
-    Tracing runs the function once and freezes every Python value in it. So it must not branch on
-    a tensor's value or have side effects, and must read whatever changes from `policy.hyper`.
+    Tracing runs the function once and freezes every Python value in it. So it must not branch on a
+    tensor's value or have side effects, and must read whatever changes from `policy.hyper`.
     """
     # The mark names its function, since `functools.wraps` would copy a plain flag to a wrapper.
     function._rollflow_pure = function  # type: ignore[attr-defined]
@@ -36,13 +36,16 @@ def assign_in_place(scalar: Tensor, value: float) -> None:
 
 
 # Not on the `Hyper`, since one thread may change a value while another is inside a loss.
-_STAND_INS: ContextVar[tuple[Any, Mapping[str, Tensor], bool]] = ContextVar(
+_TOWER_SCALARS: ContextVar[tuple[Any, Mapping[str, Tensor], bool]] = ContextVar(
     "rollflow_hyper", default=(None, {}, False)
 )
 
 
 class Hyper(Mapping[str, Tensor]):
-    """Scalars on the learner's device. Assigning a number changes the next update, in place."""
+    """The hyperparameters that a loss reads, as scalar tensors on the learner's device.
+
+    Assigning a number changes the tensor in place, so a compiled update follows it.
+    """
 
     def __init__(
         self,
@@ -60,8 +63,8 @@ class Hyper(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._scalars:
             raise KeyError(f"policy.hyper has no {name!r}. {suggest(name, self._scalars)}")
-        owner, stand_ins, _ = _STAND_INS.get()
-        return stand_ins[name] if owner is self and name in stand_ins else self._scalars[name]
+        owner, scalars, _ = _TOWER_SCALARS.get()
+        return scalars[name] if owner is self and name in scalars else self._scalars[name]
 
     def __setitem__(self, name: str, value: float) -> None:
         value = float(value)
@@ -90,8 +93,8 @@ class Hyper(Mapping[str, Tensor]):
         return f"Hyper({self._values})"
 
     def value(self, name: str) -> float:
-        """The number itself, for code outside the loss."""
-        if _STAND_INS.get()[2]:
+        """Returns the scalar as a Python number, for code outside the loss."""
+        if _TOWER_SCALARS.get()[2]:
             raise RuntimeError(f"hyper.value({name!r}) would be frozen; use hyper[{name!r}]")
         return self._values[name]
 
@@ -103,13 +106,13 @@ class Hyper(Mapping[str, Tensor]):
         return {f"cur_{name}": value for name, value in self._values.items()}
 
     @contextlib.contextmanager
-    def reading(self, stand_ins: Mapping[str, Tensor], tracing: bool = False) -> Iterator[None]:
+    def reading(self, scalars: Mapping[str, Tensor], tracing: bool = False) -> Iterator[None]:
         """Has a loss on this thread read a tower's copies of the scalars."""
-        token = _STAND_INS.set((self, stand_ins, tracing))
+        token = _TOWER_SCALARS.set((self, scalars, tracing))
         try:
             yield
         finally:
-            _STAND_INS.reset(token)
+            _TOWER_SCALARS.reset(token)
 
     def move(self, make_scalar: Callable[[float], Tensor]) -> None:
         """Makes every scalar anew, on another device."""

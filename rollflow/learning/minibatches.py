@@ -20,7 +20,7 @@ def minibatch_rows(
     parts: int | None = None,
     seq_lens: np.ndarray | None = None,
 ) -> Iterator[np.ndarray]:
-    """Every row once per epoch, in a new order if there is an `rng`.
+    """Yields the rows of each minibatch: every row once per epoch, shuffled if there is an `rng`.
 
     A `size` of 0 means the whole batch. With `parts`, an epoch has that many minibatches instead.
     With `seq_lens`, the rows of each sequence stay together.
@@ -41,14 +41,14 @@ def minibatch_rows(
 
 @functools.cache
 def tensor_dtype(dtype: np.dtype) -> Any:
-    """Floats are single precision, and integers can index. Pixels and flags stay a byte each."""
+    """The dtype that an array takes as a tensor: float32, int64, or a byte for pixels and flags."""
     if dtype.kind not in "biuf":
         raise TypeError(f"Values of type {dtype} cannot become a tensor.")
     return np.float32 if dtype.kind == "f" else dtype if dtype in (np.uint8, bool) else np.int64
 
 
 def capacity_for(rows: int) -> int:
-    """A compiled step is fixed to its inputs' shapes, so they have room for the rows to vary."""
+    """Rounds up to a power of two, so that a compiled step fits batches of varying size."""
     return 1 << (rows - 1).bit_length()
 
 

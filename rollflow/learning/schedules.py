@@ -76,7 +76,7 @@ Schedule = Annotated[Any, BeforeValidator(lambda given: None if given is None el
 
 
 def scheduled_value(schedule: Any, timestep: float, peak: float = 0) -> float:
-    """`peak` is the setting's own value, which a piecewise schedule has no use for."""
+    """A schedule's value at `timestep`. `peak` scales any that is not piecewise."""
     if not isinstance(schedule, Mapping):
         schedule = {"type": "piecewise", "points": schedule}
     kind, warmup = schedule["type"], schedule.get("warmup_steps", 0)

@@ -43,12 +43,12 @@ class Sequences:
         self._of_row = np.arange(len(self.lengths)).repeat(self.lengths)
 
     def columns(self) -> dict[str, Nest]:
-        """For the learner's devices."""
+        """The arrays that `SequenceModel` needs on the learner's devices."""
         spans = np.stack([self.starts, self.lengths], 1)
         return {_SEQUENCE_OF_ROW: self._of_row, _SPANS: spans, _STATES: tuple(self._states)}
 
     def grid_for(self, minibatches: Sequence[np.ndarray], towers: int, longest: int) -> np.ndarray:
-        """An array whose shape gives the grid's. It is rounded up, since each costs a compile."""
+        """An array of the padded grid's shape, rounded up because each shape is compiled."""
         cuts = ((rows, np.cumsum(shard_sizes(len(rows), towers))[:-1]) for rows in minibatches)
         shards = (shard for rows, at in cuts for shard in np.split(self._of_row[rows], at))
         most = max(np.count_nonzero(np.diff(shard)) + 1 for shard in shards)
@@ -57,7 +57,7 @@ class Sequences:
         return np.zeros((1, capacity_for(int(most)), steps), bool)
 
     def run_all(self, run: Callable[..., Any], inputs: Mapping[str, Nest]) -> tuple[Any, Any]:
-        """On the host: the distribution inputs and values of every row."""
+        """Returns the distribution inputs and values of every row, computed on the host."""
         steps = np.arange(self.lengths.max())
         grid = self.starts[:, None] + np.minimum(steps, self.lengths[:, None] - 1)
         outputs, values, *_ = run(take_rows(dict(inputs), grid.ravel()), self._states, self.lengths)
@@ -66,21 +66,21 @@ class Sequences:
 
 
 class SequenceModel:
-    """What a loss is given as `model`. Anything else that it asks for is the real model's."""
+    """The `model` that a loss gets when the real one has a memory. It forwards other attributes."""
 
     def __init__(self, model: Any, batch: Minibatch) -> None:
         self._model, self._batch = model, batch
         _, room, steps = batch.whole(GRID).shape
         sequences = batch[_SEQUENCE_OF_ROW]
         changes = ops.to_int(sequences != ops.concat([sequences[:1], sequences[:-1]]))
-        lanes = ops.cumsum(changes)
-        # A lane that is not needed runs the first sequence again, and nothing reads it.
-        in_lane = ops.to_int(lanes[None] == ops.arange(lanes, room)[:, None])
-        chosen = ops.max_last(in_lane * sequences[None])
+        grid_rows = ops.cumsum(changes)
+        # A row of the grid that is not needed runs the first sequence again, and nothing reads it.
+        in_grid_row = ops.to_int(grid_rows[None] == ops.arange(grid_rows, room)[:, None])
+        chosen = ops.max_last(in_grid_row * sequences[None])
         starts, self._lengths = ops.unstack(ops.take_rows(batch.whole(_SPANS), chosen), 1)
-        late = ops.minimum(ops.arange(lanes, steps)[None], self._lengths[:, None] - 1)
+        late = ops.minimum(ops.arange(grid_rows, steps)[None], self._lengths[:, None] - 1)
         self._grid = ops.reshape(starts[:, None] + late, (-1,))
-        self._places = lanes * steps + batch.indices - ops.take_rows(starts, lanes)
+        self._places = grid_rows * steps + batch.indices - ops.take_rows(starts, grid_rows)
         self._state = [ops.take_rows(part, chosen) for part in batch.whole(_STATES)]
 
     def __call__(self, batch: Mapping[str, Any], *_: Any) -> tuple[Tensor, list[Tensor]]:

@@ -23,12 +23,18 @@ def clipped_surrogate(ratios: Tensor, advantages: Tensor, clip: Tensor) -> Tenso
 def ppo_loss(
     policy: Any, model: Any, dist_class: Callable[..., Distribution], batch: Mapping[str, Any]
 ) -> LossAndStatistics:
+    """Returns PPO's clipped surrogate with its value, entropy and KL terms, and statistics.
+
+    It takes what every loss takes. The coefficients come from `policy.hyper`, and the batch needs
+    `advantages`, `value_targets` and the columns that sampling adds.
+    """
     distribution = dist_class(model(batch)[0], model)
     old = dist_class(batch[SampleBatch.ACTION_DIST_INPUTS], model)
     return ppo_terms(policy.hyper, distribution, old, model.value_function(), batch)
 
 
 def probability_ratios(distribution: Distribution, batch: Mapping[str, Any]) -> Tensor:
+    """Each action's probability now, over its probability when it was sampled."""
     return ops.exp(distribution.logp(batch[SampleBatch.ACTIONS]) - batch[SampleBatch.ACTION_LOGP])
 
 
@@ -58,7 +64,11 @@ def ppo_terms(
 def a2c_loss(
     policy: Any, model: Any, dist_class: Callable[..., Distribution], batch: Mapping[str, Any]
 ) -> LossAndStatistics:
-    """Mnih et al. 2016."""
+    """Returns the policy-gradient loss with its value and entropy terms, and statistics.
+
+    It follows Mnih et al. 2016. The coefficients come from `policy.hyper`, and the batch needs
+    `advantages` and `value_targets`.
+    """
     distribution = dist_class(model(batch)[0], model)
     logp, advantages = distribution.logp(batch[SampleBatch.ACTIONS]), batch[SampleBatch.ADVANTAGES]
     check_one_per_row(logp=logp, advantages=advantages)

@@ -9,12 +9,13 @@ from rollflow.tensors.ops import Tensor
 
 
 def squared_error(values: Tensor, targets: Tensor) -> Tensor:
+    """The squared error of each row."""
     check_one_per_row(values=values, targets=targets)
     return (values - targets) ** 2
 
 
 def huber(errors: Tensor) -> Tensor:
-    """Half the square up to 1, and a straight line beyond."""
+    """The Huber loss of each error: half its square up to 1, and a straight line beyond."""
     near = ops.clip(errors, -1.0, 1.0)
     return near * (errors - 0.5 * near)
 
@@ -22,7 +23,7 @@ def huber(errors: Tensor) -> Tensor:
 def clipped_squared_error(
     values: Tensor, old_values: Tensor, targets: Tensor, clip: Tensor
 ) -> Tensor:
-    """No gain from moving a value more than `clip` from where it was when it was sampled.
+    """PPO's value loss per row, which gains nothing from moving a value by more than `clip`.
 
     Capping the error itself instead would stop learning on the rows that are most wrong.
     """
@@ -31,7 +32,7 @@ def clipped_squared_error(
 
 
 def explained_variance(values: Tensor, targets: Tensor) -> Spanning:
-    """1 for a perfect critic, 0 for a constant one, and no less than -1."""
+    """The share of the targets' variance that the values explain, from -1 up to 1."""
     errors = targets - ops.stop_gradient(values)
     return Spanning(_explained_variance, (*_moments(errors), *_moments(targets)))
 

@@ -14,7 +14,7 @@ from rollflow.tensors.ops import Tensor
 
 
 class Gate:
-    """In place of a residual connection. Its bias starts it close to passing `x` through."""
+    """A GRU gate in place of a residual connection. It starts close to passing `x` through."""
 
     def __init__(self, name: str, width: int, bias: float) -> None:
         self._width, self._bias = width, bias
@@ -103,7 +103,7 @@ def _shifted(by_distance: Tensor) -> Tensor:
 
 
 class GatedTransformer:
-    """Each step sees itself and the `attention_memory` before it, alone or within a sequence.
+    """A memory in which each step attends to itself and the `attention_memory` steps before it.
 
     Its state is each block's latest inputs, and which of those belong to this episode.
     """

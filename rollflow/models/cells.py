@@ -53,18 +53,18 @@ class _Cell:
 
 
 class LSTM(_Cell):
-    """Hochreiter and Schmidhuber 1997. The gates are in PyTorch's order."""
+    """The LSTM of Hochreiter and Schmidhuber 1997, with its gates in PyTorch's order."""
 
     gates, states = 4, 2
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
-        admit, keep, new, show = ops.split(from_input + from_hidden, 4)
-        cell = ops.sigmoid(keep) * state[1] + ops.sigmoid(admit) * ops.tanh(new)
-        return [ops.sigmoid(show) * ops.tanh(cell), cell]
+        input_gate, forget, new, output = ops.split(from_input + from_hidden, 4)
+        cell = ops.sigmoid(forget) * state[1] + ops.sigmoid(input_gate) * ops.tanh(new)
+        return [ops.sigmoid(output) * ops.tanh(cell), cell]
 
 
 class GRU(_Cell):
-    """Cho et al. 2014, in PyTorch's form."""
+    """The GRU of Cho et al. 2014, in PyTorch's form."""
 
     gates, states = 3, 1
 

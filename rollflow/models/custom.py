@@ -21,7 +21,10 @@ def register_model(name: str, model_class: Callable[..., Any]) -> None:
 
 
 def custom_model(obs_space: Any, action_space: Any, num_outputs: int, settings: Config) -> Any:
-    """It is given the `custom_model_config` entries that it names, and can read the rest."""
+    """Constructs the model that `settings["custom_model"]` names.
+
+    Its constructor is given the `custom_model_config` entries that it names as parameters.
+    """
     model_class, own = MODELS.resolve(settings["custom_model"]), settings["custom_model_config"]
     if not isinstance(model_class, type) and any(hasattr(model_class, x) for x in _OF_A_MODEL):
         raise ConfigError(

@@ -48,7 +48,7 @@ def as_image(leaf: Any, value: Tensor) -> Tensor:
 
 
 def _scaled(leaf: Any, value: Tensor) -> Tensor:
-    """Bytes go to [0, 1] if they are pixels."""
+    """Converts to floats, and scales pixels to [0, 1]."""
     value = ops.to_float(value)
     if leaf.dtype == np.uint8 and image_shape(leaf):
         return value * (1 / max(int(leaf.high.max()), 1))
@@ -56,6 +56,7 @@ def _scaled(leaf: Any, value: Tensor) -> Tensor:
 
 
 def vector_size(leaf: Any) -> int:
+    """How many numbers `as_vector` makes of one value of this space."""
     categorical = isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
     return input_size(leaf) if categorical else math.prod(leaf.shape)
 
@@ -76,11 +77,13 @@ def as_vector(leaf: Any, value: Tensor) -> Tensor:
 
 
 def flat_observations(layout: SpaceLayout, obs: Nest) -> Tensor:
+    """All the leaves as one float tensor of shape [rows, size]."""
     pairs = zip(layout.leaves, layout.flatten(obs), strict=True)
     return ops.concat([as_vector(leaf, value) for leaf, value in pairs])
 
 
 def check_action_mask(observations: SpaceLayout, actions: SpaceLayout, choices: int) -> None:
+    """Refuses an `action_mask` that does not have one entry per choice of the action space."""
     if not has_action_mask(observations.space):
         return
     if not all(isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) for leaf in actions.leaves):
@@ -95,25 +98,27 @@ def check_action_mask(observations: SpaceLayout, actions: SpaceLayout, choices: 
 
 
 def masked_logits(logits: Tensor, obs: Nest) -> Tensor:
+    """The logits, with a very low number for each action that the observation's mask forbids."""
     parts = [ops.reshape(part, (part.shape[0], -1)) for part in leaves(obs[ACTION_MASK])]
     allowed = ops.concat([ops.to_float(part) for part in parts])
-    if (
-        beyond := logits.shape[1] - allowed.shape[1]
-    ) > 0:  # A twin's outputs follow the policy's own.
+    # In the dual mode, the twin's outputs follow the policy's own.
+    if (beyond := logits.shape[1] - allowed.shape[1]) > 0:
         allowed = 1 - ops.pad_last(1 - allowed, beyond)
     return ops.where(allowed > 0, logits, _ILLEGAL_LOGIT)
 
 
 def is_legal(masked: Tensor) -> Tensor:
+    """Which of these logits `masked_logits` left alone."""
     return masked > _ILLEGAL_LOGIT
 
 
 def without(logits: Tensor, ruled_out: Tensor) -> Tensor:
+    """The logits, with a very low number where `ruled_out` is true."""
     return ops.where(ruled_out, _ILLEGAL_LOGIT, logits)
 
 
 def check_something_is_legal(logits: np.ndarray, actions: SpaceLayout) -> None:
-    """Each categorical choice must have a legal option, or an illegal one was taken."""
+    """Raises if a categorical choice has no legal option."""
     sizes = np.hstack([np.ravel(s.nvec if hasattr(s, "nvec") else s.n) for s in actions.leaves])
     best = np.maximum.reduceat(logits[:, : sizes.sum()], np.cumsum([0, *sizes[:-1]]), axis=1)
     if (best <= _ILLEGAL_LOGIT).any():

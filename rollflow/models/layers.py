@@ -31,6 +31,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Layer(NamedTuple):
+    """A dense or convolutional layer: its weights' names, shape and initial gain."""
+
     weight: str
     bias: str
     shape: tuple[int, ...]
@@ -102,7 +104,7 @@ class Trunk:
 def bound_dense(
     hidden: Iterable[Layer], head: Layer, activation: str, weights: Mapping[str, np.ndarray]
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """These dense layers in NumPy, with every look-up done beforehand."""
+    """Returns these dense layers as one NumPy function, with every look-up done beforehand."""
     activate = getattr(numpy_ops, "silu" if activation == "swish" else activation, None)
     *layers, last = [(weights[one.weight].T, weights[one.bias]) for one in (*hidden, head)]
 
@@ -117,7 +119,7 @@ def bound_dense(
 
 
 class Encoding:
-    """Observations as a `Trunk` takes them: a float tensor for each leaf."""
+    """Turns observations into what a `Trunk` takes: a float tensor for each leaf."""
 
     def __init__(self, observations: SpaceLayout, config: Config) -> None:
         self._observations = observations
@@ -136,9 +138,10 @@ class Encoding:
 
 
 class SideNetwork:
-    """Shaped like the default network, for a policy to add to its model: a critic, for example.
+    """A network shaped like the default one, for a policy to add to its model, such as a critic.
 
-    It maps observations, and a vector of `extra_inputs` if it takes one, to `outputs` numbers.
+    It maps observations, and a vector of `extra_inputs` if it takes one, to `outputs` numbers. Its
+    weights' names begin with `name`. Call it as `network(policy.tensors(), obs, *extra)`.
     """
 
     def __init__(
@@ -156,12 +159,14 @@ class SideNetwork:
         self._head = layer(f"{name}.head", (outputs, self._trunk.width), gain=1.0)
 
     def initial_weights(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Returns new weights by name, drawn from `rng`, for `policy.add_weights`."""
         return initial_weights([*self._trunk.layers, self._head], rng)
 
     def __call__(self, weights: Weights, obs: Nest, *extra: Tensor) -> Tensor:
         return self.on_encoded(weights, [*self._encoded(obs), *extra])
 
     def on_encoded(self, weights: Weights, inputs: Iterable[Tensor]) -> Tensor:
+        """Runs it on inputs that are float tensors already, one for each leaf."""
         return self._head(weights, self._trunk(weights, list(inputs)))
 
 
@@ -172,6 +177,7 @@ def vector_network(name: str, inputs: int, outputs: int, hiddens: Iterable[int])
 
 
 def initial_weights(layers: Iterable[Layer], rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Orthogonal weights and zero biases for these layers, by name."""
     weights = {}
     for one in layers:
         weights[one.weight] = one.gain * _orthogonal(one.shape, rng)

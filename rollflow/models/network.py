@@ -111,19 +111,17 @@ class Network:
     def run(
         self, weights: Weights, batch: Mapping[str, Any], state: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """As a model calls it. Without a memory there is no state."""
+        """Returns the outputs, the values and the next state, which is empty without a memory."""
         return *self(weights, batch["obs"]), []
 
     def bound_outputs(self, weights: Mapping[str, np.ndarray]) -> Callable[[Nest], np.ndarray]:
-        """The outputs alone, in NumPy, for calling at every step. Not for images."""
+        """Returns a NumPy function from observations to outputs, for each step. Not for images."""
         dense = bound_dense(self._trunks[0].layers, self._policy_head, self._activation, weights)
 
         def outputs(obs: Nest) -> np.ndarray:
             is_ready = self._encoded.is_identity and obs.dtype == np.float32
             result = dense(obs if is_ready else ops.concat(self._encoded(obs)))
-            return (
-                self._with_log_stds(result, weights["policy.log_std"]) if self._num_stds else result
-            )
+            return self._with_log_stds(weights, result)
 
         return outputs
 
@@ -131,16 +129,15 @@ class Network:
         return self._values(weights, self._trunks[-1](weights, self._encoded(obs)))
 
     def _outputs(self, weights: Weights, hidden: Tensor) -> Tensor:
-        outputs = self._policy_head(weights, hidden)
-        return (
-            self._with_log_stds(outputs, weights["policy.log_std"]) if self._num_stds else outputs
-        )
+        return self._with_log_stds(weights, self._policy_head(weights, hidden))
 
     def _values(self, weights: Weights, hidden: Tensor) -> Tensor:
         return self._value_head(weights, hidden)[:, 0] if self.has_critic else None
 
-    def _with_log_stds(self, outputs: Tensor, log_std: Tensor) -> Tensor:
-        parts = []
+    def _with_log_stds(self, weights: Weights, outputs: Tensor) -> Tensor:
+        if not self._num_stds:
+            return outputs
+        log_std, parts = weights["policy.log_std"], []
         for of_head, of_log_std in self._slices:
             parts.append(outputs[:, of_head])
             if of_log_std:

@@ -24,6 +24,8 @@ _LARGEST_OBSERVATION = 10.0
 
 
 class Moments(NamedTuple):
+    """The count, mean and variance of a sample."""
+
     rows: np.ndarray
     mean: np.ndarray
     var: np.ndarray
@@ -50,6 +52,8 @@ class Moments(NamedTuple):
 
 
 class Normalizers:
+    """A policy's observation filter and reward scale, with the moments that await merging."""
+
     def __init__(self, observations: SpaceLayout, config: Config) -> None:
         self._layout = observations
         self._filtered: dict[str, int] = {}
@@ -82,7 +86,7 @@ class Normalizers:
         ]
 
     def normalize(self, obs: Nest, as_tensor: Callable[[np.ndarray], Any] | None = None) -> Nest:
-        """For a backend's tensors, `as_tensor` gives it the moments."""
+        """Returns standardised observations. For tensors, `as_tensor` converts the moments."""
         if not self._affine:
             return obs
         leaves = self._layout.flatten(obs)
@@ -98,7 +102,10 @@ class Normalizers:
             self._record(name, self._layout.flatten(obs)[index])
 
     def scale_rewards(self, rewards: np.ndarray, discounted_returns: np.ndarray) -> np.ndarray:
-        """Records the returns too. Until some have been merged, their own spread is used."""
+        """Records the returns, and divides the rewards by the standard deviation of returns.
+
+        Until some have been merged, that of the pending ones is used.
+        """
         self._record(_RETURNS, discounted_returns)
         moments = self.moments[_RETURNS] if self.moments[_RETURNS].rows else self._pending[_RETURNS]
         # Returns that have not varied yet say nothing about scale.
@@ -113,7 +120,7 @@ class Normalizers:
             self._pending[name] = self._pending[name].merged(new) if name in self._pending else new
 
     def take_pending(self) -> dict[str, Moments]:
-        """What was recorded since the last call."""
+        """Returns the moments of what was recorded since the last call."""
         pending, self._pending = self._pending, {}
         return pending
 

@@ -17,11 +17,15 @@ _SMALLEST_STD_OVER_MEAN = 1e-4
 
 
 def normalized(weights: Weights, outputs: Tensor) -> Tensor:
+    """A model's values after Pop-Art's own last layer, in the normalised scale."""
     return weights[GAIN] * outputs + weights[OFFSET]
 
 
 def in_returns(weights: Weights, outputs: Tensor) -> Tensor:
-    """0 until there have been returns, or an untrained model's guesses would set the scale."""
+    """A model's values in units of return.
+
+    They are 0 until there have been returns, or an untrained model's guesses would set the scale.
+    """
     scaled = weights[STD] * normalized(weights, outputs) + weights[MEAN]
     return ops.to_float(weights[MASS] > 0) * scaled
 

@@ -1,4 +1,4 @@
-"""A policy's state from step to step: its model's, then the last action and reward if it asks."""
+"""The layout of a policy's recurrent state."""
 
 import inspect
 from collections.abc import Sequence
@@ -17,19 +17,29 @@ State = list[np.ndarray]
 
 
 class Recurrence:
+    """The parts of a state: the model's own, then the last action and reward if it uses them."""
+
     def __init__(self, of_model: State, actions: SpaceLayout, settings: Config) -> None:
         self.num_states = len(of_model)
         self._actions = actions
         self._with_action = settings["lstm_use_prev_action"]
         self._with_reward = settings["lstm_use_prev_reward"]
-        no_action = [np.zeros(x.shape, x.dtype) + getattr(x, "start", 0) for x in actions.leaves]
-        no_reward = [np.zeros((), np.float32)]
-        more = no_action * self._with_action + no_reward * self._with_reward
-        self.initial = [np.array(part) for part in (*of_model, *more)]
+        self.initial = [np.array(part) for part in of_model]
+        """The state of one row at the start of an episode."""
+        self.input_columns: list[str] = []
+        """The columns besides `obs` that the model reads."""
+        if self._with_action:
+            self.initial += [
+                np.full(x.shape, getattr(x, "start", 0), x.dtype) for x in actions.leaves
+            ]
+            self.input_columns.append(SampleBatch.PREV_ACTIONS)
+        if self._with_reward:
+            self.initial.append(np.zeros((), np.float32))
+            self.input_columns.append(SampleBatch.PREV_REWARDS)
 
     @classmethod
     def of(cls, model: Any, actions: SpaceLayout, settings: Config, backend: Any) -> Any:
-        """None if the model has no memory."""
+        """Returns the layout of this model's state, or None if the model has no memory."""
         initial: Any = getattr(model, "get_initial_state", list)()
         if not len(initial):
             for key in ("lstm_use_prev_action", "lstm_use_prev_reward"):
@@ -46,7 +56,7 @@ class Recurrence:
         return cls([np.array(backend.to_arrays(x), np.float32) for x in initial], actions, settings)
 
     def given(self, obs: Nest, state: Sequence[Any] | None) -> tuple[dict[str, Nest], State]:
-        """What the model is given for one step: columns, and its own state."""
+        """Checks a policy's state, and returns the model's columns and state for one step."""
         rows = len(leaves(obs)[0])
         if state is None:
             state = [part[None].repeat(rows, 0) for part in self.initial]
@@ -62,7 +72,7 @@ class Recurrence:
         return self.split(obs, state)
 
     def split(self, obs: Nest, state: list[Any]) -> tuple[dict[str, Nest], State]:
-        """The same unchecked, for arrays or tensors."""
+        """Like `given`, but unchecked, so that it works on tensors too."""
         columns, rest = {SampleBatch.OBS: obs}, state[self.num_states :]
         if self._with_reward:
             columns[SampleBatch.PREV_REWARDS] = rest.pop()
@@ -71,18 +81,18 @@ class Recurrence:
         return columns, state[: self.num_states]
 
     def after(self, of_model: State, actions: Nest) -> State:
-        """The reward is not known yet. NaN stands for it, so that leaving it out is an error."""
+        """Returns the policy's state after these actions.
+
+        NaN stands for the reward, which is not known yet, so that leaving it out is an error.
+        """
         taken = [np.array(leaf) for leaf in self._actions.flatten(actions)]
-        unknown = [np.full(len(taken[0]), np.nan, np.float32)]
-        return [*of_model, *taken * self._with_action, *unknown * self._with_reward]
+        state = [*of_model, *taken] if self._with_action else list(of_model)
+        if self._with_reward:
+            state.append(np.full(len(taken[0]), np.nan, np.float32))
+        return state
 
     def with_rewards(self, state: Sequence[Any], rewards: Any) -> State:
         return [*state[:-1], np.array(rewards, np.float32)] if self._with_reward else list(state)
-
-    @property
-    def input_columns(self) -> list[str]:
-        actions, rewards = [SampleBatch.PREV_ACTIONS], [SampleBatch.PREV_REWARDS]
-        return actions * self._with_action + rewards * self._with_reward
 
 
 def run_step(model: Any, given: Any) -> tuple[Any, ...]:

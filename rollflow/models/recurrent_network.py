@@ -28,6 +28,8 @@ def _memory(trunk: str, inputs: int, config: Config) -> Memory:
 
 
 class RecurrentNetwork(Network):
+    """A `Network` with an LSTM, a GRU or a transformer after each trunk."""
+
     def __init__(
         self, observations: SpaceLayout, actions: SpaceLayout, num_outputs: int, config: Config
     ) -> None:
@@ -53,7 +55,7 @@ class RecurrentNetwork(Network):
     def run(
         self, weights: Weights, batch: Mapping[str, Any], state: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The rows are one sequence after another, all of the same length."""
+        """Runs it on rows that are one sequence after another, all of the same length."""
         if not state:
             raise ValueError(
                 "A model with memory needs its state. In a loss, call the `model` that is passed "
@@ -64,7 +66,7 @@ class RecurrentNetwork(Network):
             actions = batch[SampleBatch.PREV_ACTIONS]
             previous.append(features.flat_observations(self._actions, actions))
         if self._config["lstm_use_prev_reward"]:
-            previous.append(_tamed(batch[SampleBatch.PREV_REWARDS])[:, None])
+            previous.append(_symlog(batch[SampleBatch.PREV_REWARDS])[:, None])
         hidden, after, parts = [], [], iter(state)
         for trunk, memory in zip(self._trunks, self._memories, strict=True):
             x = ops.concat([trunk(weights, inputs), *previous])
@@ -75,7 +77,7 @@ class RecurrentNetwork(Network):
         return self._outputs(weights, hidden[0]), self._values(weights, hidden[-1]), after
 
 
-def _tamed(rewards: Tensor) -> Tensor:
-    """They are the environment's own, and a large one would saturate every gate."""
+def _symlog(rewards: Tensor) -> Tensor:
+    """Compresses rewards logarithmically, since a large one would saturate every gate."""
     size = ops.log(1 + ops.abs(rewards))
     return ops.where(rewards < 0, -size, size)

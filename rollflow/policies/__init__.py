@@ -16,10 +16,11 @@ from rollflow.policies.actor_critic import add_advantages
 from rollflow.policies.exporting import export_onnx
 from rollflow.policies.gradient_policy import GradientPolicy, build_policy_class
 from rollflow.policies.methods.a2c import A2CPolicy
+from rollflow.policies.methods.appo import APPOPolicy
 from rollflow.policies.methods.cppo import CPPOPolicy, cppo_loss
 from rollflow.policies.methods.dqn import DQNPolicy, dqn_loss
 from rollflow.policies.methods.dual_ppo import DualPPOPolicy
-from rollflow.policies.methods.impala import APPOPolicy, IMPALAPolicy
+from rollflow.policies.methods.impala import IMPALAPolicy
 from rollflow.policies.methods.lookahead import LookaheadPolicy
 from rollflow.policies.methods.ppo import PPOPolicy
 from rollflow.policies.methods.sac import SACPolicy, sac_loss

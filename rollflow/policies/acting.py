@@ -41,6 +41,7 @@ class Forward(NamedTuple):
 def action_sampler_of(
     forward: Forward, exploration: Exploration, normalize: Callable[[Nest], Nest]
 ) -> FragmentActor:
+    """Combines a forward function and an exploration rule, for raw observations."""
     outputs, choose = forward.outputs, exploration.choose
 
     def finish(columns: Mapping[str, Nest]) -> dict[str, Nest]:

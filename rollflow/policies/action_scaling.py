@@ -13,7 +13,7 @@ _LARGEST_BOUND = 1e10
 
 
 class ActionScaling:
-    """An environment gets `offset + scale * action` for each entry of a Box of floats.
+    """Maps each entry of a Box of floats to `offset + scale * action`, for the environment.
 
     An entry with two bounds is stretched from [-1, 1] to those. Any other keeps its scale, and is
     moved only if 0 lies outside it. Unless `enabled`, nothing changes.

@@ -7,8 +7,9 @@ import numpy as np
 from pydantic import Field
 
 from rollflow.batches import SampleBatch, compute_advantages
+from rollflow.batches.returns import vtrace
 from rollflow.core.errors import ConfigError
-from rollflow.core.settings import Count, Fraction, NonNegative, Section, Size
+from rollflow.core.settings import Count, Fraction, NonNegative, Positive, Section, Size
 from rollflow.learning.sequences import stacked_states
 from rollflow.learning.weight_groups import WeightGroup
 
@@ -25,6 +26,13 @@ class ActorCriticConfig(Section):
     `grad_clip` apart from the policy's."""
     vf_weights: list[str] = Field(default_factory=lambda: ["value."])
     """With `vf_lr`: how the names of the value's weights begin."""
+
+
+class VTraceConfig(Section):
+    vtrace_clip_rho_threshold: Positive = 1.0
+    """The largest importance weight of a row's own error in the value targets."""
+    vtrace_clip_c_threshold: Positive = 1.0
+    """The largest importance weight with which later errors are carried back."""
 
 
 class EpochsConfig(Section):
@@ -60,7 +68,10 @@ def values_after(
 def add_advantages(
     policy: Any, batch: SampleBatch, other_agent_batches: Any = None, episode: Any = None
 ) -> SampleBatch:
-    """Adds `advantages`, `value_targets` and `next_vf_preds`, by GAE. A valid `postprocess_fn`."""
+    """Adds `advantages`, `value_targets` and `next_vf_preds` to a batch by GAE, and returns it.
+
+    It reads `gamma` and `lambda` from the policy's config, and can be a `postprocess_fn`.
+    """
     if SampleBatch.VF_PREDS not in batch:
         raise ConfigError("Advantages need 'vf_preds', so the model needs a value_function().")
     batch[SampleBatch.NEXT_VF_PREDS] = values_after(policy, batch, batch[SampleBatch.VF_PREDS])
@@ -92,3 +103,29 @@ def value_weight_groups(policy: Any) -> Sequence[WeightGroup]:
     return [
         WeightGroup("vf", tuple(policy.config["vf_weights"]), "vf_lr", policy.config["grad_clip"])
     ]
+
+
+def vtrace_targets(
+    policy: Any, batch: SampleBatch, dist_inputs: np.ndarray, values: Any
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns V-trace's value targets, unweighted advantages and log importance ratios.
+
+    They have no gradient. Computing them before the update leaves a loss that is a mean over rows,
+    which can be shuffled and shared among towers.
+    """
+    config = policy.config
+    logp = policy.logp_of(dist_inputs, batch[SampleBatch.ACTIONS])
+    log_ratios = logp - batch[SampleBatch.ACTION_LOGP]
+    targets, advantages = vtrace(
+        batch[SampleBatch.REWARDS],
+        values,
+        values_after(policy, batch, values),
+        batch[SampleBatch.TERMINATEDS],
+        batch.segment_ends(),
+        log_ratios,
+        config["gamma"],
+        config["lambda"],
+        config["vtrace_clip_rho_threshold"],
+        config["vtrace_clip_c_threshold"],
+    )
+    return targets, advantages, log_ratios

@@ -33,6 +33,7 @@ _OTHER_PARTS = ("framework", "mixins", "get_default_config", "hyper_keys")
 
 
 def updated_policy_class(base: Any, name: str | None, changes: Mapping[str, Any]) -> Any:
+    """Returns a subclass of `base` whose methods are the functions in `changes`."""
     for key in changes.keys() - {*_FUNCTIONS, *_OTHER_PARTS}:
         raise ConfigError(
             f"A policy has no part {key!r}. {suggest(key, [*_FUNCTIONS, *_OTHER_PARTS])}"

@@ -1,4 +1,4 @@
-"""What surrounds every policy's `compute_actions`, whichever class defines it."""
+"""The checks, rescaling and clipping around every policy's `compute_actions`."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ _ACTING: ContextVar[Any] = ContextVar("rollflow_acting_policy", default=None)
 
 @contextlib.contextmanager
 def raw_actions_from(policy: Any) -> Iterator[None]:
-    """Within it, this policy's `compute_actions` runs as its class wrote it."""
+    """Turns the checks, rescaling and clipping off for this policy's `compute_actions`."""
     token = _ACTING.set(policy)
     try:
         yield

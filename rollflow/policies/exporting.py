@@ -31,7 +31,10 @@ _ROWS_CHECKED = (1, 7, 64)
 
 
 def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> list[str]:
-    """Writes the file only if it acts as the policy does. Gives a line per input and output."""
+    """Writes a policy's greedy step to an ONNX file, and returns a line per input and output.
+
+    The file is written only if it acts as the policy does on trial inputs.
+    """
     import_extra("onnxscript", "onnx", "Exporting")
     runtime = import_extra("onnxruntime", "onnx", "Exporting")
     if not isinstance(policy, GradientPolicy):
@@ -56,6 +59,7 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> list[str]:
 
 
 def _on_torch(policy: GradientPolicy) -> GradientPolicy:
+    """A copy of the policy in PyTorch on the CPU."""
     if policy.config["framework"] != "torch" and not policy.runner.is_default:
         raise ConfigError(
             f"Exporting goes through PyTorch, and {type(policy.model).__name__} is a Keras model. "
@@ -68,7 +72,7 @@ def _on_torch(policy: GradientPolicy) -> GradientPolicy:
 
 
 def _named_state(policy: GradientPolicy) -> Arrays:
-    """The last reward comes from the environment, so it is an input apart."""
+    """The initial state by input name. The last reward, if it is used, has a name of its own."""
     state = policy.get_initial_state()
     names = [f"state_in_{index}" for index in range(len(state))]
     if (
@@ -118,7 +122,7 @@ class _Greedy:
 
 
 def _examples(policy: GradientPolicy, rows: int) -> Arrays:
-    """Inputs of the size that the policy is used to, with a state from one step."""
+    """Random inputs of the scale that the policy is used to, with a state from one step."""
     layout, rng, examples = policy.observation_layout, np.random.default_rng(rows), {}
     for name, path, leaf in zip(layout.names, layout.paths, layout.leaves, strict=True):
         leaf = copy.deepcopy(leaf)
@@ -142,6 +146,7 @@ def _obs_in(policy: Policy, given: Arrays) -> Nest:
 
 
 def _check(policy: GradientPolicy, session: Any, given: Arrays) -> None:
+    """Raises unless the exported model gives what the policy gives for these inputs."""
     state, layout = [given[name] for name in _named_state(policy)], policy.action_layout
     obs, names = _obs_in(policy, given), [one.name for one in session.get_outputs()]
     actions, after, extras = policy.compute_actions(obs, state or None, False)

@@ -32,7 +32,7 @@ class OffPolicyConfig(Section):
 
 
 def bootstrapped(batch: Mapping[str, Any], gamma: float, next_values: Tensor) -> Tensor:
-    """The n-step target. Only termination drops the bootstrap; a time limit does not."""
+    """Returns each row's n-step target. Only termination drops the bootstrap."""
     rewards, goes_on = batch[SampleBatch.REWARDS], 1 - ops.to_float(batch[SampleBatch.TERMINATEDS])
     check_one_per_row(rewards=rewards, next_values=next_values)
     discounts = gamma ** ops.to_float(batch[N_STEPS]) if N_STEPS in batch else gamma
@@ -40,7 +40,7 @@ def bootstrapped(batch: Mapping[str, Any], gamma: float, next_values: Tensor) ->
 
 
 def weighted_mean(batch: Mapping[str, Any], losses: Tensor) -> Tensor:
-    """By the importance weights of prioritised replay, if the batch has them."""
+    """Averages the losses, by the batch's importance weights if it has any."""
     return ops.mean(batch[WEIGHTS] * losses if WEIGHTS in batch else losses)
 
 

@@ -30,7 +30,7 @@ from rollflow.policies.env_actions import for_the_environment, raw_actions_from
 
 
 class Policy:
-    """Chooses actions, and perhaps learns.
+    """The base class of all policies. It takes an observation space, an action space and a config.
 
     A subclass needs only `compute_actions`. To learn, it adds `learn_on_batch`, `get_weights` and
     `set_weights`. For a model that is trained on a loss, subclass `GradientPolicy` instead.
@@ -101,6 +101,7 @@ class Policy:
                 raise ConfigError(f"{key!r} is a setting of the model. Put it under 'model'.")
 
     def reseed(self, *stream: int) -> None:
+        """Seeds the policy's generators from the config's seed and these numbers."""
         seed = self.config["seed"]
         self.rng = np.random.default_rng(derive_seed(seed, "actions", *stream))
         self._shuffling = np.random.default_rng(derive_seed(seed, "minibatches", *stream))
@@ -109,37 +110,38 @@ class Policy:
 
     @classmethod
     def get_default_config(cls) -> dict[str, Any]:
-        """Keys of this policy's own, and other defaults for the standard ones."""
+        """Returns keys of this policy's own, and other defaults for the standard ones."""
         return {}
 
     @classmethod
     def all_sections(cls) -> Sections:
+        """Returns every section whose config keys this policy reads."""
         return cls.config_sections
 
     @for_the_environment
     def compute_actions(
         self, obs: Nest, state: Sequence[Any] | None = None, explore: bool | None = None
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
-        """`(actions, state, extras)` for a batch of observations. Each extra becomes a column.
+        """Returns `(actions, state, extras)` for a batch of observations.
 
-        A subclass defines it on raw actions. Its callers get them rescaled and clipped, ready for
-        the environment. They may leave `explore` to the config.
+        Each extra becomes a column. A subclass defines it on raw actions. Its callers get them
+        rescaled and clipped, ready for the environment. They may leave `explore` to the config.
         """
         raise NotImplementedError(f"{type(self).__name__} must define compute_actions.")
 
     def compute_raw_actions(
         self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
-        """`compute_actions` with the actions as a batch holds them: not rescaled, and unclipped."""
+        """Like `compute_actions`, with actions as a batch holds them: not rescaled or clipped."""
         with raw_actions_from(self):
             return self.compute_actions(obs, state, explore)
 
     def get_initial_state(self) -> list[np.ndarray]:
-        """What it remembers at the start of an episode. Empty, unless it has a memory."""
+        """Returns the recurrent state at the start of an episode: empty, without a memory."""
         return []
 
     def state_with_rewards(self, state: Sequence[Any], rewards: Any) -> list[np.ndarray]:
-        """The state that `compute_actions` gave, once the environment has paid for the actions."""
+        """Returns the state that `compute_actions` gave, with the rewards that followed in it."""
         return list(state)
 
     def compute_single_action(
@@ -150,7 +152,10 @@ class Policy:
         *,
         prev_reward: float | None = None,
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
-        """`compute_actions` for one observation."""
+        """Like `compute_actions`, for one observation and its state.
+
+        `prev_reward` is the last step's reward, for a model with `lstm_use_prev_reward`.
+        """
         batched = self.observation_layout.unflatten(self.observation_layout.stack([obs]))
         if remembers := bool(self.get_initial_state()):
             if state is None:
@@ -167,31 +172,36 @@ class Policy:
         return action, state, {k: map_leaves(lambda x: x[0], v) for k, v in extras.items()}
 
     def fragment_actor(self, explore: bool) -> FragmentActor:
-        """How a worker has this policy act during one fragment."""
+        """Returns the object with which a worker chooses this policy's actions for one fragment."""
         return FragmentActor(lambda obs: self.compute_raw_actions(obs, None, explore)[::2])
 
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
-        """Adds columns to a whole fragment at once. It may hold many trajectories."""
+        """Returns a whole fragment with more columns. It may hold many trajectories."""
         return batch
 
     def postprocess_trajectory(
         self, batch: SampleBatch, other_agent_batches: Any = None, episode: Any = None
     ) -> SampleBatch:
-        """Adds columns to one trajectory. Workers call it only if a subclass overrides it."""
+        """Returns one trajectory with more columns. Workers call it only if it is overridden."""
         return self.postprocess_fragment(batch)
 
     def learn_on_batch(self, batch: SampleBatch) -> dict[str, Any]:
-        """Takes one update, and returns statistics."""
+        """Takes one update on the whole batch, and returns statistics by name."""
         raise NotImplementedError(f"{type(self).__name__} must define learn_on_batch to train.")
 
     def compute_gradients(self, batch: SampleBatch) -> tuple[Any, dict[str, Any]]:
+        """Returns the gradients on a batch and an `info`, without changing the weights."""
         raise NotImplementedError(f"{type(self).__name__} does not define compute_gradients.")
 
     def apply_gradients(self, gradients: Any) -> None:
+        """Takes one step along gradients that `compute_gradients` returned."""
         raise NotImplementedError(f"{type(self).__name__} does not define apply_gradients.")
 
     def use_devices(self, num_gpus: float, fake: bool = False) -> None:
-        """Learns on these from now on, whatever the config said. Loaded batches are dropped."""
+        """Moves learning to `num_gpus` GPUs, or to towers on the CPU if they are `fake`.
+
+        This overrides the config, and drops the loaded batches.
+        """
         if (placement := Placement.of(num_gpus, fake)) != self.placement:
             self._check_placement(placement)
             self._move_to(placement)
@@ -206,7 +216,7 @@ class Policy:
             )
 
     def _move_to(self, placement: Placement) -> None:
-        """A policy that is no `GradientPolicy` reads `placement` and places its own tensors."""
+        """Moves the model. A policy that is no `GradientPolicy` reads `placement` itself."""
 
     def load_batch_into_buffer(self, batch: SampleBatch, buffer_index: int = 0) -> int:
         """Readies a batch for any number of updates, and returns its number of rows."""
@@ -221,7 +231,10 @@ class Policy:
     def learn_on_loaded_batch(
         self, offset: int = 0, buffer_index: int = 0, size: int | None = None
     ) -> dict[str, Any]:
-        """One update on `size` rows from `offset`: by default, a minibatch or all that are left."""
+        """Takes one update on `size` loaded rows from `offset`, and returns an `info`.
+
+        By default `size` is the config's `sgd_minibatch_size`, or all the rows that are left.
+        """
         count = self._loaded_batch(buffer_index).count
         if not 0 <= offset < count:
             raise IndexError(f"The offset {offset} is outside the {count} rows that are loaded.")
@@ -237,9 +250,10 @@ class Policy:
         shuffle: bool = True,
         parts: int | None = None,
     ) -> dict[str, Any]:
-        """Trains on every loaded row once per epoch. A `minibatch_size` of 0 means all rows.
+        """Trains on every loaded row once per epoch, and returns an `info`.
 
-        With `parts`, an epoch has that many minibatches instead, as even as can be.
+        A `minibatch_size` of 0 means all rows. With `parts`, an epoch has that many minibatches
+        instead, as even as can be.
         """
         self.placement.check_minibatch(minibatch_size)
         batch, rng = self._loaded_batch(buffer_index), self._shuffling if shuffle else None
@@ -268,10 +282,11 @@ class Policy:
         """Completes what updates left undone. It is called before sampling or sending weights."""
 
     def update_target(self) -> None:
+        """Moves the target network towards the model, in a policy that has one."""
         raise NotImplementedError(f"{type(self).__name__} has no target network to update.")
 
     def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
-        """Moves each scalar of `hyper` that has a `<name>_schedule` in the config.
+        """Takes the run's `timestep`, and moves each scalar of `hyper` that has a schedule.
 
         If another thread is in an update, this does not wait, and they move when it ends.
         """
@@ -285,15 +300,16 @@ class Policy:
                 self.hyper[name] = scheduled_value(schedule, self.global_timestep, peak)
 
     def get_weights(self) -> Arrays:
-        """A copy of each weight, by name."""
+        """Returns a copy of each weight, by name."""
         return {}
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Takes weights such as `get_weights` returns."""
         if weights:
             raise NotImplementedError(f"{type(self).__name__} must define set_weights.")
 
     def get_state(self) -> dict[str, Any]:
-        """All that training changes: the weights, and what it takes to go on from them."""
+        """Returns all that training changes: the weights, and what it takes to go on from them."""
         return {
             "weights": self.get_weights(),
             # A scheduled value is a setting, and follows the schedule of whoever restores it.
@@ -310,6 +326,7 @@ class Policy:
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores a state that `get_state` returned."""
         self.set_weights(state["weights"])
         turned_off = {key for key, value in self.config.items() if value is None} - set(self.hyper)
         self.hyper.set_state({k: v for k, v in state["hyper"].items() if k not in turned_off})
@@ -322,5 +339,5 @@ class Policy:
 
 
 def for_acting(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A policy's state for a copy that only acts, and draws random numbers of its own."""
+    """Returns a policy's state without its optimizer and generators, for a copy that only acts."""
     return {**state, "generators": [], "learner": None}

@@ -1,4 +1,4 @@
-"""A policy that plays at random: an opponent, or a baseline."""
+"""A policy that acts at random: an opponent, or a baseline."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,10 +33,8 @@ class RandomPolicy(Policy):
     def compute_actions(
         self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
-        layout, rows = (
-            self.action_layout,
-            len(leaves(np.asarray(obs) if type(obs) is list else obs)[0]),
-        )
+        layout = self.action_layout
+        rows = len(leaves(np.asarray(obs) if type(obs) is list else obs)[0])
         if not self._masked:
             return layout.unflatten([self._draw(leaf, rows) for leaf in layout.leaves]), [], {}
         logits = features.masked_logits(np.zeros((rows, self._choices), np.float32), obs)

@@ -13,6 +13,7 @@ def _backends(policies: Iterable[Policy]) -> dict[str, Any]:
 
 
 def get_global_generators(policies: Iterable[Policy]) -> dict[str, Any]:
+    """Returns the state of Python's and NumPy's generators, and of these policies' backends'."""
     of_backends = {
         name: backend.get_random_state() for name, backend in _backends(policies).items()
     }
@@ -28,6 +29,7 @@ def set_global_generators(policies: Iterable[Policy], state: Mapping[str, Any]) 
 
 @contextlib.contextmanager
 def generators_kept(policies: Iterable[Policy]) -> Iterator[None]:
+    """Puts those generators back afterwards, so that the code within does not affect a run."""
     policies = list(policies)
     state = get_global_generators(policies)
     try:

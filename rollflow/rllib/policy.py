@@ -19,7 +19,7 @@ from rollflow.policies.action_scaling import ActionScaling
 
 
 def to_rllib(batch: Batch) -> Any:
-    """RLlib's `SampleBatch` or `MultiAgentBatch`, over the same arrays."""
+    """Returns a batch as RLlib's `SampleBatch` or `MultiAgentBatch`, over the same arrays."""
     theirs = import_extra("ray.rllib.policy.sample_batch", "rllib", "to_rllib")
     if isinstance(batch := from_rllib(batch), SampleBatch):
         return theirs.SampleBatch(columns_for_rllib(batch))
@@ -28,7 +28,7 @@ def to_rllib(batch: Batch) -> Any:
 
 
 class RLlibPolicy(Policy):
-    """What it does not define, such as `update_kl`, is that of `wrapped`."""
+    """Wraps one of RLlib's policies as a `Policy`. Other attributes are those of `wrapped`."""
 
     def __init__(self, wrapped: Any) -> None:
         self.wrapped = wrapped
@@ -148,7 +148,7 @@ def _on_host(tensor: Any) -> np.ndarray | None:
 
 
 def _as_info(fetches: Mapping[str, Any]) -> dict[str, Any]:
-    """Its statistics are arrays of no dimensions, which would not be averaged over minibatches."""
+    """RLlib's fetches as an `info`. Its statistics become floats, so that they are averaged."""
     statistics = dict(fetches.get(LEARNER_STATS_KEY, {}))
     errors = fetches.get(TD_ERROR, statistics.pop(TD_ERROR, None))
     numbers = {
@@ -159,7 +159,7 @@ def _as_info(fetches: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _of_whole_runs(minibatches: list[np.ndarray], lengths: np.ndarray) -> list[np.ndarray]:
-    """A run that was cut between two minibatches goes to the first."""
+    """Moves each run of rows that two minibatches share into the first of them."""
     rows = np.concatenate(minibatches)
     starts = np.flatnonzero([*np.isin(rows, lengths.cumsum() - lengths), True])
     cuts = starts[np.searchsorted(starts, np.cumsum([len(one) for one in minibatches]))]

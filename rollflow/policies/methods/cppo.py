@@ -42,7 +42,11 @@ class CPPOPolicyConfig(Section):
 def cppo_loss(
     policy: Any, model: Any, dist_class: Callable[..., Any], batch: Mapping[str, Any]
 ) -> LossAndStatistics:
-    """While one of the two probe scalars is 1, it is that objective alone."""
+    """Returns PPO's loss with a cost surrogate and a cost critic's loss, and statistics.
+
+    `policy` must be a `CPPOPolicy`. While `hyper["reward_probe"]` or `hyper["cost_probe"]` is 1,
+    the loss is that surrogate alone, so that an operator can measure how far each moves the policy.
+    """
     hyper, distribution = policy.hyper, dist_class(model(batch)[0], model)
     old = dist_class(batch[SampleBatch.ACTION_DIST_INPUTS], model)
     ppo, statistics = ppo_terms(hyper, distribution, old, model.value_function(), batch)
@@ -65,7 +69,7 @@ def cppo_loss(
 
 
 class CPPOPolicy(PPOPolicy):
-    """Adds a cost critic to any model, and gives batches `costs` and `cost_advantages`."""
+    """PPO under a cost limit. It adds a cost critic to any model, and cost columns to batches."""
 
     config_sections = (*PPOPolicy.config_sections, CPPOPolicyConfig)
     hyper_keys = (*PPOPolicy.hyper_keys, "cost_vf_loss_coeff")
@@ -82,7 +86,7 @@ class CPPOPolicy(PPOPolicy):
         return [g._replace(prefixes=(*g.prefixes, f"{_CRITIC}.")) for g in super().weight_groups()]
 
     def get_state(self) -> dict[str, Any]:
-        """β is saved by the operator that moves it, so that a plan without one starts from 1."""
+        """Leaves out β, which its operator saves, so that a plan without one starts from 1."""
         state = super().get_state()
         del state["hyper"][COST_BALANCE]
         return state
@@ -91,7 +95,7 @@ class CPPOPolicy(PPOPolicy):
         return {k: v for k, v in super()._current_hyper().items() if not k.endswith("_probe")}
 
     def compute_cost_values(self, obs: Nest, state: Any = None) -> np.ndarray:
-        """In units of `cost_scale`."""
+        """Returns the cost critic's value of raw observations, in units of `cost_scale`."""
         return in_chunks(
             lambda part: self.run_parts(self.cost_critic, part)[:, 0], self.runner.normalize(obs)
         )

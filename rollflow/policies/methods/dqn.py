@@ -50,7 +50,7 @@ class DQNPolicyConfig(Section):
 
 
 def q_values(outputs: Tensor, values: Tensor | None, dueling: bool) -> Tensor:
-    """From a model's masked outputs. An illegal action keeps its very low number."""
+    """Returns Q from a model's masked outputs and values. An illegal action stays very low."""
     if not dueling:
         return outputs
     legal = features.is_legal(outputs)
@@ -63,6 +63,10 @@ def q_values(outputs: Tensor, values: Tensor | None, dueling: bool) -> Tensor:
 def dqn_loss(
     policy: Any, model: Any, dist_class: Any, batch: Mapping[str, Any]
 ) -> LossAndStatistics:
+    """Returns the Huber loss of Q against its n-step target, and statistics with `td_error`.
+
+    It takes what every loss takes, and `policy` must be a `DQNPolicy`.
+    """
     config, next_obs = policy.config, batch[SampleBatch.NEXT_OBS]
     next_q = policy.target_q(next_obs)
     choosing = policy.backend.run_with(model, {}, next_obs)[0] if config["double_q"] else next_q
@@ -77,7 +81,7 @@ def dqn_loss(
 
 
 class DQNPolicy(GradientPolicy):
-    """Acts greedily, or with probability `epsilon` at random among the legal actions."""
+    """Learns Q from replay. It acts greedily, or with probability `epsilon` at random."""
 
     config_sections: ClassVar[Sections] = (PolicyConfig, OffPolicyConfig, DQNPolicyConfig)
     loss = dqn_loss
@@ -127,15 +131,17 @@ class DQNPolicy(GradientPolicy):
         self.target = TargetNetwork(self.runner, self.backend.weight_shapes(self.model))
 
     def action_indices(self, batch: Mapping[str, Any]) -> Tensor:
+        """Returns the batch's actions, counted from 0."""
         return ops.to_int(batch[SampleBatch.ACTIONS]) - self._first_action
 
     def target_q(self, obs: Nest) -> Tensor:
+        """Returns the target network's Q for normalised observations, inside a loss."""
         outputs = self.backend.run_with(self.model, self.target.tensors(), obs)
         return q_values(outputs[0], outputs[1], self.config["dueling"])
 
     @locked
     def compute_q_values(self, obs: Nest) -> np.ndarray:
-        """[rows, actions], from raw observations."""
+        """Returns Q with the shape [rows, actions], for raw observations."""
         outputs, values = self.runner.forward(obs)
         return q_values(outputs, values, self.config["dueling"])
 
@@ -146,7 +152,7 @@ class DQNPolicy(GradientPolicy):
         )
 
     def compute_values(self, obs: Nest, state: Sequence[Any] | None = None) -> np.ndarray:
-        """The largest Q of each row."""
+        """Returns the largest Q of each row."""
         return self.compute_q_values(obs).max(1)
 
     def greedy_outputs(self, obs: Nest, inputs: Tensor, values: Any) -> dict[str, Nest]:
@@ -159,6 +165,7 @@ class DQNPolicy(GradientPolicy):
 
     @property
     def epsilon(self) -> float:
+        """The current probability of a random action."""
         config = self.config
         if config["per_worker_exploration"] and (index := config.get("worker_index")):
             return 0.4 ** (1 + 7 * (index - 1) / max(config.get("num_workers", 1) - 1, 1))

@@ -65,7 +65,7 @@ def _of_twin(weights: Weights) -> dict[str, Tensor]:
 
 
 class DualDistribution(Distribution):
-    """Drawing is the twin's, and the most likely action is the task policy's."""
+    """Draws from the twin's distribution. Its most likely action is the task policy's."""
 
     def __init__(self, inputs: Tensor, model: Any = None, *, each: Any, masked: bool) -> None:
         super().__init__(inputs, model)
@@ -88,7 +88,10 @@ class DualDistribution(Distribution):
 def dual_ppo_loss(
     policy: Any, model: Any, dist_class: Callable[..., Any], batch: Any
 ) -> LossAndStatistics:
-    """Each has its own ratio and critic. The task's surrogate is weighted by min(1, π/twin)."""
+    """Returns the sum of PPO's loss for the task's policy and for the twin, and statistics.
+
+    Each has its own ratio and critic. The task's surrogate is weighted by min(1, π/twin).
+    """
     new, old = dist_class(model(batch)[0], model), dist_class(batch[SampleBatch.ACTION_DIST_INPUTS])
     logp = old.task.logp(batch[SampleBatch.ACTIONS])
     weights = ops.exp(ops.minimum(logp - batch[SampleBatch.ACTION_LOGP], 0.0))
@@ -107,7 +110,10 @@ def dual_ppo_loss(
 
 
 class DualPPOPolicy(PPOPolicy):
-    """The twin explores, and learns from the bonus alone. Otherwise the task's policy acts."""
+    """PPO with a twin that explores, and learns from the curiosity bonus alone.
+
+    Without exploration, the task's policy acts.
+    """
 
     loss = dual_ppo_loss
 

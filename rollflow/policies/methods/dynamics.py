@@ -95,6 +95,7 @@ class GridDynamics:
 def dynamics_for(
     leaves: Sequence[Any], actions: int, hiddens: Sequence[int]
 ) -> VectorDynamics | GridDynamics:
+    """Returns the forward model that suits these observation spaces, or refuses them."""
     space: Any = leaves[0]
     if len(leaves) == 1 and isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f":
         return VectorDynamics(space, actions, hiddens)

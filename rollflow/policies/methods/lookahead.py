@@ -40,7 +40,10 @@ class LookaheadPolicyConfig(Section):
 def lookahead_loss(
     policy: Any, model: Any, dist_class: Any, batch: Mapping[str, Any]
 ) -> LossAndStatistics:
-    """V of a state includes the reward for arriving there, so it is learned on next states."""
+    """Returns the sum of the losses of Q, V, the reward and the forward model, and statistics.
+
+    V of a state includes the reward for arriving there, so it is learned on next states.
+    """
     weights, next_obs = policy.tensors(), batch[SampleBatch.NEXT_OBS]
     before, after = policy.state_of(batch[SampleBatch.OBS]), policy.state_of(next_obs)
     actions = ops.one_hot(policy.action_indices(batch), policy.num_outputs)
@@ -64,7 +67,7 @@ def lookahead_loss(
 
 
 class LookaheadPolicy(DQNPolicy):
-    """The model is Q. Of its best actions, it takes the one that leads to the best V."""
+    """DQN with a forward model. Of the best actions by Q, it takes the one with the best next V."""
 
     config_sections = (*DQNPolicy.config_sections, LookaheadPolicyConfig)
     hyper_keys = ("forward_lr",)
@@ -103,10 +106,11 @@ class LookaheadPolicy(DQNPolicy):
         ]
 
     def state_of(self, obs: Nest) -> Tensor:
+        """Returns normalised observations as the forward model takes them."""
         return self.dynamics.encoded(self.observation_layout.flatten(obs)[self._leaf])
 
     def values_ahead(self, weights: Weights, states: Tensor, q: Tensor) -> Tensor:
-        """[rows, actions]: V of where each candidate leads, and a very low number for the rest."""
+        """Returns V of where each candidate action leads, and a very low number for the rest."""
         count, actions = min(self.config["num_candidates"], self.num_outputs), self.num_outputs
         candidates, left = [], q
         for _ in range(count):

@@ -40,7 +40,7 @@ class PPOPolicy(GradientPolicy):
         return add_advantages(self, batch)
 
     def update_kl(self, sampled_kl: float) -> float:
-        """Raises the KL penalty if the last update went too far, and lowers it if it was timid."""
+        """Adapts the KL penalty to the last update's KL, and returns the new coefficient."""
         target = self.config["kl_target"]
         factor = 1.5 if sampled_kl > 2 * target else 0.5 if sampled_kl < target / 2 else 1.0
         if (coefficient := self.hyper.value("kl_coeff")) and not self.config["kl_coeff_schedule"]:

@@ -54,7 +54,10 @@ class SACPolicyConfig(Section):
 def sac_loss(
     policy: Any, model: Any, dist_class: Any, batch: Mapping[str, Any]
 ) -> LossAndStatistics:
-    """The sum of three losses, each of which reaches only its own weights."""
+    """Returns the sum of the critic, actor and temperature losses, and statistics with `td_error`.
+
+    Each of the three reaches only its own weights. `policy` must be a `SACPolicy`.
+    """
     weights, obs, next_obs = policy.tensors(), batch[SampleBatch.OBS], batch[SampleBatch.NEXT_OBS]
     fixed = {name: ops.stop_gradient(weight) for name, weight in weights.items()}
     alpha = ops.exp(fixed[_LOG_ALPHA][0])
@@ -82,7 +85,7 @@ def sac_loss(
 
 
 class SACPolicy(GradientPolicy):
-    """The model is the actor. The critics are shaped like the default network."""
+    """Soft actor-critic. The model is the actor, and the critics are added to it."""
 
     config_sections = (PolicyConfig, OffPolicyConfig, SACPolicyConfig)
     hyper_keys = ("critic_lr", "alpha_lr")
@@ -139,6 +142,7 @@ class SACPolicy(GradientPolicy):
         ]
 
     def lowest_q(self, weights: Weights, obs: Nest, unit_actions: Tensor) -> Tensor:
+        """Returns the lowest critic's value of actions in [-1, 1], by these weights."""
         each = (critic(weights, obs, unit_actions)[:, 0] for critic in self.critics)
         return functools.reduce(ops.minimum, each)
 

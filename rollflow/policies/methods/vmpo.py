@@ -49,7 +49,7 @@ class VMPOPolicyConfig(Section):
 
 
 def better_half(advantages: np.ndarray, eta: float, eps: float) -> tuple[np.ndarray, float, float]:
-    """ψ for each row, which is 0 in the worse half; the temperature's loss; and its derivative."""
+    """Returns ψ for each row (0 in the worse half), the temperature's loss, and its derivative."""
     kept = np.argsort(advantages, kind="stable")[len(advantages) // 2 :]
     scaled = advantages[kept].astype(np.float64) / eta
     below = scaled - scaled.max()
@@ -72,7 +72,11 @@ def trust_regions(old: Any, new: Any) -> dict[str, Tensor]:
 def vmpo_loss(
     policy: Any, model: Any, dist_class: Callable[..., Any], batch: Mapping[str, Any]
 ) -> LossAndStatistics:
-    """What spans the minibatch comes in columns, so that this is a mean over rows."""
+    """Returns the sum of V-MPO's four losses, and statistics.
+
+    `policy` must be a `VMPOPolicy`. That adds what spans the minibatch as a column, so that this is
+    a mean over rows.
+    """
     weights, new = policy.tensors(), dist_class(model(batch)[0], model)
     values = pop_art.normalized(weights, model.value_function())
     targets = (batch[SampleBatch.VALUE_TARGETS] - weights[pop_art.MEAN]) / weights[pop_art.STD]
@@ -100,7 +104,11 @@ def vmpo_loss(
 
 
 class VMPOPolicy(GradientPolicy):
-    """Its model's values are normalised. `compute_values` and a batch's are in units of return."""
+    """Trains on `vmpo_loss`, with Pop-Art on its values.
+
+    Its model's values are normalised. Those of `compute_values` and of a batch are in units of
+    return.
+    """
 
     config_sections = (PolicyConfig, VMPOPolicyConfig, EpochsConfig)
     hyper_keys = ("multiplier_lr", "eps_eta", "eps_alpha", "eps_alpha_mean", "eps_alpha_std")
