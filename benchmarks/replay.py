@@ -6,9 +6,9 @@ import time
 import numpy as np
 import psutil
 
-from rollflow.algorithms import DQNPolicy
 from rollflow.batches import MultiAgentReplayBuffer
 from rollflow.policies import RandomPolicy
+from rollflow.policies.methods.dqn import DQNPolicy
 from rollflow.workers import RolloutWorker
 
 CAPACITIES = 100_000, 1_000_000

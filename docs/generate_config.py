@@ -8,15 +8,15 @@ from rollflow.algorithms.apex import ApexConfig
 from rollflow.algorithms.asp import ASPConfig
 from rollflow.algorithms.continuous import ContinuousConfig
 from rollflow.algorithms.cppo import ConstraintConfig
-from rollflow.algorithms.easgd import EASGDConfig
+from rollflow.algorithms.easgd import EASGDConfig, LocalTrainingConfig
 from rollflow.algorithms.impala import LearnerThreadConfig
-from rollflow.algorithms.on_policy import CuriosityKey, ShufflingConfig
-from rollflow.algorithms.replaying import ReplayConfig, UpdatesConfig
-from rollflow.algorithms.sections import AsyncConfig, LocalTrainingConfig
 from rollflow.curiosity.ensembles import ICMConfig, MembersConfig, MICMConfig
 from rollflow.curiosity.model import CuriosityConfig
 from rollflow.curiosity.ndigo import NDIGOConfig
 from rollflow.execution.metric_ops import ReportingConfig
+from rollflow.execution.on_policy import CuriosityKey, ShufflingConfig
+from rollflow.execution.replay_setup import ReplayConfig, UpdatesConfig
+from rollflow.execution.rollout_ops import AsyncConfig
 from rollflow.models.config import ModelConfig
 from rollflow.policies.actor_critic import ActorCriticConfig, EpochsConfig, VTraceConfig
 from rollflow.policies.config import PolicyConfig

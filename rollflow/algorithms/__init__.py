@@ -15,41 +15,21 @@ from rollflow.algorithms.lookahead import LookaheadTrainer
 from rollflow.algorithms.ppo import PPOTrainer
 from rollflow.algorithms.sac import SACTrainer
 from rollflow.algorithms.vmpo import VMPOTrainer
-from rollflow.policies import (
-    A2CPolicy,
-    APPOPolicy,
-    CPPOPolicy,
-    DQNPolicy,
-    IMPALAPolicy,
-    LookaheadPolicy,
-    PPOPolicy,
-    SACPolicy,
-    VMPOPolicy,
-)
 
 __all__ = [
-    "A2CPolicy",
     "A2CTrainer",
     "A3CTrainer",
-    "APPOPolicy",
     "APPOTrainer",
     "ASPTrainer",
     "ApexTrainer",
-    "CPPOPolicy",
     "CPPOTrainer",
     "ContinuousTrainer",
     "DDPPOTrainer",
-    "DQNPolicy",
     "DQNTrainer",
     "EASGDTrainer",
-    "IMPALAPolicy",
     "IMPALATrainer",
-    "LookaheadPolicy",
     "LookaheadTrainer",
-    "PPOPolicy",
     "PPOTrainer",
-    "SACPolicy",
     "SACTrainer",
-    "VMPOPolicy",
     "VMPOTrainer",
 ]

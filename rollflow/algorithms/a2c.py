@@ -3,13 +3,14 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from rollflow.algorithms.on_policy import CuriosityKey, train_batches
 from rollflow.core.settings import Config
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
+    CuriosityKey,
     ParallelRollouts,
     StandardMetricsReporting,
     TrainOneStep,
+    train_batches,
 )
 from rollflow.policies import A2CPolicy
 from rollflow.training.trainer import Trainer
@@ -19,7 +20,7 @@ from rollflow.workers import WorkerSet
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """A2C without its reporting stage. Gives `(batch, info)`."""
+    """Returns A2C's plan without its reporting stage. It gives `(batch, info)`."""
     config = A2CTrainer.with_defaults(config)
     batches = train_batches(ParallelRollouts(workers, mode="bulk_sync"), workers, config, policies)
     return batches.for_each(TrainOneStep(workers, policies))

@@ -14,7 +14,7 @@ from rollflow.workers import WorkerSet
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """A3C without its reporting stage. Gives None for each gradient applied."""
+    """Returns A3C's plan without its reporting stage. It gives None for each gradient applied."""
     return AsyncGradients(workers).for_each(ApplyGradients(workers, policies, update_all=False))
 
 

@@ -3,27 +3,26 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from rollflow.algorithms.replaying import (
-    ReplayConfig,
-    UpdatesConfig,
-    start_replay_actors,
-    target_updates,
-)
-from rollflow.algorithms.sections import AsyncConfig, steps_in_flight, without_its_actor
 from rollflow.core.settings import Config, CountOrZero, Section, Size, SmallCount
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
+    AsyncConfig,
     Concurrently,
     Enqueue,
     LearnerThread,
     ParallelRollouts,
     Replay,
+    ReplayConfig,
     SelectExperiences,
     StandardMetricsReporting,
     StoreToReplayBuffer,
     TrainingIntensity,
     UpdatePriorities,
+    UpdatesConfig,
     UpdateWorkerWeights,
+    start_replay_actors,
+    steps_in_flight,
+    target_updates,
 )
 from rollflow.policies import DQNPolicy
 from rollflow.training.trainer import Trainer
@@ -42,7 +41,10 @@ class ApexConfig(Section):
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """Ape-X without its reporting stage. Starts its actors and thread. Gives `(batch, info)`."""
+    """Returns Ape-X's plan without its reporting stage.
+
+    It starts its actors and thread, and gives `(batch, info)`.
+    """
     config = ApexTrainer.with_defaults(config)
     actors = start_replay_actors(workers, config, policies, config["num_replay_buffer_shards"])
     local, in_flight = workers.local_worker(), config["max_requests_in_flight_per_worker"]
@@ -57,7 +59,7 @@ def dataflow(
         intensity.sampled(ParallelRollouts(workers, mode="async", num_async=in_flight))
         .zip_with_source_actor()
         .for_each(UpdateWorkerWeights(learner, workers, config["max_weight_sync_delay"]))
-        .for_each(without_its_actor)
+        .for_each(lambda actor_and_batch: actor_and_batch[1])
         .for_each(SelectExperiences(policies, local))
         .for_each(StoreToReplayBuffer(actors=actors))
     )

@@ -14,7 +14,10 @@ from rollflow.workers import WorkerSet
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """APPO without its reporting stage. Starts the learner thread, and gives each `info`."""
+    """Returns APPO's plan without its reporting stage.
+
+    It starts the learner thread, and gives each `info`.
+    """
     config = APPOTrainer.with_defaults(config)
     return impala.dataflow(workers, config, policies).for_each(UpdateKL(workers))
 

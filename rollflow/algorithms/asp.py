@@ -3,10 +3,15 @@
 from collections.abc import Collection
 from typing import Any, ClassVar, Literal
 
-from rollflow.algorithms.sections import LOCAL_TRAINING_DEFAULTS, AsyncConfig, LocalTrainingConfig
+from rollflow.algorithms.easgd import LOCAL_TRAINING_DEFAULTS, LocalTrainingConfig
 from rollflow.core.settings import Config, Count, NonNegative, Section
 from rollflow.dataflow import LocalIterator
-from rollflow.execution import ASPUpdateLearnerWeights, LocalTrainOneStep, StandardMetricsReporting
+from rollflow.execution import (
+    ASPUpdateLearnerWeights,
+    AsyncConfig,
+    LocalTrainOneStep,
+    StandardMetricsReporting,
+)
 from rollflow.policies import A2CPolicy
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
@@ -26,7 +31,7 @@ class ASPConfig(Section):
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """ASP without its reporting stage. Gives each worker's `info`."""
+    """Returns ASP's plan without its reporting stage. It gives each worker's `info`."""
     config = ASPTrainer.with_defaults(config)
     updates = LocalTrainOneStep(
         workers,

@@ -1,40 +1,36 @@
 """A learner that runs without pause against a replay actor, and publishes on intervals."""
 
-import math
 import queue
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
-from rollflow.algorithms.replaying import ReplayConfig, start_replay_actors
-from rollflow.algorithms.sections import AsyncConfig, steps_in_flight
 from rollflow.core.errors import ConfigError
 from rollflow.core.settings import Config, Count, CountOrZero, Fraction, Section, Sections
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
-    CollectMetrics,
+    AsyncConfig,
     Concurrently,
     DecayRates,
     Dequeue,
     ParallelRollouts,
+    Publish,
     Replay,
+    ReplayConfig,
+    ReportUntilDone,
     SelectExperiences,
-    StandardMetricsReporting,
     StoreToReplayBuffer,
     TrainingIntensity,
     TrainOneStep,
     UpdatePriorities,
-    get_global_vars,
-    get_shared_metrics,
+    start_replay_actors,
+    steps_in_flight,
 )
-from rollflow.execution.train_ops import OnPolicies
 from rollflow.policies import DQNPolicy, Policy
 from rollflow.training.checkpoints.files import manifest_in
 from rollflow.training.checkpoints.storage import folder_at
 from rollflow.training.checkpoints.trainer_state import save_trainer
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
-
-TRAINING_STEP = "training_step"
 
 
 class ContinuousConfig(Section):
@@ -54,43 +50,13 @@ class ContinuousConfig(Section):
     """Publications between checkpoints."""
 
 
-class Publish(OnPolicies):
-    """For `filter`: counts updates, and is true for those that it publishes.
-
-    None stands for a request to stop, which publishes at once.
-    """
-
-    def __init__(
-        self, workers: WorkerSet, config: Config, policies: Collection[str] | None
-    ) -> None:
-        super().__init__(workers, policies)
-        self._interval, self._last = config["publish_interval"], config["training_steps"]
-        self._updates = 0
-
-    def __call__(self, update: Any) -> bool:
-        self._updates += update is not None
-        get_shared_metrics().info[TRAINING_STEP] = self._updates
-        is_regular = update is not None and self._updates % self._interval == 0
-        for policy in self.chosen().values() if is_regular else ():
-            policy.update_target()
-        if is_due := is_regular or update is None or self._updates == self._last:
-            self.workers.sync_weights(list(self.chosen()), get_global_vars())
-        return is_due
-
-    def get_state(self) -> dict[str, Any]:
-        return {"updates": self._updates}
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        self._updates = state["updates"]
-
-
 def dataflow(
     workers: WorkerSet,
     config: Config,
     policies: Collection[str] | None = None,
     stop_requests: queue.Queue[None] | None = None,
 ) -> LocalIterator[Any]:
-    """The plan without its reporting stage. Gives `(batch, info)` at each publication."""
+    """The plan without its reporting stage. It gives `(batch, info)` at each publication."""
     config = ContinuousTrainer.with_defaults(config)
     by_episode = {"learning_starts_episodes": config["learning_starts_episodes"]}
     actors = start_replay_actors(
@@ -111,7 +77,8 @@ def dataflow(
     decay = DecayRates(workers, config["lr_decay"], config["lr_decay_interval"], policies)
     branches = [storing, learning.for_each(decay), Dequeue(stop_requests or queue.Queue())]
     joined = Concurrently(branches, mode="async", output_indexes=[1, 2])
-    return joined.filter(Publish(workers, config, policies))
+    publish = Publish(workers, config["publish_interval"], config["training_steps"], policies)
+    return joined.filter(publish)
 
 
 class ContinuousTrainer(Trainer):
@@ -130,56 +97,57 @@ class ContinuousTrainer(Trainer):
         "beta_annealing_batches": 10_000,
     }
 
-    _is_stopping = _has_unsaved = _has_checked = False
-    _given_folder: str | None = None
-    _folder: str | None = None
+    def setup(self, config: dict[str, Any]) -> None:
+        """Starts the workers and the plan."""
+        self._begin_run()
+        super().setup(config)
+        self._folder()
 
     def reset(self, new_config: dict[str, Any], storage: Any = None) -> bool:
+        """Saves this run's checkpoint, and starts a new run on the same actors."""
         self._publish_checkpoint()
-        self._is_stopping = self._has_checked = False
-        self._given_folder = self._folder = None
+        self._begin_run()
         return super().reset(new_config, storage)
 
-    def _build_plan(self, workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
-        # A new config builds the plan again, in the middle of a run.
+    def _begin_run(self) -> None:
+        # These outlive the plan, which a new config builds again in the middle of a run.
         self.stop_requests: queue.Queue[None] = queue.Queue()
-        if self._is_stopping:
-            self.stop_requests.put(None)
-        if config["checkpoint_dir"] != self._given_folder:
-            self._given_folder, self._has_checked = config["checkpoint_dir"], False
-            self._folder = self._given_folder and folder_at(self._given_folder).address
-        return super()._build_plan(workers, config)
+        self._is_stopping = self._has_unsaved = False
+        self._addresses: dict[str, str] = {}
+        self._checked_folder: str | None = None
+
+    def _folder(self) -> str | None:
+        """Returns the address of `checkpoint_dir`, which a later `chdir` does not change."""
+        given = self.config["checkpoint_dir"]
+        if given and given not in self._addresses:
+            self._addresses[given] = folder_at(given).address
+        return self._addresses.get(given)
 
     @staticmethod
     def execution_plan(
         trainer: "ContinuousTrainer", workers: WorkerSet, config: Config
     ) -> LocalIterator[dict[str, Any]]:
         published = dataflow(workers, config, None, trainer.stop_requests)
-        return StandardMetricsReporting(published, workers, config)
+        return ReportUntilDone(published, workers, config, trainer.is_stopping)
 
     def request_stop(self) -> None:
-        """From any thread: `train()` publishes and says `done`, even while it awaits episodes."""
+        """Has `train()` publish and report `done`, even while it waits. Any thread may call it."""
         self._is_stopping = True
         self.stop_requests.put(None)
 
-    def _is_spent(self) -> bool:
-        return self._updates_done() >= (self.config["training_steps"] or math.inf)
-
-    def _updates_done(self) -> int:
-        return self.plan.shared_metrics.get().info.get(TRAINING_STEP, 0)
-
-    def step(self) -> dict[str, Any]:
-        if self._is_spent():
-            return CollectMetrics(self.workers)()
-        return super().step()
+    def is_stopping(self) -> bool:
+        """Returns whether `request_stop` has been called in this run."""
+        return self._is_stopping
 
     def get_own_state(self) -> dict[str, Any]:
-        return {**super().get_own_state(), "published": [self._folder, self.run_id]}
+        """Adds which run this is, and where it publishes, to what `Trainer` saves."""
+        return {**super().get_own_state(), "published": [self._folder(), self.run_id]}
 
     def set_own_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_own_state` returned."""
         super().set_own_state(state)
         folder, run_id = state.get("published", (None, None))
-        if folder and folder == self._folder:  # It is that run, even from an earlier copy.
+        if folder and folder == self._folder():  # It is that run, even from an earlier copy.
             self.run_id = run_id
 
     def _check_may_publish(self, manifest: Mapping[str, Any]) -> None:
@@ -187,26 +155,27 @@ class ContinuousTrainer(Trainer):
         if manifest and not is_ours:
             raise ConfigError(
                 f"'checkpoint_dir' holds another run's checkpoint. Go on from it with "
-                f"restore({self._folder!r}), or choose another folder."
+                f"restore({self._folder()!r}), or choose another folder."
             )
 
     def train(self) -> dict[str, Any]:
+        """Learns until the next publication, saves if that is due, and returns the result."""
         self._apply_assignments()
-        if self._folder and not self._has_checked:
-            self._check_may_publish(manifest_in(folder_at(self._folder)))
-        self._has_checked = self._has_unsaved = True
+        if (folder := self._folder()) and folder != self._checked_folder:
+            self._check_may_publish(manifest_in(folder_at(folder)))
+        self._checked_folder, self._has_unsaved = folder, True
         result = super().train()
-        result["done"] = result["done"] or self._is_stopping or self._is_spent()
         if result["done"] or self.iteration % self.config["checkpoint_interval"] == 0:
             self._publish_checkpoint()
         return result
 
     def _publish_checkpoint(self) -> None:
-        if self._folder and self._has_unsaved:
+        if self._has_unsaved and (folder := self._folder()):
             self._has_unsaved = False
-            save_trainer(self, self._folder, self._check_may_publish)
+            save_trainer(self, folder, self._check_may_publish)
 
     def cleanup(self) -> None:
+        """Saves what has been learned since the last checkpoint, and ends the workers."""
         try:
             self._publish_checkpoint()
         finally:
@@ -214,6 +183,9 @@ class ContinuousTrainer(Trainer):
 
     @classmethod
     def validate_config(cls, config: dict[str, Any]) -> None:
+        """Refuses the keys that would delay a result."""
+        if config["checkpoint_dir"]:
+            folder_at(config["checkpoint_dir"])  # Refuses a bad address before any actor starts.
         for key in ("timesteps_per_iteration", "min_time_s_per_reporting", "min_iter_time_s"):
             if config[key]:
                 raise ConfigError(

@@ -5,19 +5,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rollflow.algorithms.on_policy import CuriosityKey, ShufflingConfig, sgd_epochs, train_batches
 from rollflow.core.settings import Config, Count, Fraction, NonNegative, Number, Section
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
+    EPISODE_COST_MEAN,
     BalanceCostAndReward,
+    CuriosityKey,
+    EpochsConfig,
     ParallelRollouts,
+    ShufflingConfig,
     StandardMetricsReporting,
     UpdateCostMultiplier,
     UpdateKL,
+    sgd_epochs,
+    train_batches,
 )
-from rollflow.execution.cost_ops import EPISODE_COST_MEAN
 from rollflow.policies import CPPOPolicy
-from rollflow.policies.actor_critic import EpochsConfig
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
 
@@ -44,7 +47,7 @@ class ConstraintConfig(Section):
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """CPPO without its reporting stage. Gives `(batch, info)`."""
+    """Returns CPPO's plan without its reporting stage. It gives `(batch, info)`."""
     config = CPPOTrainer.with_defaults(config)
     pid = {key: config[f"pid_{key}"] for key in ("kp", "ki", "kd", "delay", "smoothing", "initial")}
     history = config["metrics_num_episodes_for_smoothing"]

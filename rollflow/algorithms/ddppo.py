@@ -10,24 +10,27 @@ from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
     AllReduceTraining,
     ConcatBatches,
+    EpochsConfig,
     ParallelRollouts,
     SelectExperiences,
     StandardizeFields,
     StandardMetricsReporting,
     UpdateKL,
+    count_steps_by,
 )
 from rollflow.learning.placement import Placement
 from rollflow.policies import PPOPolicy
-from rollflow.policies.actor_critic import EpochsConfig
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
-from rollflow.workers.policy_specs import count_steps_by
 
 
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """DD-PPO without its reporting stage. Gives `info`. The config's sizes are for all workers."""
+    """Returns DD-PPO's plan without its reporting stage.
+
+    It gives `info`. The config's sizes are for all workers.
+    """
     config = DDPPOTrainer.with_defaults(config)
     share = len(workers.sampling_workers())
     size = math.ceil(config["train_batch_size"] / share)

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from rollflow.algorithms.replaying import ReplayConfig, UpdatesConfig, make_buffer, target_updates
 from rollflow.core.settings import Config, Sections
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
     Concurrently,
     ParallelRollouts,
     Replay,
+    ReplayConfig,
     SelectExperiences,
     StandardMetricsReporting,
     StoreToReplayBuffer,
@@ -17,6 +17,9 @@ from rollflow.execution import (
     TrainingIntensity,
     TrainOneStep,
     UpdatePriorities,
+    UpdatesConfig,
+    make_buffer,
+    target_updates,
 )
 from rollflow.policies import DQNPolicy, Policy
 from rollflow.training.trainer import Trainer
@@ -26,7 +29,7 @@ from rollflow.workers import WorkerSet
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """DQN without its reporting stage. Gives `(batch, info)`."""
+    """Returns DQN's plan without its reporting stage. It gives `(batch, info)`."""
     config = DQNTrainer.with_defaults(config)
     buffer = make_buffer(workers, config, policies)
     intensity = TrainingIntensity(config["training_intensity"])

@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from rollflow.algorithms.sections import LOCAL_TRAINING_DEFAULTS, AsyncConfig, LocalTrainingConfig
-from rollflow.core.settings import Config, Count, Positive, Section
+from rollflow.core.settings import Config, Count, CountOrZero, Positive, Section, Size
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
+    AsyncConfig,
     EASGDUpdateLearnerWeights,
     LocalTrainOneStep,
     StandardMetricsReporting,
@@ -16,6 +16,22 @@ from rollflow.execution import (
 from rollflow.policies import A2CPolicy
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
+
+LOCAL_TRAINING_DEFAULTS: Config = {
+    "num_workers": 2,
+    "rollout_fragment_length": 10,
+    "timesteps_per_iteration": 4096,
+    "lambda": 1.0,
+    "entropy_coeff": 0.01,
+    "grad_clip": 40,
+}
+
+
+class LocalTrainingConfig(Section):
+    num_sgd_iter: Size = 1
+    """A worker's epochs over each of its fragments."""
+    sgd_minibatch_size: CountOrZero = 0
+    """Rows per gradient step. 0 is the whole fragment."""
 
 
 class EASGDConfig(Section):
@@ -28,7 +44,7 @@ class EASGDConfig(Section):
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """EASGD without its reporting stage. Gives each worker's `info`."""
+    """Returns EASGD's plan without its reporting stage. It gives each worker's `info`."""
     config = EASGDTrainer.with_defaults(config)
     sizes = config["num_sgd_iter"], config["sgd_minibatch_size"]
     exchange = EASGDUpdateLearnerWeights(

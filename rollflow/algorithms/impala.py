@@ -3,18 +3,19 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from rollflow.algorithms.on_policy import CuriosityKey, train_batches
-from rollflow.algorithms.sections import AsyncConfig, without_its_actor
 from rollflow.core.settings import Config, Count, CountOrZero, Section, Sections, Size, SmallCount
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
+    AsyncConfig,
     BroadcastUpdateLearnerWeights,
     Concurrently,
+    CuriosityKey,
     Enqueue,
     LearnerThread,
     MultiGPULearnerThread,
     ParallelRollouts,
     StandardMetricsReporting,
+    train_batches,
 )
 from rollflow.policies import IMPALAPolicy, Policy
 from rollflow.training.trainer import Trainer
@@ -39,7 +40,10 @@ class LearnerThreadConfig(Section):
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """IMPALA without its reporting stage. Starts the learner thread, and gives each `info`."""
+    """Returns IMPALA's plan without its reporting stage.
+
+    It starts the learner thread, and gives each `info`.
+    """
     config = IMPALATrainer.with_defaults(config)
     learner = _learner_thread(workers, config, policies)
     in_flight = config["max_requests_in_flight_per_worker"]
@@ -47,7 +51,7 @@ def dataflow(
         ParallelRollouts(workers, mode="async", num_async=in_flight)
         .zip_with_source_actor()
         .for_each(BroadcastUpdateLearnerWeights(learner, workers, config["broadcast_interval"]))
-        .for_each(without_its_actor)
+        .for_each(lambda actor_and_batch: actor_and_batch[1])
     )
     sampling = train_batches(fragments, workers, config, policies).for_each(
         Enqueue(learner.inqueue)

@@ -13,7 +13,10 @@ from rollflow.workers import WorkerSet
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """Lookahead without its reporting stage. Gives `(batch, info)` at each publication."""
+    """Returns Lookahead's plan without its reporting stage.
+
+    It gives `(batch, info)` at each publication.
+    """
     return continuous.dataflow(workers, LookaheadTrainer.with_defaults(config), policies)
 
 

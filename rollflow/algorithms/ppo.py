@@ -3,17 +3,20 @@
 from collections.abc import Collection
 from typing import Any
 
-from rollflow.algorithms.on_policy import CuriosityKey, ShufflingConfig, sgd_epochs, train_batches
 from rollflow.core.settings import Config
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
+    CuriosityKey,
+    EpochsConfig,
     ParallelRollouts,
+    ShufflingConfig,
     StandardizeFields,
     StandardMetricsReporting,
     UpdateKL,
+    sgd_epochs,
+    train_batches,
 )
 from rollflow.policies import DualPPOPolicy, Policy, PPOPolicy
-from rollflow.policies.actor_critic import EpochsConfig
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
 
@@ -21,7 +24,7 @@ from rollflow.workers import WorkerSet
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """PPO without its reporting stage. Gives `(batch, info)`."""
+    """Returns PPO's plan without its reporting stage. It gives `(batch, info)`."""
     config = PPOTrainer.with_defaults(config)
     return (
         train_batches(ParallelRollouts(workers, mode="bulk_sync"), workers, config, policies)

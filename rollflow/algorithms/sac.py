@@ -14,7 +14,7 @@ from rollflow.workers import WorkerSet
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """SAC without its reporting stage. Gives `(batch, info)`."""
+    """Returns SAC's plan without its reporting stage. It gives `(batch, info)`."""
     return dqn.dataflow(workers, SACTrainer.with_defaults(config), policies)
 
 

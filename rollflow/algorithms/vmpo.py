@@ -3,12 +3,18 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from rollflow.algorithms.on_policy import CuriosityKey, ShufflingConfig, sgd_epochs, train_batches
 from rollflow.core.settings import Config
 from rollflow.dataflow import LocalIterator
-from rollflow.execution import ParallelRollouts, StandardMetricsReporting
+from rollflow.execution import (
+    CuriosityKey,
+    EpochsConfig,
+    ParallelRollouts,
+    ShufflingConfig,
+    StandardMetricsReporting,
+    sgd_epochs,
+    train_batches,
+)
 from rollflow.policies import VMPOPolicy
-from rollflow.policies.actor_critic import EpochsConfig
 from rollflow.training.trainer import Trainer
 from rollflow.workers import WorkerSet
 
@@ -16,7 +22,7 @@ from rollflow.workers import WorkerSet
 def dataflow(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> LocalIterator[Any]:
-    """V-MPO without its reporting stage. Gives `(batch, info)`."""
+    """Returns V-MPO's plan without its reporting stage. It gives `(batch, info)`."""
     config = VMPOTrainer.with_defaults(config)
     batches = train_batches(ParallelRollouts(workers), workers, config, policies)
     return batches.for_each(sgd_epochs(workers, config, policies))

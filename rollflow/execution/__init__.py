@@ -1,5 +1,6 @@
 """The operators that plans are made of."""
 
+from rollflow.batches.sample_batch import check_sample_batch_type
 from rollflow.execution.all_reduce import AllReduceTraining
 from rollflow.execution.async_ops import (
     ASPUpdateLearnerWeights,
@@ -17,7 +18,6 @@ from rollflow.execution.common import (
     LAST_TARGET_UPDATE_TS,
     LEARN_ON_BATCH_TIMER,
     LEARNER_INFO,
-    LEARNER_STATS_KEY,
     LOAD_BATCH_TIMER,
     NUM_TARGET_UPDATES,
     SAMPLE_TIMER,
@@ -25,16 +25,22 @@ from rollflow.execution.common import (
     STEPS_TRAINED_COUNTER,
     STEPS_TRAINED_THIS_ITER_COUNTER,
     WORKER_UPDATE_TIMER,
+    OnPolicies,
     _check_sample_batch_type,
     _get_global_vars,
     _get_shared_metrics,
-    check_sample_batch_type,
     get_global_vars,
     get_shared_metrics,
 )
 from rollflow.execution.concurrency_ops import Concurrently, Dequeue, Enqueue
-from rollflow.execution.cost_ops import BalanceCostAndReward, PIDController, UpdateCostMultiplier
+from rollflow.execution.cost_ops import (
+    EPISODE_COST_MEAN,
+    BalanceCostAndReward,
+    PIDController,
+    UpdateCostMultiplier,
+)
 from rollflow.execution.curiosity_ops import Curiosity
+from rollflow.execution.intensity import TrainingIntensity
 from rollflow.execution.learner_thread import LearnerThread, MultiGPULearnerThread
 from rollflow.execution.metric_ops import (
     CollectMetrics,
@@ -48,22 +54,32 @@ from rollflow.execution.multi_gpu import (
     TrainTFMultiGPU,
     all_tower_reduce,
 )
+from rollflow.execution.on_policy import CuriosityKey, ShufflingConfig, sgd_epochs, train_batches
+from rollflow.execution.publishing import Publish, ReportUntilDone
+from rollflow.execution.replay_actors import ReplayActor
 from rollflow.execution.replay_ops import (
     MixInReplay,
     Replay,
-    ReplayActor,
     SimpleReplayBuffer,
     StoreToReplayBuffer,
-    TrainingIntensity,
     UpdatePriorities,
 )
+from rollflow.execution.replay_setup import (
+    ReplayConfig,
+    UpdatesConfig,
+    make_buffer,
+    start_replay_actors,
+    target_updates,
+)
 from rollflow.execution.rollout_ops import (
+    AsyncConfig,
     AsyncGradients,
     ComputeAdvantages,
     ConcatBatches,
     ParallelRollouts,
     SelectExperiences,
     StandardizeFields,
+    steps_in_flight,
     synchronous_parallel_sample,
 )
 from rollflow.execution.train_ops import (
@@ -78,12 +94,16 @@ from rollflow.execution.train_ops import (
     do_minibatch_sgd,
     train_one_step,
 )
+from rollflow.learning.statistics import LEARNER_STATS_KEY
+from rollflow.policies.actor_critic import EpochsConfig
+from rollflow.workers.policy_specs import count_steps_by
 
 __all__ = [
     "AGENT_STEPS_SAMPLED_COUNTER",
     "AGENT_STEPS_TRAINED_COUNTER",
     "APPLY_GRADS_TIMER",
     "COMPUTE_GRADS_TIMER",
+    "EPISODE_COST_MEAN",
     "GRAD_WAIT_TIMER",
     "LAST_TARGET_UPDATE_TS",
     "LEARNER_INFO",
@@ -99,6 +119,7 @@ __all__ = [
     "ASPUpdateLearnerWeights",
     "AllReduceTraining",
     "ApplyGradients",
+    "AsyncConfig",
     "AsyncGradients",
     "AverageGradients",
     "BalanceCostAndReward",
@@ -109,23 +130,30 @@ __all__ = [
     "ConcatBatches",
     "Concurrently",
     "Curiosity",
+    "CuriosityKey",
     "DecayRates",
     "Dequeue",
     "EASGDUpdateLearnerWeights",
     "Enqueue",
+    "EpochsConfig",
     "LearnerInfoBuilder",
     "LearnerThread",
     "LocalTrainOneStep",
     "MixInReplay",
     "MultiGPULearnerThread",
     "MultiGPUTrainOneStep",
+    "OnPolicies",
     "OncePerTimeInterval",
     "OncePerTimestepsElapsed",
     "PIDController",
     "ParallelRollouts",
+    "Publish",
     "Replay",
     "ReplayActor",
+    "ReplayConfig",
+    "ReportUntilDone",
     "SelectExperiences",
+    "ShufflingConfig",
     "SimpleReplayBuffer",
     "StandardMetricsReporting",
     "StandardizeFields",
@@ -139,14 +167,22 @@ __all__ = [
     "UpdatePriorities",
     "UpdateTargetNetwork",
     "UpdateWorkerWeights",
+    "UpdatesConfig",
     "_check_sample_batch_type",
     "_get_global_vars",
     "_get_shared_metrics",
     "all_tower_reduce",
     "check_sample_batch_type",
+    "count_steps_by",
     "do_minibatch_sgd",
     "get_global_vars",
     "get_shared_metrics",
+    "make_buffer",
+    "sgd_epochs",
+    "start_replay_actors",
+    "steps_in_flight",
     "synchronous_parallel_sample",
+    "target_updates",
+    "train_batches",
     "train_one_step",
 ]

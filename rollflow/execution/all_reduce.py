@@ -15,33 +15,35 @@ from rollflow.dataflow.links import link_of
 from rollflow.execution.common import (
     LEARN_ON_BATCH_TIMER,
     WORKER_UPDATE_TIMER,
+    Info,
+    OnPolicies,
     count_trained,
     get_global_vars,
     get_shared_metrics,
     record_learner_info,
+    record_time,
 )
 from rollflow.execution.multi_gpu import LearnerInfoBuilder
-from rollflow.execution.protocols import Workers
-from rollflow.execution.train_ops import Info, OnPolicies
 from rollflow.learning.statistics import with_custom_metrics
 from rollflow.learning.updater import NonFiniteGradient, PeerLost
 from rollflow.models.normalizers import PREFIX
 from rollflow.policies import GradientPolicy
-from rollflow.workers import RolloutWorker, get_global_worker
+from rollflow.workers import RolloutWorker, WorkerSet, get_global_worker
 from rollflow.workers.calls import WorkerFuture, results_of
 from rollflow.workers.peer_group import join_as_peers, leave_peers
+from rollflow.workers.policy_edits import PolicySettings, apply_settings
 from rollflow.workers.weights import PackedWeights
 
 
 def AllReduceTraining(
     batches: ParallelIterator[Batch],
-    workers: Workers,
+    workers: WorkerSet,
     *,
     num_sgd_iter: int = 1,
     sgd_minibatch_size: int = 0,
     policies: Collection[str] | None = None,
 ) -> LocalIterator[Info]:
-    """Each worker runs SGD epochs on its own batch, and they take each step together. Gives `info`.
+    """Trains each worker on its own `batches`, averaging every gradient. Gives `info` per round.
 
     `sgd_minibatch_size` is per worker. The local worker gets the weights after each round.
     """
@@ -56,7 +58,7 @@ def AllReduceTraining(
 
 
 class Round(NamedTuple):
-    """What one worker did."""
+    """One worker's report of a round that went well. Only the first sends its weights."""
 
     info: Info
     env_steps: int
@@ -67,6 +69,8 @@ class Round(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """One worker's error. `is_cause` is false if it only lost a peer that had failed."""
+
     error: Any
     is_cause: bool
 
@@ -105,7 +109,7 @@ class LearnWithPeers:
         )
 
     def _learn(self, worker: RolloutWorker, name: str, batch: Batch) -> dict[str, Any] | None:
-        """None if this worker has no rows for the policy. It still takes the others' steps."""
+        """Returns a policy's `info`, or None if it has no rows and only follows its peers."""
         policy: Any = worker.get_policy(name)
         if policy.learner.peers is None:
             raise PeerLost("this worker has been brought back, and has no peers yet")
@@ -131,7 +135,7 @@ class LearnWithPeers:
 
 
 def _checksum(worker: RolloutWorker, weights: Mapping[str, PackedWeights]) -> int:
-    """Of what the gradients move. The rest comes from the driver after each round."""
+    """Returns a checksum of the weights that gradients move. The driver sends the rest."""
     checksum = 0
     for policy_id, packed in weights.items():
         buffers = worker.get_policy(policy_id).buffers
@@ -145,7 +149,7 @@ def _checksum(worker: RolloutWorker, weights: Mapping[str, PackedWeights]) -> in
 class CollectFromPeers(OnPolicies):
     """Runs on the driver: sends the settings before a round, and takes the results after it."""
 
-    def __init__(self, workers: Workers, policies: Collection[str] | None) -> None:
+    def __init__(self, workers: WorkerSet, policies: Collection[str] | None) -> None:
         super().__init__(workers, policies)
         actors = workers.remote_workers()
         if not actors or not all(map(is_actor, actors)):
@@ -158,8 +162,11 @@ class CollectFromPeers(OnPolicies):
                 )
         self.names = list(self.chosen())
         self._joined = False
-        self._restart_counts = [link_of(actor).restart_count for actor in actors]
+        self._restart_counts = self._current_restart_counts()
         self._versions = self._local_versions()
+
+    def _current_restart_counts(self) -> dict[Any, int]:
+        return {actor: link_of(actor).restart_count for actor in self.workers.remote_workers()}
 
     def _local_versions(self) -> list[int]:
         return [policy.weights_version for policy in self.chosen().values()]
@@ -182,37 +189,28 @@ class CollectFromPeers(OnPolicies):
         if self._versions != self._local_versions():  # Someone has set the local weights.
             self.workers.sync_weights(self.names)
         self._joined = False  # Until the round has ended well.
-        scalars = {name: policy.hyper.numbers() for name, policy in self.chosen().items()}
+        # Such as a KL penalty that has adapted.
+        scalars = {n: PolicySettings(p.hyper.numbers(), {}, {}) for n, p in self.chosen().items()}
         for actor in actors:
-            WorkerFuture(
-                actor, "apply", _set_scalars, scalars
-            )  # Such as a KL penalty that has adapted.
+            WorkerFuture(actor, "apply", apply_settings, scalars)
 
     def _join(self, actors: Sequence[Any]) -> None:
-        """Workers that have been brought back first take a survivor's weights and optimizer."""
+        """Forms the group. Restarted workers first take a survivor's weights and optimizer."""
         while True:
             self.workers.await_healthy()
-            restart_counts = [link_of(actor).restart_count for actor in actors]
-            if restart_counts != self._restart_counts:
-                kept = (
-                    a
-                    for a, x, y in zip(actors, restart_counts, self._restart_counts, strict=True)
-                    if x == y
-                )
-                source = next(kept, actors[0])
+            counts = self._current_restart_counts()
+            if counts != self._restart_counts:
+                survivors = (a for a in actors if counts[a] == self._restart_counts[a])
+                source = next(survivors, actors[0])
                 self.workers.share_learner_state([a for a in actors if a != source], source)
-            if join_as_peers(actors, self.names) and restart_counts == [
-                link_of(a).restart_count for a in actors
-            ]:
-                self._restart_counts = restart_counts
+            if join_as_peers(actors, self.names) and counts == self._current_restart_counts():
+                self._restart_counts = counts
                 return
 
     def __call__(self, rounds: Sequence[Round | Failure]) -> list[Info]:
         done = [one for one in rounds if isinstance(one, Round)]
         failures = [one for one in rounds if isinstance(one, Failure)]
-        has_lost_one = self._restart_counts != [
-            link_of(a).restart_count for a in self.workers.remote_workers()
-        ]
+        has_lost_one = self._restart_counts != self._current_restart_counts()
         if has_lost_one and not any(failure.is_cause for failure in failures):
             return []
         if failures:
@@ -223,14 +221,14 @@ class CollectFromPeers(OnPolicies):
                 "or the optimizer of some of them alone."
             )
         self._joined = True
-        timers, builder = get_shared_metrics().timers, LearnerInfoBuilder()
+        builder = LearnerInfoBuilder()
         for one in done:
             count_trained(one.env_steps, sum(one.rows.values()))
             for name, info in one.info.items():
                 builder.add_learn_on_batch_results(info, name, one.rows[name])
-        timers[LEARN_ON_BATCH_TIMER].push(max(one.seconds for one in done))
-        timers[LEARN_ON_BATCH_TIMER].push_units_processed(sum(one.env_steps for one in done))
-        with timers[WORKER_UPDATE_TIMER]:
+        seconds = max(one.seconds for one in done)
+        record_time(LEARN_ON_BATCH_TIMER, seconds, sum(one.env_steps for one in done))
+        with get_shared_metrics().timers[WORKER_UPDATE_TIMER]:
             [weights] = (one.weights for one in done if one.weights is not None)
             self.workers.local_worker().set_weights(weights)
             self._versions = self._local_versions()
@@ -247,12 +245,3 @@ class CollectFromPeers(OnPolicies):
 
 def _learner_states(worker: Any, names: Sequence[str]) -> dict[str, Any]:
     return {name: worker.get_policy(name).learner.get_state() for name in names}
-
-
-def _set_scalars(worker: RolloutWorker, scalars: Mapping[str, Mapping[str, float]]) -> None:
-    for policy_id, numbers in scalars.items():
-        for name, value in numbers.items():
-            worker.get_policy(policy_id).hyper[name] = value
-
-
-__all__ = ["AllReduceTraining"]

@@ -6,36 +6,36 @@ from concurrent.futures import Future
 from typing import Any
 
 from rollflow.batches import Batch
+from rollflow.batches.sample_batch import check_sample_batch_type
 from rollflow.core.errors import check_count
 from rollflow.execution.common import (
+    NUM_WEIGHT_BROADCASTS,
     WORKER_UPDATE_TIMER,
     actor_and_item,
-    check_sample_batch_type,
     get_global_vars,
     get_shared_metrics,
 )
 from rollflow.execution.elastic_averaging import EASGDUpdateLearnerWeights
 from rollflow.execution.local_training import LocalTrainOneStep
-from rollflow.execution.protocols import Learning, Workers
 from rollflow.execution.significant_updates import ASPUpdateLearnerWeights
+from rollflow.workers import WorkerSet
 
-NUM_WEIGHT_BROADCASTS = "num_weight_broadcasts"
 NUM_WEIGHT_SYNCS = "num_weight_syncs"
-_TURNS_MISSED = 4
+_MOST_TURNS_MISSED = 4
 
 
 class _SendsSnapshots:
-    """Takes `(actor, batch)` and passes it on. It never waits for the learner's update to end."""
+    """The base of operators that send a learner thread's weights without waiting for it."""
 
-    def __init__(self, learner_thread: Learning, workers: Workers) -> None:
+    def __init__(self, learner_thread: Any, workers: WorkerSet) -> None:
         self.learner_thread = learner_thread
         self.workers = workers
         self._snapshot: Any = None
-        self._coming: Future[Any] | None = None
+        self._requested: Future[Any] | None = None
         self._updates_seen = 0
 
-    def _has_moved(self) -> bool:
-        """Another operator on the same learner may have cleared its flag."""
+    def _has_learned(self) -> bool:
+        """Also counts updates, since another operator may have cleared the learner's flag."""
         updates = getattr(self.learner_thread, "num_updates", 0)
         return self.learner_thread.weights_updated or updates != self._updates_seen
 
@@ -43,12 +43,12 @@ class _SendsSnapshots:
         # Cleared first, or an update that ends just after the snapshot would be forgotten.
         self.learner_thread.weights_updated = False
         self._updates_seen = getattr(self.learner_thread, "num_updates", 0)
-        self._coming = self.workers.request_snapshot()
+        self._requested = self.workers.request_snapshot()
 
     def _latest_snapshot(self) -> Any:
-        if self._coming is not None and self._coming.done():
-            coming, self._coming = self._coming, None
-            self._snapshot = coming.result()
+        if self._requested is not None and self._requested.done():
+            future, self._requested = self._requested, None
+            self._snapshot = future.result()
         return self._snapshot
 
     def _batch_from(self, item: tuple[Any, Batch]) -> tuple[Any, Batch]:
@@ -59,57 +59,60 @@ class _SendsSnapshots:
 
 
 class BroadcastUpdateLearnerWeights(_SendsSnapshots):
-    """Takes a snapshot once `broadcast_interval` batches have passed and the learner has moved.
+    """Sends each actor the latest snapshot of the weights, and passes `(actor, batch)` on.
 
-    Each actor gets the latest snapshot when its next batch arrives.
+    It takes a snapshot once `broadcast_interval` batches have passed and the learner has updated.
     """
 
-    def __init__(self, learner_thread: Learning, workers: Workers, broadcast_interval: int) -> None:
+    def __init__(self, learner_thread: Any, workers: WorkerSet, broadcast_interval: int) -> None:
         super().__init__(learner_thread, workers)
         self.broadcast_interval = check_count("broadcast_interval", broadcast_interval)
         self._batches = 0
         self._sent: dict[Any, Any] = {}
-        self._unheard_for: Counter[Any] = Counter()
+        self._turn = 0
+        self._last_turn: Counter[Any] = Counter()
 
     def __call__(self, item: tuple[Any, Batch]) -> tuple[Any, Batch]:
         (actor, _), metrics = self._batch_from(item), get_shared_metrics()
         self._batches += 1
         with metrics.timers[WORKER_UPDATE_TIMER]:
             self._latest_snapshot()
-            is_due = self._batches >= self.broadcast_interval and self._coming is None
-            if is_due and self._has_moved():
+            is_due = self._batches >= self.broadcast_interval and self._requested is None
+            if is_due and self._has_learned():
                 self._request_snapshot()
                 self._batches = 0
                 metrics.counters[NUM_WEIGHT_BROADCASTS] += 1
             if (snapshot := self._latest_snapshot()) is not None:
-                for target in [actor, *self._overlooked(actor)]:
+                for target in self._targets(actor):
                     if self._sent.get(target) != snapshot.number:
                         self.workers.send_weights(snapshot, [target], get_global_vars())
                         self._sent[target] = snapshot.number
         return item
 
-    def _overlooked(self, actor: Any) -> list[Any]:
-        """After `ConcatBatches`, this sees only the actor that completed each batch."""
+    def _targets(self, actor: Any) -> list[Any]:
+        """Returns `actor`, and any other that has gone without weights for several turns.
+
+        After `ConcatBatches`, this operator sees only the actor that completed each batch.
+        """
+        self._turn += 1
         actors = self.workers.remote_workers()
-        self._unheard_for.update(actors)
-        self._unheard_for[actor] = 0
-        overlooked = [a for a in actors if self._unheard_for[a] > _TURNS_MISSED * len(actors)]
-        self._unheard_for.subtract({other: self._unheard_for[other] for other in overlooked})
-        return overlooked
+        oldest = self._turn - _MOST_TURNS_MISSED * len(actors)
+        targets = [actor, *(other for other in actors if self._last_turn[other] < oldest)]
+        for target in targets:
+            self._last_turn[target] = self._turn
+        return targets
 
     def get_state(self) -> dict[str, Any]:
         return {"batches": self._batches}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._batches, self._snapshot, self._coming = state["batches"], None, None
+        self._batches, self._snapshot, self._requested = state["batches"], None, None
 
 
 class UpdateWorkerWeights(_SendsSnapshots):
-    """Brings an actor up to date each time it has sampled `max_weight_sync_delay` steps."""
+    """Sends an actor weights per `max_weight_sync_delay` steps, and passes `(actor, batch)` on."""
 
-    def __init__(
-        self, learner_thread: Learning, workers: Workers, max_weight_sync_delay: int
-    ) -> None:
+    def __init__(self, learner_thread: Any, workers: WorkerSet, max_weight_sync_delay: int) -> None:
         super().__init__(learner_thread, workers)
         self.max_weight_sync_delay = check_count("max_weight_sync_delay", max_weight_sync_delay, 0)
         self._steps: Counter[Any] = Counter()
@@ -119,8 +122,8 @@ class UpdateWorkerWeights(_SendsSnapshots):
         self._steps[actor] += batch.count
         if self._steps[actor] >= self.max_weight_sync_delay:
             with metrics.timers[WORKER_UPDATE_TIMER]:
-                is_stale = self._latest_snapshot() is None or self._has_moved()
-                if is_stale and self._coming is None:
+                is_stale = self._latest_snapshot() is None or self._has_learned()
+                if is_stale and self._requested is None:
                     self._request_snapshot()
                 if (snapshot := self._latest_snapshot()) is not None:
                     self.workers.send_weights(snapshot, [actor], get_global_vars())
@@ -133,7 +136,7 @@ class UpdateWorkerWeights(_SendsSnapshots):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         pairs = zip(self.workers.sampling_workers(), state["steps"], strict=False)
-        self._steps, self._snapshot, self._coming = Counter(dict(pairs)), None, None
+        self._steps, self._snapshot, self._requested = Counter(dict(pairs)), None, None
 
 
 __all__ = [

@@ -1,12 +1,18 @@
 """The names of counters and timers, and helpers for writing operators."""
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from rollflow.batches import Batch
+from rollflow.batches import Batch, SampleBatch, per_policy
 from rollflow.batches.sample_batch import check_sample_batch_type
-from rollflow.core.errors import describe
+from rollflow.core.errors import ConfigError, check_names, describe, suggest
+from rollflow.core.notices import warn_once
 from rollflow.dataflow.metrics import MetricsContext, current_metrics
-from rollflow.learning.statistics import LEARNER_STATS_KEY
+from rollflow.learning.statistics import LEARNER_STATS_KEY as LEARNER_STATS_KEY
+from rollflow.workers import WorkerSet
+
+Info = dict[str, Any]
+"""An update's statistics, by policy id."""
 
 STEPS_SAMPLED_COUNTER = "num_steps_sampled"
 STEPS_TRAINED_COUNTER = "num_steps_trained"
@@ -16,6 +22,8 @@ STEPS_TRAINED_THIS_ITER_COUNTER = "num_steps_trained_this_iter"
 BATCHES_TRAINED_COUNTER = "num_batches_trained"
 NUM_TARGET_UPDATES = "num_target_updates"
 LAST_TARGET_UPDATE_TS = "last_target_update_ts"
+
+NUM_WEIGHT_BROADCASTS = "num_weight_broadcasts"
 
 LEARNER_INFO = "learner"
 
@@ -29,28 +37,29 @@ GRAD_WAIT_TIMER = "grad_wait"
 
 
 def get_shared_metrics() -> MetricsContext:
-    """The running plan's metrics. Outside a plan, use `metrics_context()` to see them."""
+    """Returns the running plan's metrics. Outside a plan, see them with `metrics_context()`."""
     return current_metrics()
 
 
 def get_global_vars() -> dict[str, Any]:
-    """The whole plan's, whatever the scope: a policy has one schedule, whoever trains it."""
+    """Returns `{"timestep": steps sampled}` for the whole plan, whatever the scope."""
     return {"timestep": current_metrics().root.counters[STEPS_SAMPLED_COUNTER]}
 
 
 def steps_so_far(counter: str) -> int:
-    """From the nearest scope that counts them. One that only trains has sampled none itself."""
+    """Returns a counter from the nearest scope that has it, since a scope may only train."""
     counting = (scope for scope in current_metrics().lineage() if counter in scope.counters)
     return next((scope.counters[counter] for scope in counting), 0)
 
 
+# RLlib's names, which the manual offers for ported plans.
 _get_shared_metrics = get_shared_metrics
 _get_global_vars = get_global_vars
 _check_sample_batch_type = check_sample_batch_type
 
 
 def actor_and_item(operator: Any, item: Any, wanted: str, parts: int = 0) -> tuple[Any, Any]:
-    """Checks what `zip_with_source_actor` gives. With `parts`, the item is a tuple of that many."""
+    """Checks what `zip_with_source_actor` gives. With `parts`, the item is a tuple of so many."""
     is_pair = isinstance(item, tuple) and len(item) == 2
     if not is_pair or (parts and not (isinstance(item[1], tuple) and len(item[1]) == parts)):
         raise TypeError(
@@ -61,12 +70,13 @@ def actor_and_item(operator: Any, item: Any, wanted: str, parts: int = 0) -> tup
 
 
 class StepCount(int):
-    """Environment steps that know their agent steps, for items with room for one count."""
+    """A count of environment steps that carries its agent steps, for items with one count."""
 
     agent_steps: int
 
 
 def step_count(env_steps: int, agent_steps: int) -> int:
+    """Returns `env_steps`, as a `StepCount` if the two counts differ."""
     if env_steps == agent_steps:
         return env_steps
     count = StepCount(env_steps)
@@ -79,6 +89,7 @@ def agent_steps_of(count: int) -> int:
 
 
 def count_sampled(batch: Batch) -> Batch:
+    """Adds a batch to the counters of sampled steps, and returns it."""
     check_sample_batch_type(batch)
     counters = current_metrics().counters
     counters[STEPS_SAMPLED_COUNTER] += batch.count
@@ -87,6 +98,7 @@ def count_sampled(batch: Batch) -> Batch:
 
 
 def count_trained(env_steps: int, agent_steps: int) -> None:
+    """Adds one batch to the counters of trained steps."""
     counters = current_metrics().counters
     counters[STEPS_TRAINED_COUNTER] += env_steps
     counters[STEPS_TRAINED_THIS_ITER_COUNTER] += env_steps
@@ -95,7 +107,7 @@ def count_trained(env_steps: int, agent_steps: int) -> None:
 
 
 def record_info(key: str, by_policy: dict[str, Any]) -> None:
-    """Keeps other policies' entries, which other operators of the plan may have put there."""
+    """Stores entries by policy id under `info[key]`, and keeps those of other policies."""
     for metrics in current_metrics().lineage():
         metrics.info[key] = {**metrics.info.get(key, {}), **by_policy}
 
@@ -104,27 +116,46 @@ def record_learner_info(info: dict[str, Any]) -> None:
     record_info(LEARNER_INFO, info)
 
 
-__all__ = [
-    "AGENT_STEPS_SAMPLED_COUNTER",
-    "AGENT_STEPS_TRAINED_COUNTER",
-    "APPLY_GRADS_TIMER",
-    "COMPUTE_GRADS_TIMER",
-    "GRAD_WAIT_TIMER",
-    "LAST_TARGET_UPDATE_TS",
-    "LEARNER_INFO",
-    "LEARNER_STATS_KEY",
-    "LEARN_ON_BATCH_TIMER",
-    "LOAD_BATCH_TIMER",
-    "NUM_TARGET_UPDATES",
-    "SAMPLE_TIMER",
-    "STEPS_SAMPLED_COUNTER",
-    "STEPS_TRAINED_COUNTER",
-    "STEPS_TRAINED_THIS_ITER_COUNTER",
-    "WORKER_UPDATE_TIMER",
-    "_check_sample_batch_type",
-    "_get_global_vars",
-    "_get_shared_metrics",
-    "check_sample_batch_type",
-    "get_global_vars",
-    "get_shared_metrics",
-]
+def record_time(timer: str, seconds: float, units: int) -> None:
+    """Feeds a timer with work that was timed elsewhere."""
+    current_metrics().timers[timer].push(seconds)
+    current_metrics().timers[timer].push_units_processed(units)
+
+
+def rows_for(policies: Collection[str], samples: Batch) -> dict[str, SampleBatch]:
+    """Returns the rows of each of these policies that has any."""
+    return {name: rows for name, rows in per_policy(samples).items() if name in policies and rows}
+
+
+def count_rows(policies: Collection[str], samples: Batch) -> int:
+    """Returns how many rows these policies have in all."""
+    return sum(rows.count for name, rows in per_policy(samples).items() if name in policies)
+
+
+class OnPolicies:
+    """The base of operators that work on the policies with the ids `policies`.
+
+    With None, those are the local worker's `policies_to_train`. An unknown id is refused.
+    """
+
+    def __init__(self, workers: WorkerSet, policies: Collection[str] | None = None) -> None:
+        self.workers = workers
+        self.policies = None if policies is None else check_names("policies", policies)
+        if self.policies is not None and not self.policies:
+            warn_once(
+                f"{type(self).__name__} is given no policies. For all that are trained, pass None."
+            )
+        for name in self.policies or ():
+            if name not in (known := workers.local_worker().policy_map):
+                raise ConfigError(f"Unknown policy {name!r}. {suggest(name, known)}")
+
+    def chosen(self) -> dict[str, Any]:
+        """Returns the local policies that it works on, by id."""
+        local = self.workers.local_worker()
+        trained = filter(local.is_policy_to_train, local.policy_map)
+        names = trained if self.policies is None else self.policies
+        return {name: local.policy_map[name] for name in names}
+
+    def _send_weights(self, policies: Collection[str], to: Sequence[Any] | None = None) -> None:
+        with get_shared_metrics().timers[WORKER_UPDATE_TIMER]:
+            self.workers.sync_weights(list(policies), get_global_vars(), to)

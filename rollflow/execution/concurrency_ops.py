@@ -57,7 +57,7 @@ class Enqueue:
 
 
 def Dequeue(queue: queues.Queue, check: Callable[[], bool] | None = None) -> LocalIterator[Any]:
-    """The items put on a queue. Once it is empty and `check()` is false, pulling raises."""
+    """Returns a stream of the items put on a queue. It raises when empty if `check()` is false."""
     return LocalIterator(_QueueReader(_checked(queue), check), name="Dequeue")
 
 
@@ -94,6 +94,3 @@ def _checked(queue: Any) -> queues.Queue:
     if not isinstance(queue, queues.Queue):
         raise TypeError(f"Wanted a queue.Queue, but got {describe(queue)}.")
     return queue
-
-
-__all__ = ["Concurrently", "Dequeue", "Enqueue"]

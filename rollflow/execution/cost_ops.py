@@ -12,9 +12,7 @@ import numpy as np
 from rollflow.batches import Batch, SampleBatch
 from rollflow.core.errors import ConfigError, check_choice, check_count
 from rollflow.core.notices import warn_once
-from rollflow.execution.common import get_shared_metrics, record_info
-from rollflow.execution.protocols import Workers
-from rollflow.execution.train_ops import OnPolicies, rows_for
+from rollflow.execution.common import OnPolicies, get_shared_metrics, record_info, rows_for
 from rollflow.policies.methods.cppo import (
     COST_BALANCE,
     COST_MULTIPLIER,
@@ -24,13 +22,18 @@ from rollflow.policies.methods.cppo import (
     REWARD_PROBE,
     cppo_loss,
 )
+from rollflow.workers import WorkerSet
 
 EPISODE_COST_MEAN = "episode_cost_mean"
 _STREAM = (SampleBatch.WORKER_INDEX, SampleBatch.ENV_ID, SampleBatch.AGENT_INDEX)
 
 
 class PIDController:
-    """Cost → multiplier. `smoothing` is the share of P and D that a call leaves in place."""
+    """A PID controller that takes a cost and returns a multiplier from 0 to `largest`.
+
+    `kp`, `ki` and `kd` are the gains on the cost's excess over `limit`, on its sum from `initial`,
+    and on its rise over `delay` calls. `smoothing` is the share of P and D that a call keeps.
+    """
 
     def __init__(
         self,
@@ -72,7 +75,7 @@ class PIDController:
 
 
 class _OnConstrained(OnPolicies):
-    def __init__(self, workers: Workers, policies: Collection[str] | None) -> None:
+    def __init__(self, workers: WorkerSet, policies: Collection[str] | None) -> None:
         super().__init__(workers, policies)
         for name, policy in self.chosen().items():
             if COST_MULTIPLIER not in policy.hyper:
@@ -83,14 +86,15 @@ class _OnConstrained(OnPolicies):
 
 
 class UpdateCostMultiplier(_OnConstrained):
-    """Passes its batch on. Steers each policy's multiplier by the episodes that the batch ends.
+    """Steers each policy's multiplier by the episodes that a batch ends, and passes it on.
 
-    The keywords beyond `history` are `PIDController`'s. It works in units of `cost_scale`.
+    `settings` are `PIDController`'s, in units of `cost_scale`. The reported mean cost covers the
+    latest `history` episodes.
     """
 
     def __init__(
         self,
-        workers: Workers,
+        workers: WorkerSet,
         cost_limit: float,
         policies: Collection[str] | None = None,
         history: int = 100,
@@ -118,8 +122,8 @@ class UpdateCostMultiplier(_OnConstrained):
             cost = self._latest.get(name, math.nan)
             multiplier = pid.i if math.isnan(cost) else pid(cost / policy.config["cost_scale"])
             policy.hyper[COST_MULTIPLIER] = multiplier
-            figures = {"batch_cost_mean": cost, "pid_p": pid.p, "pid_i": pid.i, "pid_d": pid.d}
-            record_info("cost", {name: figures})
+            stats = {"batch_cost_mean": cost, "pid_p": pid.p, "pid_i": pid.i, "pid_d": pid.d}
+            record_info("cost", {name: stats})
         mean = float(np.mean(self._history)) if self._history else math.nan
         for metrics in get_shared_metrics().lineage():
             metrics.info[EPISODE_COST_MEAN] = mean
@@ -127,7 +131,7 @@ class UpdateCostMultiplier(_OnConstrained):
 
     @staticmethod
     def _episode_costs(rows: SampleBatch, under_way: dict[Any, tuple[int, float]]) -> list[float]:
-        """An episode may have begun any number of batches ago."""
+        """Returns the total costs of the episodes that end in `rows`, and updates `under_way`."""
         lasts = np.flatnonzero(rows.segment_ends())
         sums = np.add.reduceat(rows[COSTS].astype(np.float64), np.append(0, lasts[:-1] + 1))
         ended, dones = [], rows[SampleBatch.DONES]
@@ -159,7 +163,7 @@ class UpdateCostMultiplier(_OnConstrained):
 
 
 class BalanceCostAndReward(_OnConstrained):
-    """Passes its batch on. Moves β, so that a multiplier depends less on the unit of reward.
+    """Adapts β, which scales the cost's objective to the reward's, and passes its batch on.
 
     β follows the ratio of the two objectives' unclipped gradient norms, or with `by="kl"` of how
     far an epoch on each alone would move the policy. Those epochs are undone.
@@ -167,7 +171,7 @@ class BalanceCostAndReward(_OnConstrained):
 
     def __init__(
         self,
-        workers: Workers,
+        workers: WorkerSet,
         by: str = "gradient",
         sgd_minibatch_size: int = 0,
         policies: Collection[str] | None = None,
@@ -225,6 +229,7 @@ class BalanceCostAndReward(_OnConstrained):
 
 @contextlib.contextmanager
 def _probing(policy: Any, probe: str) -> Iterator[None]:
+    """Sets `hyper[probe]` for a block, and then undoes all that the block did to the policy."""
     with policy.lock:
         saved = copy.deepcopy(policy.get_state())  # Or an optimizer's moments might be shared.
         policy.hyper[probe] = 1
@@ -232,6 +237,3 @@ def _probing(policy: Any, probe: str) -> Iterator[None]:
             yield
         finally:
             policy.set_state(saved)
-
-
-__all__ = ["BalanceCostAndReward", "PIDController", "UpdateCostMultiplier"]

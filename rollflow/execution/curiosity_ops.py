@@ -13,18 +13,17 @@ from rollflow.core.notices import warn_once
 from rollflow.core.seeding import derive_seed
 from rollflow.curiosity import read_curiosity
 from rollflow.envs.spaces import SpaceLayout
-from rollflow.execution.common import record_info
-from rollflow.execution.protocols import Workers
-from rollflow.execution.train_ops import OnPolicies, rows_for
+from rollflow.execution.common import OnPolicies, record_info, rows_for
 from rollflow.policies import DualPPOPolicy
 from rollflow.policies.randomness import generators_kept
+from rollflow.workers import WorkerSet
 
 INTRINSIC_REWARDS = "intrinsic_rewards"
 _FROM_THE_POLICY = ("framework", "num_gpus", "_fake_gpus", "compile", "num_threads", "gamma")
 
 
 class Curiosity(OnPolicies):
-    """batch → batch. Adds a bonus to a copy's rewards, then trains the model that gave it.
+    """Returns a copy of a batch with a bonus in its rewards, and trains the model that gave it.
 
     `type` is `icm`, `micm`, `disagreement`, `ndigo` or `rnd`. Advantages that the batch has are
     computed anew. With `dual`, the rewards stay as they are, and the bonus goes to the twin.
@@ -32,7 +31,7 @@ class Curiosity(OnPolicies):
 
     def __init__(
         self,
-        workers: Workers,
+        workers: WorkerSet,
         type: Any = None,
         policies: Collection[str] | None = None,
         **settings: Any,
@@ -83,9 +82,9 @@ class Curiosity(OnPolicies):
                 _recompute_advantages(rows, *discounts)
         statistics = module.train(observed)
         means = {"intrinsic_reward_mean": bonus, "extrinsic_reward_mean": extrinsic}
-        figures = {key: float(np.mean(column)) for key, column in means.items()}
+        stats = {key: float(np.mean(column)) for key, column in means.items()}
         suffix = f"_{type(module).__name__.lower()}" if INTRINSIC_REWARDS in given else ""
-        record_info(f"curiosity{suffix}", {name: statistics | figures})
+        record_info(f"curiosity{suffix}", {name: statistics | stats})
         return rows
 
     def get_state(self) -> dict[str, Any]:
@@ -115,6 +114,3 @@ def _recompute_advantages(rows: SampleBatch, gamma: float, lambda_: float) -> No
             "Curiosity computes advantages anew, which would undo what an earlier operator did "
             "to them. Put it before that operator."
         )
-
-
-__all__ = ["Curiosity"]

@@ -7,30 +7,31 @@ from typing import Any
 import numpy as np
 
 from rollflow.core.errors import ConfigError, check_count
-from rollflow.dataflow.waiting import LOST
 from rollflow.execution.common import (
+    NUM_WEIGHT_BROADCASTS,
     WORKER_UPDATE_TIMER,
+    Info,
     actor_and_item,
     get_shared_metrics,
 )
 from rollflow.execution.local_training import MergesLocalWork
-from rollflow.execution.protocols import Workers
 from rollflow.execution.replicas import ExchangedWeights
-from rollflow.execution.train_ops import Info
-from rollflow.workers.calls import WorkerFuture
+from rollflow.workers import WorkerSet
+from rollflow.workers.calls import PendingCalls, WorkerFuture
 
 
 class EASGDUpdateLearnerWeights(MergesLocalWork):
-    """`(actor, (info, steps_sampled, steps_trained))` → `info`.
+    """Averages workers' weights elastically with the local ones, which are the centre.
 
-    After every `broadcast_interval` of a worker's updates, it and the centre move towards each
-    other by `moving_rate / num_workers` of their difference. The worker moves first, and says by
-    how much. The centre moves when that answer has come, so nobody waits and their sum is kept.
+    Takes `(actor, (info, steps_sampled, steps_trained))` and returns `info`. After every
+    `broadcast_interval` of a worker's updates, it and the centre move towards each other by
+    `moving_rate / num_workers` of their difference. The worker moves first, and reports by how
+    much. The centre moves when that report has come, so nobody waits and their sum is kept.
     """
 
     def __init__(
         self,
-        workers: Workers,
+        workers: WorkerSet,
         moving_rate: float = 0.9,
         num_workers: int | None = None,
         broadcast_interval: int = 20,
@@ -45,7 +46,7 @@ class EASGDUpdateLearnerWeights(MergesLocalWork):
         self.broadcast_interval = check_count("broadcast_interval", broadcast_interval)
         self._centre = {name: ExchangedWeights(policy) for name, policy in self.chosen().items()}
         self._updates: Counter[int] = Counter()
-        self._moves: dict[int, WorkerFuture] = {}
+        self._moves = PendingCalls()
         workers.local_worker().on_settle(self.settle)
 
     def __call__(self, item: tuple[Any, tuple[Info, int, int]]) -> Info:
@@ -53,40 +54,38 @@ class EASGDUpdateLearnerWeights(MergesLocalWork):
         self._record(actor, info, sampled, trained)
         number, metrics = self._number_of(actor), get_shared_metrics()
         self._updates[number] += 1
-        self._land(wait=False)
-        if self._updates[number] >= self.broadcast_interval and number not in self._moves:
+        self._move_centre(wait=False)
+        if self._updates[number] >= self.broadcast_interval and actor not in self._moves:
             with metrics.timers[WORKER_UPDATE_TIMER]:
                 centre = {name: weights.get() for name, weights in self._centre.items()}
-                self._moves[number] = WorkerFuture(
-                    actor, "apply", _move_towards, centre, self.alpha
-                )
+                self._moves[actor] = WorkerFuture(actor, "apply", _move_towards, centre, self.alpha)
                 self.workers.sync_normalizers(actor)
             self._updates[number] = 0
-            metrics.counters["num_weight_broadcasts"] += 1
-            self._land(wait=False)
+            metrics.counters[NUM_WEIGHT_BROADCASTS] += 1
+            self._move_centre(wait=False)
         return info
 
     def settle(self) -> None:
         """Waits for the exchanges under way, so that the centre has taken every move."""
-        self._land(wait=True)
+        self._move_centre(wait=True)
 
-    def _land(self, wait: bool) -> None:
-        for number in [n for n, answer in self._moves.items() if wait or answer.is_ready()]:
-            if (moves := self._moves.pop(number).get()) is not LOST:
-                for name, move in moves.items():
-                    self._centre[name].add(move)
+    def _move_centre(self, wait: bool) -> None:
+        for moves in self._moves.collect(list(self._moves), wait):
+            for name, move in moves.items():
+                self._centre[name].add(move)
 
     def get_state(self) -> dict[str, Any]:
         self.settle()
         return {"updates": sorted(map(list, self._updates.items()))}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._updates, self._moves = Counter(dict(state["updates"])), {}
+        self._updates, self._moves = Counter(dict(state["updates"])), PendingCalls()
 
 
 def _move_towards(
     worker: Any, centre: Mapping[str, np.ndarray], alpha: float
 ) -> dict[str, np.ndarray]:
+    """Moves a worker's weights towards the centre, and returns what the centre is to add."""
     moves = {}
     for name, target in centre.items():
         weights = ExchangedWeights(worker.get_policy(name))

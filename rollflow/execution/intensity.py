@@ -14,10 +14,10 @@ from rollflow.execution.common import STEPS_SAMPLED_COUNTER
 
 
 class TrainingIntensity:
-    """Pass one branch's batches through `sampled` and the other's through `replayed`.
+    """Holds a plan to `ratio` replayed steps for each sampled one. None sets no limit.
 
-    Replay then pauses when it is ahead of `ratio` steps for each one sampled, and sampling when it
-    is over `slack` steps ahead. Steps from before the first replay earn none. None sets no limit.
+    Pass one branch's batches through `sampled` and the other's through `replayed`. Steps from
+    before the first replay do not count.
     """
 
     def __init__(self, ratio: float | None, slack: int = 0) -> None:
@@ -29,15 +29,20 @@ class TrainingIntensity:
         self.has_begun = False
 
     def sampled(self, batches: LocalIterator[Any]) -> LocalIterator[Any]:
+        """Returns the sampling branch, which pauses when it is over `slack` steps ahead."""
+
         def is_open() -> bool:
             return not self.has_begun or self.owed <= self._slack * (self.ratio or 0)
 
         def count(steps: int) -> None:
-            self.owed = self.has_begun * self.owed + (self.ratio or 0) * steps
+            carried = self.owed if self.has_begun else 0
+            self.owed = carried + (self.ratio or 0) * steps
 
         return self._gated(batches, "sampled", Wait("replay to catch up", is_open), count)
 
     def replayed(self, batches: LocalIterator[Any]) -> LocalIterator[Any]:
+        """Returns the replaying branch, which pauses when it is ahead of the ratio."""
+
         def count(steps: int) -> None:
             self.owed, self.has_begun = self.owed - steps, True
 
@@ -52,7 +57,7 @@ class TrainingIntensity:
 
 
 class _Gate(Stage):
-    """It is asked before its input is, so a synchronous plan never works ahead."""
+    """Pauses a branch. It checks before it pulls, so a synchronous plan never works ahead."""
 
     has_state = True
 
@@ -86,7 +91,7 @@ class _Gate(Stage):
         return item
 
     def _steps_of(self, batch: Any) -> int:
-        """The further batches made from one sample count only up to the steps that it had."""
+        """Returns the steps to count. Batches made from one sample count up to its steps in all."""
         steps = batch.count
         if self._watcher.began_round():
             self._steps_left, self._newly_sampled = self._newly_sampled or math.inf, 0

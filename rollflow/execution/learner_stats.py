@@ -1,4 +1,4 @@
-"""How an asynchronous learner is keeping up."""
+"""Statistics of an asynchronous learner: its policy lag, queue depth and idle share."""
 
 from collections import deque
 from typing import NamedTuple
@@ -11,7 +11,7 @@ _WINDOW = 50
 
 
 def lag_of(batch: SampleBatch, version: int) -> tuple[float, int] | None:
-    """The mean and the most updates between the weights that sampled its rows and `version`."""
+    """Returns the mean and the most updates between a batch's sampling weights and `version`."""
     if SampleBatch.WEIGHTS_VERSION not in batch or not batch.count:
         return None
     sampled_by = np.asarray(batch[SampleBatch.WEIGHTS_VERSION])
@@ -26,7 +26,7 @@ class _Update(NamedTuple):
 
 
 class LearnerStats:
-    """Over the latest updates. One thread may add while another reads."""
+    """Statistics over the latest updates. One thread may add while another reads."""
 
     def __init__(self) -> None:
         self._updates: deque[_Update] = deque(maxlen=_WINDOW)

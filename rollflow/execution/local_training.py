@@ -1,5 +1,6 @@
 """Workers that train on their own samples, and what operators that merge their work share."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,24 +10,26 @@ from rollflow.dataflow import ParallelIterator, from_actors
 from rollflow.execution.common import (
     AGENT_STEPS_SAMPLED_COUNTER,
     STEPS_SAMPLED_COUNTER,
+    Info,
+    OnPolicies,
     agent_steps_of,
+    count_rows,
     count_trained,
     get_global_vars,
     get_shared_metrics,
     record_learner_info,
     step_count,
 )
-from rollflow.execution.protocols import Workers
 from rollflow.execution.replicas import Significance, replica_of
-from rollflow.execution.train_ops import Info, OnPolicies, do_minibatch_sgd, rows_for
-from rollflow.workers import get_global_worker
+from rollflow.execution.train_ops import do_minibatch_sgd
+from rollflow.workers import WorkerSet, get_global_worker
 from rollflow.workers.calls import WorkerFuture
 
 _UPDATES_BETWEEN_STEP_COUNTS = 20
 
 
 def LocalTrainOneStep(
-    workers: Workers,
+    workers: WorkerSet,
     num_sgd_iter: int = 1,
     sgd_minibatch_size: int = 0,
     significance_threshold: float | None = None,
@@ -36,7 +39,7 @@ def LocalTrainOneStep(
     standardize_fields: Sequence[str] = (),
     policies: Collection[str] | None = None,
 ) -> ParallelIterator[Any]:
-    """Each worker trains on its own fragments. Gives `(info, steps_sampled, steps_trained)`.
+    """Trains each worker on its own fragments, giving `(info, steps_sampled, steps_trained)`.
 
     With a threshold, the worker's significant updates come first. They are the changes to
     parameters (or with `per_tensor`, to tensors) that are more than that share of their size. With
@@ -59,32 +62,30 @@ def LocalTrainOneStep(
     return from_actors(workers.sampling_workers(), name="sample").for_each(train)
 
 
+@dataclasses.dataclass(eq=False)
 class TrainLocally:
-    def __init__(
-        self,
-        policies: Sequence[str],
-        epochs: int,
-        minibatch_size: int,
-        standardize_fields: Sequence[str],
-        significance: Significance | None,
-    ) -> None:
-        self._policies = policies
-        self._settings = epochs, minibatch_size, standardize_fields
-        self._significance = significance
-        self._updates = 0
+    """The operator that `LocalTrainOneStep` runs on each worker."""
+
+    policies: Sequence[str]
+    epochs: int
+    minibatch_size: int
+    standardize_fields: Sequence[str]
+    significance: Significance | None
+    _updates: int = 0
 
     def __call__(self, batch: Batch) -> tuple[Any, ...]:
         worker = get_global_worker()
-        policies = {name: worker.get_policy(name) for name in self._policies}
-        replica = replica_of(worker) if self._significance else None  # Before the weights move.
-        info = do_minibatch_sgd(batch, policies, worker, *self._settings)
+        policies = {name: worker.get_policy(name) for name in self.policies}
+        replica = replica_of(worker) if self.significance else None  # Before the weights move.
+        settings = self.epochs, self.minibatch_size, self.standardize_fields
+        info = do_minibatch_sgd(batch, policies, worker, *settings)
         self._updates += 1
-        rows = sum(own.count for own in rows_for(policies, batch).values())
+        rows = count_rows(policies, batch)
         sampled = step_count(batch.count, batch.agent_steps())
         done = info, sampled, step_count(batch.count if rows else 0, rows)
-        if replica is None or self._significance is None:
+        if replica is None or self.significance is None:
             return done
-        return replica.take_significant(self._policies, self._significance, self._updates), *done
+        return replica.take_significant(self.policies, self.significance, self._updates), *done
 
     def get_state(self) -> dict[str, Any]:
         return {"updates": self._updates}
@@ -94,9 +95,9 @@ class TrainLocally:
 
 
 class MergesLocalWork(OnPolicies):
-    """The local worker's policies gather what the remote ones learn."""
+    """The base of operators that merge into the local policies what remote workers learn."""
 
-    def __init__(self, workers: Workers, policies: Collection[str] | None) -> None:
+    def __init__(self, workers: WorkerSet, policies: Collection[str] | None) -> None:
         super().__init__(workers, policies)
         if not workers.remote_workers():
             raise ConfigError(
@@ -107,18 +108,19 @@ class MergesLocalWork(OnPolicies):
         self._has_schedules = any(key.endswith("_schedule") and value for key, value in settings)
 
     def _number_of(self, actor: Any) -> int:
-        """From 1, as `worker_index` is."""
+        """Returns an actor's place among the remote workers, from 1 as `worker_index` is."""
         if actor not in (remotes := list(self.workers.remote_workers())):
             raise ValueError(f"{actor} is not one of the remote workers.")
         return remotes.index(actor) + 1
 
     def _record(self, actor: Any, info: Info, sampled: int, trained: int) -> None:
+        """Counts one of a worker's updates, and keeps its schedules in step."""
         counters = get_shared_metrics().counters
         own = f"WorkerIteration/Worker{self._number_of(actor)}"
         counters[own] = updates = counters[own] + 1
         counters[STEPS_SAMPLED_COUNTER] += sampled
         counters[AGENT_STEPS_SAMPLED_COUNTER] += agent_steps_of(sampled)
-        count_trained(trained, agent_steps_of(trained))
+        count_trained(trained, trained)
         record_learner_info(info)
         self.workers.local_worker().set_global_vars(get_global_vars())
         if self._has_schedules or updates % _UPDATES_BETWEEN_STEP_COUNTS == 0:

@@ -20,13 +20,15 @@ from rollflow.execution.common import (
     get_shared_metrics,
     steps_so_far,
 )
-from rollflow.execution.protocols import Workers
 from rollflow.sampling.episodes import Summary, summary_from
+from rollflow.workers import WorkerSet
 
 _ITEMS_BEFORE_A_NOTICE = 1000
 
 
 class ReportingConfig(Section):
+    """The config keys that `StandardMetricsReporting` reads."""
+
     timesteps_per_iteration: CountOrZero = 0
     """The fewest steps between results. With 0, every batch gives one."""
     min_time_s_per_reporting: NonNegative | None = None
@@ -39,12 +41,16 @@ class ReportingConfig(Section):
 
 def StandardMetricsReporting(
     train_op: LocalIterator[Any],
-    workers: Workers,
+    workers: WorkerSet,
     config: Config,
     selected_workers: Sequence[Any] | None = None,
     by_steps_trained: bool = False,
 ) -> LocalIterator[dict[str, Any]]:
-    """Runs `train_op`, and gives a result whenever the config's steps and seconds have passed."""
+    """Runs `train_op`, and gives a result whenever the config's steps and seconds have passed.
+
+    The episodes are those of `selected_workers`, or of all. The steps are sampled ones, or trained
+    ones with `by_steps_trained`.
+    """
     if not isinstance(train_op, LocalIterator):
         raise TypeError(
             f"StandardMetricsReporting wants a LocalIterator, not {describe(train_op)}."
@@ -61,11 +67,14 @@ def StandardMetricsReporting(
 
 
 class CollectMetrics:
-    """Anything → a result: episode statistics from the workers, and the plan's metrics."""
+    """Returns a result for any item: the workers' episode statistics and the plan's metrics.
+
+    The statistics cover the episodes since the last result, and at least `min_history`.
+    """
 
     def __init__(
         self,
-        workers: Workers,
+        workers: WorkerSet,
         min_history: int = 100,
         selected_workers: Sequence[Any] | None = None,
         by_steps_trained: bool = False,
@@ -125,7 +134,7 @@ class CollectMetrics:
 def summarize_episodes(
     episodes: Sequence[Summary], policy_ids: Collection[str] = (DEFAULT_POLICY_ID,)
 ) -> dict[str, Any]:
-    """The episode keys of a result. Without episodes they are NaN."""
+    """Returns the episode keys of a result. Without episodes they are NaN."""
     rewards = _spread("episode_reward", [episode.reward for episode in episodes])
     by_name: dict[str, list[float]] = {}
     for episode in episodes:
@@ -144,7 +153,7 @@ def summarize_episodes(
 
 
 def _policy_means(episodes: Sequence[Summary], ids: Collection[str]) -> dict[str, float]:
-    """The mean return of an agent that each policy played."""
+    """Returns the mean return of an agent that each policy played."""
     played: dict[str, list[tuple[float, int]]] = {name: [] for name in ids}
     for episode in episodes:
         for name, (total, agents) in episode.policy_rewards.items():
@@ -229,11 +238,3 @@ class OncePerTimestepsElapsed:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._last = state["last"]
-
-
-__all__ = [
-    "CollectMetrics",
-    "OncePerTimeInterval",
-    "OncePerTimestepsElapsed",
-    "StandardMetricsReporting",
-]

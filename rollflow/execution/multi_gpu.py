@@ -8,14 +8,15 @@ import numpy as np
 
 from rollflow.batches import DEFAULT_POLICY_ID
 from rollflow.core.errors import ConfigError, check_count, suggest
-from rollflow.execution.protocols import Workers
-from rollflow.execution.train_ops import Info, TrainOneStep
+from rollflow.execution.common import Info
+from rollflow.execution.train_ops import TrainOneStep
 from rollflow.learning.placement import Placement
 from rollflow.learning.statistics import TD_ERROR, learner_info, reduce_statistic
+from rollflow.workers import WorkerSet
 
 
 class MultiGPUTrainOneStep(TrainOneStep):
-    """batch → `(batch, info)`. `TrainOneStep`, with each policy's towers on `num_gpus` devices.
+    """A `TrainOneStep` that gives each policy a tower on each of `num_gpus` devices.
 
     A batch is loaded onto each device once, and each minibatch is shared among the towers.
     With `shuffle_sequences` false, every epoch takes the rows in the batch's order.
@@ -23,7 +24,7 @@ class MultiGPUTrainOneStep(TrainOneStep):
 
     def __init__(
         self,
-        workers: Workers,
+        workers: WorkerSet,
         *,
         sgd_minibatch_size: int,
         num_sgd_iter: int,
@@ -40,6 +41,7 @@ class MultiGPUTrainOneStep(TrainOneStep):
 def place_policies(
     policies: Mapping[str, Any], num_gpus: float, fake: bool, minibatch_size: int
 ) -> None:
+    """Moves policies to `num_gpus` devices. Refuses one that its config has put on others."""
     placement = Placement.of(num_gpus, fake)
     placement.check_minibatch(minibatch_size)
     for name, policy in policies.items():
@@ -52,11 +54,11 @@ def place_policies(
 
 
 class TrainTFMultiGPU(MultiGPUTrainOneStep):
-    """The older name. The keywords that it adds sized a static graph, and change nothing here."""
+    """RLlib's older name for `MultiGPUTrainOneStep`. It ignores the keywords that it adds."""
 
     def __init__(
         self,
-        workers: Workers,
+        workers: WorkerSet,
         *,
         rollout_fragment_length: int | None = None,
         num_envs_per_worker: int | None = None,
@@ -70,7 +72,7 @@ class TrainTFMultiGPU(MultiGPUTrainOneStep):
 def all_tower_reduce(
     path: str | Sequence[Any], *values: Any, rows: Sequence[int] | None = None
 ) -> Any:
-    """One statistic from each tower's. `path` is its name, or what `tree` gives as its path.
+    """Reduces the towers' `values` of a statistic to one. `path` is its name or its `tree` path.
 
     `td_error` is joined, and so stays per row. `min_*` and `max_*` take the extreme, and the rest
     a mean weighted by `rows`. A NaN or None is skipped.
@@ -106,7 +108,7 @@ class LearnerInfoBuilder:
         policy_id: str = DEFAULT_POLICY_ID,
         rows: int | Sequence[int] = 1,
     ) -> None:
-        """One update's statistics, or those of each tower under `tower_0`, `tower_1` and so on.
+        """Adds one update's statistics, or each tower's under `tower_0`, `tower_1` and so on.
 
         `rows` weights them: how many the update had, or how many each tower had.
         """
@@ -124,11 +126,12 @@ class LearnerInfoBuilder:
     def add_learn_on_batch_results_multi_agent(
         self, all_policies_results: Mapping[str, Any], rows: int = 1
     ) -> None:
+        """Adds one update's statistics for each policy id."""
         for policy_id, results in all_policies_results.items():
             self.add_learn_on_batch_results(results, policy_id, rows)
 
     def finalize(self) -> Info:
-        """The `info` of all that was added, whose `td_error`s are joined in that order."""
+        """Returns the `info` of all that was added, with `td_error`s joined, and starts anew."""
         info = {}
         for policy_id, added in self._updates.items():
             updates, rows = zip(*added, strict=True)
@@ -146,6 +149,3 @@ def _reduced(name: str, towers: Sequence[Any], rows: Sequence[int] | None) -> An
         return all_tower_reduce(name, *towers, rows=rows)
     keys = dict.fromkeys(key for tower in towers for key in tower or ())
     return {key: _reduced(str(key), [(t or {}).get(key) for t in towers], rows) for key in keys}
-
-
-__all__ = ["LearnerInfoBuilder", "MultiGPUTrainOneStep", "TrainTFMultiGPU", "all_tower_reduce"]

@@ -17,6 +17,7 @@ from rollflow.core.ray_runtime import import_ray, start_ray
 from rollflow.dataflow.metrics import current_metrics
 from rollflow.dataflow.stage import Stage
 from rollflow.dataflow.waiting import ActorCall, ActorWait, NotReady
+from rollflow.workers.calls import finished_refs
 
 REPLAY_SHARD = "replay_shard"
 
@@ -35,7 +36,7 @@ class ReplayActor:
 
     @classmethod
     def options(cls, **options: Any) -> Any:
-        """The Ray actor class. It reserves no CPU, unless `options` say so."""
+        """Returns the Ray actor class with these `options`. By default it reserves no CPU."""
         ray = import_ray("ReplayActor")
         for name, needed in _IN_ORDER.items():
             if options.get(name, needed) != needed:
@@ -48,12 +49,13 @@ class ReplayActor:
 
     @classmethod
     def remote(cls, *arguments: Any, **settings: Any) -> Any:
+        """Starts an actor with `MultiAgentReplayBuffer`'s arguments, and returns its handle."""
         MultiAgentReplayBuffer(*arguments, **settings)  # A wrong setting raises here, as itself.
         return cls.options().remote(*arguments, **settings)
 
 
 class ReplayShard(MultiAgentReplayBuffer):
-    """No method may be `async`, since Ray does not keep the order of such an actor's calls."""
+    """The buffer in a replay actor. No method may be `async`, or Ray would reorder the calls."""
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
@@ -74,11 +76,12 @@ class ReplayShard(MultiAgentReplayBuffer):
             self._has_enough.set()
 
     def wait_until_ready(self) -> None:
-        """Call it in the concurrency group `waiting`, whose thread never touches the rows."""
+        """Blocks until it can replay. Call it in the concurrency group `waiting`."""
         self._has_enough.wait()
 
 
 def result_from_shard(ref: Any) -> Any:
+    """Returns `ray.get(ref)`, with advice added to the error if the actor has died."""
     import ray
 
     try:
@@ -88,27 +91,28 @@ def result_from_shard(ref: Any) -> Any:
         raise
 
 
-class Deliveries:
-    """Calls whose results nobody needs. Their errors still surface, and only so many pile up."""
+class UnawaitedCalls:
+    """Calls to replay actors whose results nobody needs. Their errors are still raised."""
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self.calls: list[ActorCall] = []
+        self._calls: list[ActorCall] = []
+
+    def add(self, ref: Any) -> None:
+        self._calls.append(ActorCall(ref))
 
     def wait_for_room(self) -> NotReady | None:
-        import ray
-
-        if refs := [call.ref for call in self.calls]:
-            done = ray.wait(refs, num_returns=len(refs), timeout=0)[0]
-            self.calls = [call for call in self.calls if call.ref not in done]
+        """Returns a `NotReady` if `most` calls are unfinished."""
+        if done := finished_refs([call.ref for call in self._calls]):
+            self._calls = [call for call in self._calls if call.ref not in done]
             result_from_shard(done)
-        if len(self.calls) < self._most:
+        if len(self._calls) < self._most:
             return None
-        return NotReady(ActorWait("its replay actors to catch up", self.calls, math.inf))
+        return NotReady(ActorWait("its replay actors to catch up", self._calls, math.inf))
 
     def finish(self) -> None:
-        """An actor's death is left for the next call to report."""
-        calls, self.calls = self.calls, []
+        """Waits for them all. An actor's death is left for the next call to report."""
+        calls, self._calls = self._calls, []
         for call in calls:
             import ray
 
@@ -117,9 +121,9 @@ class Deliveries:
 
 
 class ShardedReplay(Stage):
-    """Asks an actor for its next batch as soon as the last has come, to have it ready in time.
+    """The source stage that draws from replay actors, with `num_async` draws in flight on each.
 
-    An actor that has too few rows is asked only to say when it has enough.
+    An actor that has too few rows is asked only to report when it has enough.
     """
 
     has_state = True
@@ -169,7 +173,7 @@ class ShardedReplay(Stage):
         return [functools.partial(_call_shard, actor) for actor in self._actors]
 
     def get_state(self) -> list[Any]:
-        """A shard that has died is left out, so that the rest of the run can still be saved."""
+        """Returns each shard's state. A dead one is left out, so that the rest can be saved."""
         import ray
 
         states = []

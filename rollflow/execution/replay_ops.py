@@ -16,13 +16,11 @@ from rollflow.core.notices import warn_once
 from rollflow.core.ray_runtime import is_actor
 from rollflow.dataflow import LocalIterator, NotReady
 from rollflow.dataflow.stage import Stage
-from rollflow.dataflow.waiting import ActorCall, Wait
-from rollflow.execution.intensity import TrainingIntensity
+from rollflow.dataflow.waiting import Wait
 from rollflow.execution.replay_actors import (
     REPLAY_SHARD,
-    Deliveries,
-    ReplayActor,
     ShardedReplay,
+    UnawaitedCalls,
 )
 from rollflow.learning.statistics import TD_ERROR
 
@@ -31,7 +29,7 @@ _STEPS_PER_TURN = 512
 _PATIENCE = 5000
 
 
-def _checked(name: str, local_buffer: Any, actors: Sequence[Any] | None) -> list[Any]:
+def _checked_actors(name: str, local_buffer: Any, actors: Sequence[Any] | None) -> list[Any]:
     if (local_buffer is None) == (not actors):
         raise ConfigError(f"{name} needs either local_buffer or actors, and not both.")
     if actors and not (isinstance(actors, list | tuple) and all(map(is_actor, actors))):
@@ -44,58 +42,64 @@ def _state_of(buffer: Any) -> Any:
     return paged_state(buffer.call) if is_stock else buffer.get_state()
 
 
-class StoreToReplayBuffer:
-    """Stores each batch and passes it on. Actors take turns, and one that lags is waited for."""
+class _WritesToBuffer:
+    """The base of operators that write to `local_buffer`, or else to replay `actors`."""
 
-    def __init__(
-        self,
-        *,
-        local_buffer: MultiAgentReplayBuffer | None = None,
-        actors: Sequence[Any] | None = None,
-    ) -> None:
-        self.actors = _checked("StoreToReplayBuffer", local_buffer, actors)
+    def __init__(self, *, local_buffer: Any = None, actors: Sequence[Any] | None = None) -> None:
+        self.actors = _checked_actors(type(self).__name__, local_buffer, actors)
         self.local_buffer = local_buffer
-        self._deliveries = Deliveries(_CALLS_PER_ACTOR * len(self.actors))
+        self._calls = UnawaitedCalls(_CALLS_PER_ACTOR * len(self.actors))
+
+
+class StoreToReplayBuffer(_WritesToBuffer):
+    """Stores each batch in `local_buffer` or one of `actors`, and passes it on.
+
+    Actors take turns. While they lag behind, the branch waits.
+    """
+
+    def __init__(self, *, local_buffer: Any = None, actors: Sequence[Any] | None = None) -> None:
+        super().__init__(local_buffer=local_buffer, actors=actors)
         self._sent: Counter[int | None] = Counter()
         self._steps_without_rows = 0
 
     def __call__(self, batch: Batch) -> Any:
+        if self.actors and (waiting := self._calls.wait_for_room()):
+            return waiting
         rows = next((rows for rows in per_policy(batch).values() if rows.count), None)
-        self._steps_without_rows = self._steps_without_rows + batch.count if rows is None else 0
+        if rows is None:
+            self._warn_if_no_rows_come(batch.count)
+        else:
+            self._steps_without_rows = 0
+        if self.local_buffer is not None:
+            self.local_buffer.add_batch(batch)
+        elif rows is not None:
+            self._calls.add(self._shard_for(rows, batch.count).add_batch.remote(batch))
+        return batch
+
+    def _warn_if_no_rows_come(self, steps: int) -> None:
+        self._steps_without_rows += steps
         if self._steps_without_rows > _PATIENCE:
             warn_once(
                 f"{_PATIENCE:,} steps have brought no row to store, so nothing can be replayed. "
                 "See that 'policy_mapping_fn' gives agents to the policies that are trained."
             )
-        if self.local_buffer is not None:
-            self.local_buffer.add_batch(batch)
-            return batch
-        if waiting := self._deliveries.wait_for_room():
-            return waiting
-        if rows is not None:
-            actor = self.actors[self._turn(rows, batch.count) % len(self.actors)]
-            self._deliveries.calls.append(ActorCall(actor.add_batch.remote(batch)))
-        return batch
 
-    def _turn(self, rows: SampleBatch, steps: int) -> int:
-        """A worker stays with a shard for a while, since n steps cannot run on into another."""
-        worker = (
-            rows[SampleBatch.WORKER_INDEX].item(0) if SampleBatch.WORKER_INDEX in rows else None
-        )
-        before = self._sent[worker]
+    def _shard_for(self, rows: SampleBatch, steps: int) -> Any:
+        """Picks an actor. A worker keeps one for a while, as n-step returns cannot span shards."""
+        indexes = rows.get(SampleBatch.WORKER_INDEX)
+        worker = None if indexes is None else indexes.item(0)
+        turn = (worker or 0) + self._sent[worker] // _STEPS_PER_TURN
         self._sent[worker] += _STEPS_PER_TURN if worker is None else min(steps, _STEPS_PER_TURN)
-        return (worker or 0) + before // _STEPS_PER_TURN
-
-    def _saves_the_buffer(self) -> bool:
-        return not getattr(self.local_buffer, "is_saved", True)
+        return self.actors[turn % len(self.actors)]
 
     def get_state(self) -> dict[str, Any]:
-        """With the buffer's, unless a `Replay` stage saves that."""
-        self._deliveries.finish()
-        return {"buffer": _state_of(self.local_buffer)} if self._saves_the_buffer() else {}
+        """Returns the local buffer's state, unless a `Replay` stage saves that."""
+        self._calls.finish()
+        is_saved = getattr(self.local_buffer, "is_saved", True)
+        return {} if is_saved else {"buffer": _state_of(self.local_buffer)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._deliveries.finish()
+        self._calls.finish()
         if "buffer" in state and self.local_buffer is not None:
             self.local_buffer.set_state(state["buffer"])
 
@@ -106,11 +110,11 @@ def Replay(
     actors: Sequence[Any] | None = None,
     num_async: int = 4,
 ) -> LocalIterator[Batch]:
-    """Batches drawn from the buffer, which it keeps in checkpoints. Until it has enough, none.
+    """Returns a stream of batches drawn from `local_buffer` or `actors`, once they have enough.
 
-    Each of `actors` has `num_async` requests in flight.
+    It keeps the buffer in checkpoints. Each actor has `num_async` requests in flight.
     """
-    if shards := _checked("Replay", local_buffer, actors):
+    if shards := _checked_actors("Replay", local_buffer, actors):
         return LocalIterator(ShardedReplay(shards, check_count("num_async", num_async)))
     return LocalIterator(_LocalReplay(local_buffer))
 
@@ -137,30 +141,20 @@ class _LocalReplay(Stage):
             self._buffer.set_state(state)
 
     def unsaved(self) -> list[str]:
-        return (
-            [] if self.has_state else [f"The buffer of {self} has no get_state. It starts empty."]
-        )
+        if self.has_state:
+            return []
+        return [f"The buffer of {self} has no get_state. It starts empty."]
 
 
-class UpdatePriorities:
-    """Takes `(batch, info)`, makes each row's `td_error` its priority, and passes it on."""
+class UpdatePriorities(_WritesToBuffer):
+    """Makes each row's `td_error` its priority in the buffer, and passes `(batch, info)` on."""
 
     resumable = True
-
-    def __init__(
-        self,
-        *,
-        local_buffer: MultiAgentReplayBuffer | None = None,
-        actors: Sequence[Any] | None = None,
-    ) -> None:
-        self.actors = _checked("UpdatePriorities", local_buffer, actors)
-        self.local_buffer = local_buffer
-        self._deliveries = Deliveries(_CALLS_PER_ACTOR * len(self.actors))
 
     def __call__(self, item: tuple[Batch, Mapping[str, Any]]) -> Any:
         if not (isinstance(item, tuple) and len(item) == 2):
             raise TypeError(f"UpdatePriorities wants (batch, info), not {describe(item)}.")
-        if self.actors and (waiting := self._deliveries.wait_for_room()):
+        if self.actors and (waiting := self._calls.wait_for_room()):
             return waiting
         batch, info = item
         for name, rows in per_policy(batch).items():
@@ -173,11 +167,11 @@ class UpdatePriorities:
                 )
             if self.local_buffer is not None:
                 self.local_buffer.update_priorities({name: (rows[BATCH_INDEXES], errors)})
-            for shard in np.unique(rows[REPLAY_SHARD]) if self.actors else ():
+                continue
+            for shard in np.unique(rows[REPLAY_SHARD]):
                 own = rows[REPLAY_SHARD] == shard
                 update = {name: (rows[BATCH_INDEXES][own], errors[own])}
-                call = self.actors[shard].update_priorities.remote(update)
-                self._deliveries.calls.append(ActorCall(call))
+                self._calls.add(self.actors[shard].update_priorities.remote(update))
         return item
 
 
@@ -193,14 +187,17 @@ class SimpleReplayBuffer:
         return len(self._batches)
 
     def add_batch(self, batch: Batch) -> None:
+        """Stores a copy of a batch, in place of the oldest if there is no room."""
         batch = from_rllib(batch)
         if self._batches.maxlen:
             self._batches.append(batch.copy())
 
     def is_ready(self) -> bool:
+        """Returns whether it has a batch to replay."""
         return bool(self._batches)
 
     def replay(self) -> Batch | None:
+        """Returns one stored batch at random, or None if there is none."""
         if not self._batches:
             return None
         return self._batches[self._rng.integers(len(self._batches))].copy(shallow=True)
@@ -214,7 +211,10 @@ class SimpleReplayBuffer:
 
 
 class MixInReplay:
-    """For `combine`: each batch, then `replay_proportion` earlier ones for each new one."""
+    """For `combine`: gives each batch, and then on average `replay_proportion` earlier ones.
+
+    Those are drawn from the latest `num_slots`.
+    """
 
     def __init__(self, num_slots: int, replay_proportion: float) -> None:
         if not (isinstance(replay_proportion, int | float) and 0 <= replay_proportion < np.inf):
@@ -236,14 +236,3 @@ class MixInReplay:
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.replay_buffer.set_state(state["buffer"])
         self._owed = state["owed"]
-
-
-__all__ = [
-    "MixInReplay",
-    "Replay",
-    "ReplayActor",
-    "SimpleReplayBuffer",
-    "StoreToReplayBuffer",
-    "TrainingIntensity",
-    "UpdatePriorities",
-]

@@ -40,7 +40,7 @@ class ExchangedWeights:
 
 
 class Significance(NamedTuple):
-    """Gaia's filter (Hsieh et al. 2017)."""
+    """Gaia's filter, which picks the changes that are worth sending (Hsieh et al. 2017)."""
 
     threshold: float
     per_tensor: bool = False
@@ -55,7 +55,7 @@ class Significance(NamedTuple):
     def of(
         self, unsent: np.ndarray, weights: np.ndarray, layout: FlatLayout, updates: int = 1
     ) -> "SparseUpdate":
-        """It compares without dividing, so any change to a weight of 0 is significant."""
+        """Returns the significant part of `unsent`. Any change to a weight of 0 is significant."""
         threshold = self.threshold / math.sqrt(updates) if self.decaying else self.threshold
         if not self.per_tensor:
             chosen = np.abs(unsent) > threshold * np.abs(weights)
@@ -103,7 +103,7 @@ class Updates(dict[str, SparseUpdate]):
 
 
 class Replica:
-    """`shared` is the start plus all that this worker has sent or received.
+    """A worker's copy of the weights. `shared` is the start plus all that it has sent or received.
 
     Its unsent change is its weights less that. So rounding in the weights is sent on like any other
     change, and the replicas cannot drift apart.
@@ -136,12 +136,13 @@ class Replica:
                 self.shared[name] += change
 
     def rebase(self, basis: int, shared: Mapping[str, np.ndarray]) -> None:
-        """However its weights differ from these, that is unsent from now on."""
+        """Replaces `shared`. Any difference of the weights from it counts as unsent."""
         self._basis = basis
         self.shared |= {name: flat.copy() for name, flat in shared.items()}
 
 
 def replica_of(worker: Any) -> Replica:
+    """Returns a worker's `Replica`, which is made on first use."""
     if "replica" not in worker.scratch:
         worker.scratch["replica"] = Replica(worker.policy_map)
     return worker.scratch["replica"]

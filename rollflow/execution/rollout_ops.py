@@ -1,5 +1,6 @@
 """Operators that sample batches and shape them."""
 
+import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, overload
@@ -10,30 +11,46 @@ from rollflow.batches import Batch, SampleBatch, compute_advantages, concat_samp
 from rollflow.batches.columns import standardized
 from rollflow.batches.sample_batch import from_rllib, with_policy_batches
 from rollflow.core.errors import ConfigError, check_choice, check_count, check_names
+from rollflow.core.settings import Config, Section, SmallCount
 from rollflow.dataflow import LocalIterator, ParallelIterator, from_actors
 from rollflow.execution.common import (
     GRAD_WAIT_TIMER,
     SAMPLE_TIMER,
+    count_rows,
     count_sampled,
     get_shared_metrics,
     record_learner_info,
+    record_time,
     step_count,
 )
 from rollflow.execution.learner_stats import LearnerStats
-from rollflow.execution.protocols import LocalWorker, Workers
-from rollflow.workers import WorkerSet, get_global_worker
+from rollflow.workers import RolloutWorker, WorkerSet, get_global_worker
+
+
+class AsyncConfig(Section):
+    """The config keys of plans that gather from their workers asynchronously."""
+
+    max_requests_in_flight_per_worker: SmallCount = 2
+    """With more than 1, a worker has its next job while the driver handles the last."""
+
+
+def steps_in_flight(workers: WorkerSet, config: Config) -> int:
+    """Returns how many steps an asynchronous plan with this config has asked its workers for."""
+    sizes = config["rollout_fragment_length"], config["num_envs_per_worker"]
+    fragment = math.prod(size for size in sizes if size != "auto")
+    return fragment * len(workers.sampling_workers()) * config["max_requests_in_flight_per_worker"]
 
 
 @overload
 def ParallelRollouts(
-    workers: Workers, *, mode: Literal["raw"], num_async: int = 1
+    workers: WorkerSet, *, mode: Literal["raw"], num_async: int = 1
 ) -> ParallelIterator[Batch]: ...
 @overload
 def ParallelRollouts(
-    workers: Workers, *, mode: Literal["bulk_sync", "async"] = "bulk_sync", num_async: int = 1
+    workers: WorkerSet, *, mode: Literal["bulk_sync", "async"] = "bulk_sync", num_async: int = 1
 ) -> LocalIterator[Batch]: ...
-def ParallelRollouts(workers: Workers, *, mode: str = "bulk_sync", num_async: int = 1) -> Any:
-    """The workers' samples. Without remote workers, the local worker's.
+def ParallelRollouts(workers: WorkerSet, *, mode: str = "bulk_sync", num_async: int = 1) -> Any:
+    """Returns a stream of the remote workers' samples or, without any, the local worker's.
 
     `bulk_sync` gives one round of fragments as one batch. `async` gives each fragment as it ends,
     with `num_async` in flight per worker. `raw` gives the `ParallelIterator` itself. In every
@@ -57,18 +74,25 @@ def synchronous_parallel_sample(
     max_agent_steps: int | None = None,
     concat: bool = True,
 ) -> Any:
-    """Whole rounds of fragments, until they hold that many steps. For plans written as a loop."""
+    """Samples whole rounds of fragments until they hold that many steps, for a plan as a loop.
+
+    Returns them as one batch or, with `concat=False`, as a list.
+    """
     fragments: list[Batch] = []
+
+    def is_enough() -> bool:
+        env_steps = sum(fragment.count for fragment in fragments)
+        agent_steps = sum(fragment.agent_steps() for fragment in fragments)
+        return env_steps >= max(max_env_steps or 1, 1) and agent_steps >= (max_agent_steps or 0)
+
     with worker_set.counting() as metrics, metrics.timers[SAMPLE_TIMER]:
-        while sum(fragment.count for fragment in fragments) < max(max_env_steps or 1, 1) or sum(
-            fragment.agent_steps() for fragment in fragments
-        ) < (max_agent_steps or 0):
+        while not is_enough():
             fragments += map(count_sampled, worker_set.sample())
     return concat_samples(fragments) if concat else fragments
 
 
-def AsyncGradients(workers: Workers) -> LocalIterator[tuple[Any, int]]:
-    """`(gradients, count)` from each worker as it finishes a fragment, computed on that worker."""
+def AsyncGradients(workers: WorkerSet) -> LocalIterator[tuple[Any, int]]:
+    """Returns a stream of `(gradients, count)`, each computed by a worker on its own fragment."""
     computed = ParallelRollouts(workers, mode="raw").for_each(_compute_gradients)
     return computed.gather_async().for_each(_RecordGradients(workers)).named("AsyncGradients")
 
@@ -77,16 +101,17 @@ def _compute_gradients(batch: Batch) -> tuple[Any, dict[str, Any], int, dict[str
     worker = get_global_worker()
     versions = {name: policy.weights_version for name, policy in worker.policy_map.items()}
     gradients, info = worker.compute_gradients(batch)
-    rows = sum(per_policy(batch)[name].count for name in gradients if name in per_policy(batch))
-    return gradients, info, step_count(batch.count, rows), versions
+    return gradients, info, step_count(batch.count, count_rows(gradients, batch)), versions
 
 
 class _RecordGradients:
+    """Records the `info` and policy lag that come with a worker's gradients."""
+
     resumable = True
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: WorkerSet) -> None:
         self._policies = workers.local_worker().policy_map
-        self._figures = LearnerStats()
+        self._stats = LearnerStats()
         self._asked_at = self._given_at = time.perf_counter()
 
     def _on_fetch_start(self) -> None:
@@ -98,8 +123,8 @@ class _RecordGradients:
         metrics.timers[GRAD_WAIT_TIMER].push(idle_s := self._given_at - self._asked_at)
         lags = [self._policies[name].weights_version - versions[name] for name in gradients]
         answered = metrics.scheduler.num_answered()
-        self._figures.add(idle_s, busy_s, answered, [(lag, lag) for lag in lags])
-        metrics.info.update(self._figures.summary())
+        self._stats.add(idle_s, busy_s, answered, [(lag, lag) for lag in lags])
+        metrics.info.update(self._stats.summary())
         record_learner_info(info)
         return gradients, count
 
@@ -127,9 +152,7 @@ class ConcatBatches:
         if self._steps < self.min_batch_size:
             return []
         joined = concat_samples(self._held)
-        timer = get_shared_metrics().timers[SAMPLE_TIMER]
-        timer.push(time.perf_counter() - (self._started_at or 0))
-        timer.push_units_processed(self._steps)
+        record_time(SAMPLE_TIMER, time.perf_counter() - (self._started_at or 0), self._steps)
         self._held, self._steps, self._started_at = [], 0, None
         return [joined]
 
@@ -144,7 +167,7 @@ class SelectExperiences:
     """Keeps the rows of `policy_ids`, or else of the policies that `local_worker` trains."""
 
     def __init__(
-        self, policy_ids: Collection[str] | None = None, local_worker: LocalWorker | None = None
+        self, policy_ids: Collection[str] | None = None, local_worker: RolloutWorker | None = None
     ) -> None:
         self._is_wanted: Callable[[str], bool]
         if policy_ids is not None:
@@ -160,7 +183,7 @@ class SelectExperiences:
 
 
 class StandardizeFields:
-    """Gives these columns a mean of 0 and a standard deviation of 1, for each policy apart."""
+    """Returns a copy of a batch in which `fields` have mean 0 and deviation 1 for each policy."""
 
     def __init__(self, fields: Sequence[str]) -> None:
         self.fields = check_names("fields", fields)
@@ -170,7 +193,7 @@ class StandardizeFields:
 
 
 class ComputeAdvantages:
-    """GAE from the named columns, for plans that change rewards or have a second critic.
+    """Returns a copy of a batch with GAE from the columns named `rewards` and `values`.
 
     `out` names the advantages, or is a pair that names the value targets too. By default those
     of `cost_advantages` are `cost_value_targets`. Episodes that are cut short bootstrap from the
@@ -202,20 +225,9 @@ class ComputeAdvantages:
 
 
 def _with_columns(batch: Batch, compute: Callable[[SampleBatch], Mapping[str, Any]]) -> Batch:
-    """A copy, because another branch of the plan may hold the same batch."""
+    """Returns a copy with new columns, since another branch of the plan may hold the batch."""
     copies = {name: rows.copy(shallow=True) for name, rows in per_policy(batch).items()}
     for rows in copies.values():
         if rows.count:
             rows.update(compute(rows))
     return with_policy_batches(batch, copies)
-
-
-__all__ = [
-    "AsyncGradients",
-    "ComputeAdvantages",
-    "ConcatBatches",
-    "ParallelRollouts",
-    "SelectExperiences",
-    "StandardizeFields",
-    "synchronous_parallel_sample",
-]

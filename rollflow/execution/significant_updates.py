@@ -11,27 +11,31 @@ from rollflow.core.errors import check_count, describe
 from rollflow.dataflow.links import link_of
 from rollflow.execution.common import (
     WORKER_UPDATE_TIMER,
+    Info,
     actor_and_item,
     get_shared_metrics,
 )
 from rollflow.execution.local_training import MergesLocalWork
-from rollflow.execution.protocols import Workers
 from rollflow.execution.replicas import ExchangedWeights, Updates, replica_of
-from rollflow.execution.train_ops import Info
+from rollflow.workers import WorkerSet
 from rollflow.workers.calls import WorkerFuture
 
 _UPDATES_BETWEEN_MERGES = 20
 
 
 class ASPUpdateLearnerWeights(MergesLocalWork):
-    """`(actor, (updates, info, steps_sampled, steps_trained))` → `info`.
+    """Adds a worker's significant updates to the local weights, and sends them to the others.
 
-    Adds a worker's significant updates to the local weights, and sends them on to the others.
-    One that is `max_staleness` updates ahead of the slowest is held, and what it sent still counts.
+    Takes `(actor, (updates, info, steps_sampled, steps_trained))` and returns `info`. A worker
+    that is `max_staleness` updates ahead of the slowest is held, and what it sent still counts.
     """
 
     def __init__(
-        self, workers: Workers, *, max_staleness: int = 50, policies: Collection[str] | None = None
+        self,
+        workers: WorkerSet,
+        *,
+        max_staleness: int = 50,
+        policies: Collection[str] | None = None,
     ) -> None:
         super().__init__(workers, policies)
         self.max_staleness = check_count("max_staleness", max_staleness)
@@ -39,9 +43,7 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
         # In double precision, so that thousands of small additions lose nothing.
         self._totals = {name: w.get().astype(np.float64) for name, w in self._weights.items()}
         self._clocks: Counter[Any] = Counter()
-        self._restart_counts = {
-            actor: link_of(actor).restart_count for actor in workers.remote_workers()
-        }
+        self._restart_counts = {a: link_of(a).restart_count for a in workers.remote_workers()}
         self._bases = dict.fromkeys(self._restart_counts, 0)
         self._new_bases = itertools.count(1)
 
@@ -54,7 +56,7 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
             )
         updates, info, *steps = done
         self._record(actor, info, *steps)
-        healthy = list(self.workers.healthy_workers())
+        healthy = self.workers.healthy_workers()
         with get_shared_metrics().timers[WORKER_UPDATE_TIMER]:
             self._follow_changes(healthy)
             # Otherwise it was rebased meanwhile, which has made these changes unsent again.
@@ -68,11 +70,9 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
         return info
 
     def _follow_changes(self, healthy: list[Any]) -> None:
-        """Weights that were set from outside, and workers that have been brought back."""
-        now = {name: weights.get() for name, weights in self._weights.items()}
-        if any(
-            (now[name] != total.astype(np.float32)).any() for name, total in self._totals.items()
-        ):
+        """Rebases the replicas after weights were set from outside, or a worker was restarted."""
+        rounded = {name: total.astype(np.float32) for name, total in self._totals.items()}
+        if any((weights.get() != rounded[name]).any() for name, weights in self._weights.items()):
             self._start_over(with_weights=True)
         for actor in healthy:
             if self._restart_counts[actor] != link_of(actor).restart_count:
@@ -108,14 +108,16 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
     def _hold_those_ahead(self, healthy: list[Any]) -> None:
         metrics, slowest = get_shared_metrics(), min((self._clocks[a] for a in healthy), default=0)
         for actor in self.workers.remote_workers():
-            is_ahead = actor in healthy and self._clocks[actor] - slowest >= self.max_staleness
-            (metrics.hold if is_ahead else metrics.release)(actor)
+            if actor in healthy and self._clocks[actor] - slowest >= self.max_staleness:
+                metrics.hold(actor)
+            else:
+                metrics.release(actor)
 
     def get_state(self) -> dict[str, Any]:
         return {"clocks": [self._clocks[actor] for actor in self.workers.remote_workers()]}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """What was on its way is still in its sender's weights, and so is sent again."""
+        """Restores the clocks. Updates that were in flight count as unsent, and are sent again."""
         clocks = itertools.chain(state["clocks"], itertools.repeat(max(state["clocks"])))
         self._clocks = Counter(dict(zip(self.workers.remote_workers(), clocks, strict=False)))
         self._start_over(with_weights=False)
@@ -128,5 +130,6 @@ def _receive(worker: Any, updates: Updates) -> None:
 def _rebase(worker: Any, basis: int, totals: Mapping[str, np.ndarray], with_weights: bool) -> None:
     replica = replica_of(worker)
     replica.rebase(basis, totals)
-    for name, total in totals.items() if with_weights else ():
-        replica.weights[name].set(total.astype(np.float32))
+    if with_weights:
+        for name, total in totals.items():
+            replica.weights[name].set(total.astype(np.float32))

@@ -5,70 +5,67 @@ from typing import Any
 
 import numpy as np
 
-from rollflow.batches import Batch, SampleBatch, per_policy
-from rollflow.core.errors import ConfigError, check_count, check_names, describe, suggest
-from rollflow.core.notices import warn_once
+from rollflow.batches import Batch, SampleBatch
+from rollflow.batches.sample_batch import check_sample_batch_type
+from rollflow.core.errors import ConfigError, check_count, describe
 from rollflow.execution.common import (
     APPLY_GRADS_TIMER,
     COMPUTE_GRADS_TIMER,
     LAST_TARGET_UPDATE_TS,
     LEARN_ON_BATCH_TIMER,
-    LEARNER_STATS_KEY,
     LOAD_BATCH_TIMER,
     NUM_TARGET_UPDATES,
     STEPS_SAMPLED_COUNTER,
     STEPS_TRAINED_COUNTER,
-    WORKER_UPDATE_TIMER,
+    Info,
+    OnPolicies,
     agent_steps_of,
-    check_sample_batch_type,
+    count_rows,
     count_trained,
-    get_global_vars,
     get_shared_metrics,
     record_learner_info,
+    rows_for,
     step_count,
     steps_so_far,
 )
-from rollflow.execution.protocols import LocalWorker, Workers
 from rollflow.execution.rollout_ops import StandardizeFields
-from rollflow.learning.statistics import with_custom_metrics
-
-Info = dict[str, Any]
+from rollflow.learning.statistics import LEARNER_STATS_KEY, with_custom_metrics
+from rollflow.workers import RolloutWorker, WorkerSet
 
 
 def do_minibatch_sgd(
     samples: Batch,
     policies: Mapping[str, Any],
-    local_worker: LocalWorker | None,
+    local_worker: RolloutWorker | None,
     num_sgd_iter: int,
     sgd_minibatch_size: int,
     standardize_fields: Sequence[str] = (),
     *,
     shuffle: bool = True,
 ) -> Info:
-    """Runs the epochs for each of `policies` that has rows in `samples`, and returns `info`."""
-    timers = get_shared_metrics().timers
-    batches = rows_for(policies, samples)
-    rows = sum(batch.count for batch in batches.values())
+    """Runs SGD epochs for each of `policies` that has rows in `samples`, and returns `info`.
+
+    `local_worker` runs the `on_learn_on_batch` callback. `standardize_fields` names columns to
+    standardise first.
+    """
+    timers, rows = get_shared_metrics().timers, count_rows(policies, samples)
     with timers[LOAD_BATCH_TIMER] as timer:
         timer.push_units_processed(rows)
         custom = load_for_training(samples, policies, local_worker, 0, standardize_fields)
+    order = {} if shuffle else {"shuffle": False}  # A user's learn_epochs need not take it.
     with timers[LEARN_ON_BATCH_TIMER] as timer:
         timer.push_units_processed(rows)
-        order = {} if shuffle else {"shuffle": False}
-        info = {
-            n: policies[n].learn_epochs(num_sgd_iter, sgd_minibatch_size, **order) for n in batches
-        }
-    return {name: with_custom_metrics(info[name], custom[name]) for name in info}
+        return learn_from_loaded(policies, custom, num_sgd_iter, sgd_minibatch_size, **order)
 
 
 def load_for_training(
     samples: Batch,
     policies: Mapping[str, Any],
-    local_worker: LocalWorker | None,
+    local_worker: RolloutWorker | None,
     buffer_index: int,
     standardize_fields: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Loads each policy's rows, and gives the custom metrics that callbacks left for each."""
+    """Loads each policy's rows, and returns the custom metrics that callbacks left for each."""
     custom: dict[str, Any] = {}
     for name, batch in rows_for(policies, samples).items():
         ready: Any = StandardizeFields(standardize_fields)(batch) if standardize_fields else batch
@@ -79,44 +76,26 @@ def load_for_training(
     return custom
 
 
-def rows_for(policies: Collection[str], samples: Batch) -> dict[str, SampleBatch]:
-    return {name: rows for name, rows in per_policy(samples).items() if name in policies and rows}
-
-
-class OnPolicies:
-    """An operator that works on the named policies, or else on all that are trained."""
-
-    def __init__(self, workers: Workers, policies: Collection[str] | None = None) -> None:
-        self.workers = workers
-        self.policies = None if policies is None else check_names("policies", policies)
-        if self.policies is not None and not self.policies:
-            warn_once(
-                f"{type(self).__name__} is given no policies. For all that are trained, pass None."
-            )
-        for name in self.policies or ():
-            if name not in (known := workers.local_worker().policy_map):
-                raise ConfigError(f"Unknown policy {name!r}. {suggest(name, known)}")
-
-    def chosen(self) -> dict[str, Any]:
-        local = self.workers.local_worker()
-        trained = filter(local.is_policy_to_train, local.policy_map)
-        names = trained if self.policies is None else self.policies
-        return {name: local.policy_map[name] for name in names}
-
-    def _send_weights(self, policies: Collection[str], to: Sequence[Any] | None = None) -> None:
-        with get_shared_metrics().timers[WORKER_UPDATE_TIMER]:
-            self.workers.sync_weights(list(policies), get_global_vars(), to)
+def learn_from_loaded(
+    policies: Mapping[str, Any], custom: Mapping[str, Any], *arguments: Any, **options: Any
+) -> Info:
+    """Calls `learn_epochs` on each policy that `load_for_training` loaded, and returns `info`."""
+    return {
+        name: with_custom_metrics(policies[name].learn_epochs(*arguments, **options), metrics)
+        for name, metrics in custom.items()
+    }
 
 
 class TrainOneStep(OnPolicies):
-    """batch → `(batch, info)`. Runs SGD epochs, then sends weights and global vars to all workers.
+    """Trains on a batch, sends the weights to all workers, and returns `(batch, info)`.
 
-    An `sgd_minibatch_size` of 0 means the whole batch.
+    Each of `policies` runs `num_sgd_iter` epochs in minibatches of `sgd_minibatch_size` rows, where
+    0 is the whole batch. With `sync_weights=False` nothing is sent.
     """
 
     def __init__(
         self,
-        workers: Workers,
+        workers: WorkerSet,
         policies: Collection[str] | None = None,
         num_sgd_iter: int = 1,
         sgd_minibatch_size: int = 0,
@@ -133,7 +112,7 @@ class TrainOneStep(OnPolicies):
         local, policies = self.workers.local_worker(), self.chosen()
         sizes = self.num_sgd_iter, self.sgd_minibatch_size
         info = do_minibatch_sgd(batch, policies, local, *sizes, shuffle=self.shuffle)
-        agent_steps = sum(rows.count for rows in rows_for(policies, batch).values())
+        agent_steps = count_rows(policies, batch)
         count_trained(batch.count if agent_steps else 0, agent_steps)
         record_learner_info(info)
         self._send_weights(policies, None if self.sync_weights else [])
@@ -141,9 +120,9 @@ class TrainOneStep(OnPolicies):
 
 
 class SyncWeights(OnPolicies):
-    """Sends weights and global vars to all workers before each item is asked for, and passes it on.
+    """Sends weights and global vars to all workers before each item is fetched, and passes it on.
 
-    After the rollouts, with `sync_weights=False` on the training, many updates cost one sending.
+    Put it after the rollouts and train with `sync_weights=False`, and many updates are sent as one.
     """
 
     def _on_fetch_start(self) -> None:
@@ -154,19 +133,17 @@ class SyncWeights(OnPolicies):
 
 
 def train_one_step(trainer: Any, batch: Batch) -> Info:
-    """`TrainOneStep` with the trainer's workers and config. For plans written as a loop."""
-    epochs, size = (
-        trainer.config.get("num_sgd_iter", 1),
-        trainer.config.get("sgd_minibatch_size", 0),
-    )
+    """Runs `TrainOneStep` with a trainer's workers and config, and returns `info`."""
+    epochs = trainer.config.get("num_sgd_iter", 1)
+    size = trainer.config.get("sgd_minibatch_size", 0)
     with trainer.workers.counting():
         return TrainOneStep(trainer.workers, None, epochs, size)(batch)[1]
 
 
 class ComputeGradients:
-    """batch → `(gradients, count)`, on the local worker."""
+    """Computes a batch's gradients on the local worker, and returns `(gradients, count)`."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: WorkerSet) -> None:
         self.workers = workers
 
     def __call__(self, batch: Batch) -> tuple[Any, int]:
@@ -174,12 +151,11 @@ class ComputeGradients:
         with get_shared_metrics().timers[COMPUTE_GRADS_TIMER]:
             gradients, info = self.workers.local_worker().compute_gradients(batch)
         record_learner_info(info)
-        trained = sum(rows.count for rows in rows_for(info, batch).values())
-        return gradients, step_count(batch.count, trained or batch.count)
+        return gradients, step_count(batch.count, count_rows(info, batch) or batch.count)
 
 
 class AverageGradients:
-    """A list of `(gradients, count)` → one: their mean weighted by count, and the counts' sum."""
+    """Reduces a list of `(gradients, count)` to their count-weighted mean and total count."""
 
     def __call__(self, items: Sequence[tuple[Any, int]]) -> tuple[Any, int]:
         if not isinstance(items, list | tuple) or not items:
@@ -190,7 +166,7 @@ class AverageGradients:
 
 
 def _weighted_mean(pairs: Sequence[tuple[Any, int]]) -> Any:
-    """A policy or a weight that some lack is averaged over those that have it."""
+    """Averages nested gradients. An entry that some lack is averaged over those that have it."""
     pairs = [(gradients, count) for gradients, count in pairs if gradients is not None and count]
     if not pairs:
         return None
@@ -212,13 +188,13 @@ def _as_gradients_and_count(item: Any) -> tuple[Any, int]:
 
 
 class ApplyGradients(OnPolicies):
-    """`(gradients, count)` → None. Applies them locally, then sends the weights.
+    """Applies `(gradients, count)` on the local worker, sends the weights, and returns None.
 
     They go to all workers or, with `update_all=False`, to the one that sent the gradients.
     """
 
     def __init__(
-        self, workers: Workers, policies: Collection[str] | None = None, update_all: bool = True
+        self, workers: WorkerSet, policies: Collection[str] | None = None, update_all: bool = True
     ) -> None:
         super().__init__(workers, policies)
         self.update_all = update_all
@@ -241,11 +217,15 @@ class ApplyGradients(OnPolicies):
 
 
 class UpdateTargetNetwork(OnPolicies):
-    """Calls `update_target` once `target_update_freq` steps have passed. Passes its item on."""
+    """Updates target networks every `target_update_freq` steps, and passes its item on.
+
+    It counts sampled steps, or trained ones with `by_steps_trained`. Each update calls
+    `update_target` `repeats` times.
+    """
 
     def __init__(
         self,
-        workers: Workers,
+        workers: WorkerSet,
         target_update_freq: int,
         by_steps_trained: bool = False,
         policies: Collection[str] | None = None,
@@ -261,8 +241,9 @@ class UpdateTargetNetwork(OnPolicies):
     def __call__(self, item: Any = None) -> Any:
         counters, now = get_shared_metrics().counters, steps_so_far(self._counter)
         if now - self._updated_at >= self.target_update_freq:
-            for policy in [*self.chosen().values()] * self.repeats:
-                policy.update_target()
+            for policy in self.chosen().values():
+                for _ in range(self.repeats):
+                    policy.update_target()
             counters[LAST_TARGET_UPDATE_TS] = self._updated_at = now
             counters[NUM_TARGET_UPDATES] += 1
         return item
@@ -282,7 +263,7 @@ class DecayRates(OnPolicies):
 
     def __init__(
         self,
-        workers: Workers,
+        workers: WorkerSet,
         factor: float,
         interval: int,
         policies: Collection[str] | None = None,
@@ -290,13 +271,16 @@ class DecayRates(OnPolicies):
         super().__init__(workers, policies)
         self.factor, self.interval = factor, check_count("interval", interval)
         self._items = 0
-        for policy, name in self._rates() if factor != 1 else ():
+        for policy, name in self._rates():
             if policy.config.get(f"{name}_schedule"):
                 raise ConfigError(
                     f"{name!r} has a schedule and would decay too. Set 'lr_decay' to 1."
                 )
 
     def _rates(self) -> list[tuple[Any, str]]:
+        """Returns `(policy, name)` for each rate that decays."""
+        if self.factor == 1:
+            return []
         scalars = ((policy, name) for policy in self.chosen().values() for name in policy.hyper)
         return [(policy, name) for policy, name in scalars if f"_{name}".endswith("_lr")]
 
@@ -307,7 +291,7 @@ class DecayRates(OnPolicies):
         return item
 
     def _set_rates(self) -> None:
-        for policy, name in self._rates() if self.factor != 1 else ():
+        for policy, name in self._rates():
             policy.hyper[name] = policy.config[name] * self.factor ** (self._items // self.interval)
 
     def get_state(self) -> dict[str, Any]:
@@ -321,7 +305,7 @@ class DecayRates(OnPolicies):
 class UpdateKL:
     """Adapts each policy's KL penalty to the KL in `info`, or `(batch, info)`, and passes it on."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: WorkerSet) -> None:
         self.workers = workers
 
     def __call__(self, item: Info | tuple[Batch, Info]) -> Any:
@@ -338,17 +322,3 @@ class UpdateKL:
                     "and 'kl' among its statistics."
                 )
         return item
-
-
-__all__ = [
-    "ApplyGradients",
-    "AverageGradients",
-    "ComputeGradients",
-    "DecayRates",
-    "SyncWeights",
-    "TrainOneStep",
-    "UpdateKL",
-    "UpdateTargetNetwork",
-    "do_minibatch_sgd",
-    "train_one_step",
-]

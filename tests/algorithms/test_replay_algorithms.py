@@ -4,16 +4,10 @@ import threading
 import pytest
 
 from rollflow import ConfigError, load_policy
-from rollflow.algorithms import (
-    ApexTrainer,
-    DQNPolicy,
-    DQNTrainer,
-    LookaheadTrainer,
-    PPOPolicy,
-    PPOTrainer,
-    SACTrainer,
-)
+from rollflow.algorithms import ApexTrainer, DQNTrainer, LookaheadTrainer, PPOTrainer, SACTrainer
 from rollflow.envs import MatchingEnv, SparseGridEnv
+from rollflow.policies.methods.dqn import DQNPolicy
+from rollflow.policies.methods.ppo import PPOPolicy
 from tests.helpers import FRAMEWORKS, assert_same, flat
 from tests.many_agents import Relay
 

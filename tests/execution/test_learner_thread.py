@@ -55,7 +55,7 @@ def test_sampling_may_stall_for_longer_than_the_old_timeout(make, worker):
     time.sleep(0.3)
     learner.inqueue.put(make_batch(5))
     assert learner.outqueue.get(timeout=20)[0] == 5
-    assert learner.figures.summary()["learner_idle_share"] > 0.5
+    assert learner.queue_stats.summary()["learner_idle_share"] > 0.5
 
 
 def test_a_slow_learner_gives_a_bounded_queue_an_idle_driver_and_a_true_count(worker):
@@ -100,7 +100,7 @@ def test_the_queues_are_bounded_and_a_thread_that_waits_on_either_can_stop(worke
     with pytest.raises(queue.Full):
         learner.inqueue.put(make_batch(), timeout=0.1)
     learner.settle()
-    learner.stopped = True
+    learner.stop()
     assert not learner.is_alive() and worker.get_policy().w == 2
     learner.outqueue.get()
     for use in (learner.outqueue.get, lambda: learner.inqueue.put(make_batch())):

@@ -128,7 +128,7 @@ def test_shards_take_turns_and_each_gets_its_own_priorities(ray_cluster):
         update((batch, {P: {"td_error": batch[P]["rewards"]}}))
         if len(seen := seen | set(batch[P]["rewards"])) == 4:
             break
-    update._deliveries.finish()
+    update._calls.finish()
     states = ray.get([actor.get_state.remote() for actor in actors])
     for rows, chooser in (state["policies"][P] for state in states):
         np.testing.assert_allclose(chooser["priorities"], rows["columns"]["rewards"], rtol=1e-5)

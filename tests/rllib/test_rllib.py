@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rollflow import ConfigError, MultiAgentBatch, SampleBatch, build_trainer
-from rollflow.algorithms import DQNPolicy, IMPALAPolicy, PPOTrainer
+from rollflow.algorithms import PPOTrainer
 from rollflow.batches import MultiAgentReplayBuffer
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
@@ -25,6 +25,8 @@ from rollflow.execution import (
     TrainOneStep,
 )
 from rollflow.policies import A2CPolicy, PPOPolicy
+from rollflow.policies.methods.dqn import DQNPolicy
+from rollflow.policies.methods.impala import IMPALAPolicy
 from rollflow.rllib import adapt_workers, from_rllib, to_rllib
 from rollflow.testing import metrics_context, stand_in_workers
 from rollflow.workers import WorkerSet

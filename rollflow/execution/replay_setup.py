@@ -1,4 +1,4 @@
-"""The config keys of the algorithms that replay, and the buffers that those describe."""
+"""The replay buffers and target updates that a trainer's config describes, and their keys."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -19,8 +19,9 @@ from rollflow.core.settings import (
     Section,
     Size,
 )
-from rollflow.execution import ReplayActor, UpdateTargetNetwork
-from rollflow.execution.train_ops import OnPolicies
+from rollflow.execution.common import OnPolicies
+from rollflow.execution.replay_actors import ReplayActor
+from rollflow.execution.train_ops import UpdateTargetNetwork
 from rollflow.policies import Policy
 from rollflow.workers import WorkerSet
 
@@ -28,6 +29,8 @@ _SMALL_TAU = 0.05
 
 
 class ReplayConfig(Section):
+    """The config keys that `make_buffer` and `start_replay_actors` read."""
+
     buffer_size: Count = 50_000
     """The rows that are kept for each policy, over all shards."""
     learning_starts: CountOrZero = 1000
@@ -48,6 +51,8 @@ class ReplayConfig(Section):
 
 
 class UpdatesConfig(Section):
+    """The config keys that `target_updates` reads."""
+
     updates_per_replay: Size = 1
     """Batches that are drawn together and learned from in turn. With longer fragments to match,
     that is faster. Priorities and targets catch up after the last of them."""
@@ -85,9 +90,10 @@ def _buffer_settings(
     row_bytes = (least_observation_bytes(p.observation_layout.leaves) for p in chosen.values())
     check_replay_fits(config["buffer_size"], sum(row_bytes))
     keys = ReplayConfig.fields_by_key().keys() - {"training_intensity", "prioritized_replay"}
-    return {
-        **{key: config[key] for key in keys},
-        **({} if config["prioritized_replay"] else {"prioritized_replay_alpha": 0}),
+    settings = {key: config[key] for key in keys}
+    if not config["prioritized_replay"]:
+        settings["prioritized_replay_alpha"] = 0
+    return settings | {
         "replay_batch_size": config["train_batch_size"] * config.get("updates_per_replay", 1),
         "n_step": {name: policy.config.get("n_step", 1) for name, policy in chosen.items()},
         "gamma": {name: policy.config["gamma"] for name, policy in chosen.items()},
@@ -97,14 +103,19 @@ def _buffer_settings(
 def target_updates(
     workers: WorkerSet, config: Config, policies: Collection[str] | None, by_steps_trained: bool
 ) -> UpdateTargetNetwork:
+    """Returns the `UpdateTargetNetwork` that a trainer's config describes."""
     steps = config["target_network_update_freq"]
     repeats = 1 if steps else config["updates_per_replay"]
     return UpdateTargetNetwork(workers, steps, by_steps_trained, policies, repeats=repeats)
 
 
 def make_buffer(
-    workers: WorkerSet, config: Config, policies: Collection[str] | None
+    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> MultiAgentReplayBuffer:
+    """Returns the replay buffer that a trainer's config describes, for `policies`.
+
+    It refuses a policy that has no target network, and a buffer that cannot fit in memory.
+    """
     settings = _buffer_settings(workers, config, policies)
     return MultiAgentReplayBuffer(**settings, seed=derive_seed(config["seed"], "replay"))
 
@@ -112,16 +123,20 @@ def make_buffer(
 def start_replay_actors(
     workers: WorkerSet, config: Config, policies: Collection[str] | None, count: int, **more: Any
 ) -> list[Any]:
-    """They end when the workers do."""
+    """Starts `count` actors that share the buffer that `make_buffer` would make.
+
+    Returns their handles. `more` holds further arguments of the buffer. They stop with the workers.
+    """
     settings = _buffer_settings(workers, config, policies) | more
     seeds = (derive_seed(config["seed"], "replay", shard) for shard in range(count))
     actors = [ReplayActor.remote(count, **settings, seed=seed) for seed in seeds]
-    workers.local_worker().on_stop(lambda: _end(actors))
+    workers.local_worker().on_stop(lambda: _kill_all(actors))
     return actors
 
 
-def _end(actors: list[Any]) -> None:
+def _kill_all(actors: list[Any]) -> None:
     import ray
 
-    for actor in actors if ray_is_running() else ():
-        ray.kill(actor)
+    if ray_is_running():
+        for actor in actors:
+            ray.kill(actor)

@@ -1,4 +1,4 @@
-"""The stages that the on-policy algorithms have between sampling and learning."""
+"""The stages that on-policy algorithms share, and the config keys that those read."""
 
 from collections.abc import Collection
 from typing import Any
@@ -7,18 +7,23 @@ from rollflow.core.errors import ConfigError
 from rollflow.core.settings import Config, Section
 from rollflow.curiosity import read_curiosity
 from rollflow.dataflow import LocalIterator
-from rollflow.execution import ConcatBatches, Curiosity, MultiGPUTrainOneStep, SelectExperiences
-from rollflow.execution.train_ops import OnPolicies
+from rollflow.execution.common import OnPolicies
+from rollflow.execution.curiosity_ops import Curiosity
+from rollflow.execution.multi_gpu import MultiGPUTrainOneStep
+from rollflow.execution.rollout_ops import ConcatBatches, SelectExperiences
 from rollflow.workers import WorkerSet
 from rollflow.workers.policy_specs import count_steps_by
 
 
 class CuriosityKey(Section):
+    """The config key with which `train_batches` adds a curiosity bonus."""
+
     curiosity: dict[str, Any] | None = None
     """Adds a [bonus](research.md#curiosity) to the rewards: `{"type": "rnd"}`, and its settings."""
 
     @classmethod
     def read(cls, config: Config, prefix: str = "") -> dict[str, Any]:
+        """Returns the key, after checking the settings inside it too."""
         settings = super().read(config, prefix)
         if settings["curiosity"]:
             read_curiosity(settings["curiosity"])
@@ -26,6 +31,8 @@ class CuriosityKey(Section):
 
 
 class ShufflingConfig(Section):
+    """The config key that `sgd_epochs` reads besides those of `EpochsConfig`."""
+
     shuffle_sequences: bool = True
     """Whether each epoch takes the rows in a new order."""
 
@@ -34,9 +41,12 @@ def train_batches(
     fragments: LocalIterator[Any],
     workers: WorkerSet,
     config: Config,
-    policies: Collection[str] | None,
+    policies: Collection[str] | None = None,
 ) -> LocalIterator[Any]:
-    """The trained policies' rows, joined into batches, with the bonus that `curiosity` asks for."""
+    """Joins the rows of `policies` in `fragments` into batches of `config["train_batch_size"]`.
+
+    It adds the bonus that `config["curiosity"]` asks for, and refuses an off-policy policy.
+    """
     for name, policy in OnPolicies(workers, policies).chosen().items():
         if policy.learns_from_replay:
             raise ConfigError(
@@ -53,7 +63,8 @@ def train_batches(
 
 
 def sgd_epochs(
-    workers: WorkerSet, config: Config, policies: Collection[str] | None
+    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> MultiGPUTrainOneStep:
+    """Returns the `MultiGPUTrainOneStep` that a trainer's config describes."""
     keys = ("sgd_minibatch_size", "num_sgd_iter", "num_gpus", "_fake_gpus", "shuffle_sequences")
     return MultiGPUTrainOneStep(workers, policies=policies, **{key: config[key] for key in keys})
