@@ -27,7 +27,7 @@ _episode_ids = itertools.count()
 
 
 def make_batch(rows: int | None = None, **columns: Any) -> SampleBatch:
-    """One episode of `rows` steps (4, or as many as `columns` have), with every usual column.
+    """Returns an episode of `rows` steps (4, or as many as `columns` have), with the usual columns.
 
     Observations count the steps, rewards are 1, and it terminates at its end. `columns` replace
     or add to those. Giving `terminateds`, `truncateds` or `dones` makes several episodes. No two
@@ -61,13 +61,16 @@ def make_batch(rows: int | None = None, **columns: Any) -> SampleBatch:
 
 
 def make_multi_agent_batch(**by_policy: int | SampleBatch) -> MultiAgentBatch:
-    """Each policy's batch, or its number of rows. The longest gives the environment steps."""
+    """Returns a batch for several policies, each given as its batch or its number of rows.
+
+    The longest gives the count of environment steps.
+    """
     batches = {name: make_batch(b) if isinstance(b, int) else b for name, b in by_policy.items()}
     return MultiAgentBatch(batches, max((batch.count for batch in batches.values()), default=0))
 
 
 class StandInPolicy(Policy):
-    """Always acts 0, and records what it is asked to do.
+    """A policy that always acts 0, and records what it is asked to do.
 
     Its one weight, `w`, goes up by 1 with each update. Its gradient is a batch's mean reward.
     `statistics` is what an update reports.
@@ -87,42 +90,55 @@ class StandInPolicy(Policy):
     def compute_actions(
         self, obs: Any, state: Sequence[Any] | None = None, explore: bool = True
     ) -> tuple[Any, list[Any], dict[str, Any]]:
+        """Returns action 0 for each observation, no state, and values of 0."""
         return np.zeros(len(obs), np.int64), [], {SampleBatch.VF_PREDS: self.compute_values(obs)}
 
     def compute_values(self, obs: Any) -> np.ndarray:
+        """Returns 0 for each observation."""
         return np.zeros(len(obs), np.float32)
 
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
+        """Returns the batch with advantages and value targets."""
         return add_advantages(self, batch)
 
     def learn_on_batch(self, batch: SampleBatch) -> dict[str, Any]:
+        """Appends the batch to `learned`, adds 1 to `w`, and returns `statistics`."""
         self.learned.append(batch)
         self.w += 1
         return {"learner_stats": dict(self.statistics), "custom_metrics": {}}
 
     def compute_gradients(self, batch: SampleBatch) -> tuple[Any, dict[str, Any]]:
+        """Returns the batch's mean reward as the gradient of `w`, and `statistics`."""
         info = {"learner_stats": dict(self.statistics), "custom_metrics": {}}
         return {"w": np.array(batch[SampleBatch.REWARDS].mean())}, info
 
     def apply_gradients(self, gradients: Any) -> None:
+        """Subtracts the gradient from `w`."""
         self.w -= float(gradients["w"])
         self.weights_version += 1
 
     def get_weights(self) -> dict[str, np.ndarray]:
+        """Returns `w`, by name."""
         return {"w": np.array(self.w, float)}
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Sets `w` from what `get_weights` returned."""
         self.w = float(weights["w"])
 
     def update_target(self) -> None:
+        """Adds 1 to `target_updates`."""
         self.target_updates += 1
 
     def update_kl(self, sampled_kl: float) -> None:
+        """Appends the divergence to `kls`."""
         self.kls.append(sampled_kl)
 
 
 class StandInWorker(RolloutWorker):
-    """Samples copies of `batches` over and over, or else `rows` steps of a `CountingEnv`."""
+    """A worker that samples copies of `batches` in turn, or else `rows` steps of a `CountingEnv`.
+
+    It has a `StandInPolicy` for each of `policy_ids`.
+    """
 
     def __init__(
         self,
@@ -145,6 +161,7 @@ class StandInWorker(RolloutWorker):
         self._batches = None if batches is None else itertools.cycle(batches)
 
     def sample(self) -> Any:
+        """Returns the next batch."""
         self.become_global_worker()
         if self._batches is not None:
             return next(self._batches).copy()
@@ -159,7 +176,10 @@ def stand_in_workers(
     rows: int = 6,
     policy_ids: Sequence[str] = (DEFAULT_POLICY_ID,),
 ) -> WorkerSet:
-    """A real `WorkerSet` of `StandInWorker`s. Its "remote" ones run in this process."""
+    """Returns a real `WorkerSet` of `StandInWorker`s, which take the other arguments.
+
+    Its `num_remote` "remote" workers run in this process.
+    """
     batches = None if batches is None else list(batches)
     local, *remote = (StandInWorker(batches, rows, policy_ids, i) for i in range(num_remote + 1))
     return WorkerSet.from_existing(local, remote)

@@ -64,7 +64,7 @@ def train(
     plain: Annotated[bool, typer.Option("--plain", help="Print lines, not a live panel.")] = False,
 ) -> None:
     """Train from flags, or from a file whose values the flags override."""
-    with _clean_exit():
+    with _as_a_command():
         from rollflow.cli.experiments import read_experiments
         from rollflow.cli.run_folder import saved_experiment
         from rollflow.cli.train import join_cluster, train_all
@@ -99,19 +99,12 @@ def evaluate(
     trust_all: TrustAll = False,
 ) -> None:
     """Play episodes with a saved policy, and print their statistics as JSON."""
-    with _clean_exit():
+    with _as_a_command():
         from rollflow.cli.evaluate import evaluate_checkpoint
 
+        trusted = Trust.of(trust, trust_all)
         evaluate_checkpoint(
-            folder,
-            Trust.of(trust, trust_all),
-            episodes=episodes,
-            env=env,
-            explore=explore,
-            seed=seed,
-            framework=framework,
-            mapping=policy_mapping_fn,
-            video=video,
+            folder, trusted, episodes, env, explore, seed, framework, policy_mapping_fn, video
         )
 
 
@@ -126,7 +119,7 @@ def plot(
     out: Annotated[Path, typer.Option(help="A .png, .svg or .pdf.")] = Path("curves.png"),
 ) -> None:
     """Draw learning curves. Runs that differ only in their seed share a line, with a band."""
-    with _clean_exit():
+    with _as_a_command():
         from rollflow.cli.plot import plot_runs
 
         plot_runs(folders, x, y or ["episode_reward_mean"], out)
@@ -141,7 +134,7 @@ def export(
     trust_all: TrustAll = False,
 ) -> None:
     """Write a saved policy as ONNX, with its normalisers and memory."""
-    with _clean_exit():
+    with _as_a_command():
         from rollflow.cli.export import export_checkpoint
 
         export_checkpoint(folder, Trust.of(trust, trust_all), out, policy)
@@ -156,7 +149,7 @@ def explain(
     format: Annotated[str, typer.Option(help="text, mermaid or dot.")] = "text",
 ) -> None:
     """Print the stages of a trainer's plan."""
-    with _clean_exit():
+    with _as_a_command():
         from rollflow.cli.experiments import read_experiments, trainer_class
         from rollflow.dataflow.explaining import FORMATS
 
@@ -167,9 +160,13 @@ def explain(
 
 
 @contextlib.contextmanager
-def _clean_exit() -> Iterator[None]:
+def _as_a_command() -> Iterator[None]:
+    """Shows Rollflow's notices, and turns its errors into one message and an exit status."""
+    from rollflow.cli.progress import notices_shown
+
     try:
-        yield
+        with notices_shown():
+            yield
     except (ConfigError, NonFiniteError, WorkerFailedError) as error:
         # From a worker, Ray wraps the error in one whose text is a whole traceback.
         cause = getattr(error, "cause", error)
@@ -178,6 +175,7 @@ def _clean_exit() -> Iterator[None]:
 
 
 def main() -> None:
+    """Runs the `rollflow` command on `sys.argv`, and exits with its status."""
     # As `python -m` would, so that `module:Class` finds a module in the current folder.
     sys.path.append(os.getcwd())
     app(prog_name="rollflow")

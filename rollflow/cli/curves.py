@@ -13,6 +13,7 @@ import numpy as np
 
 from rollflow.cli.results import PARAMS, RESULTS, flattened
 from rollflow.core.errors import ConfigError, suggest
+from rollflow.core.files import os_errors_explained
 from rollflow.core.notices import warn_once
 
 _ITERATION = "training_iteration"
@@ -26,13 +27,17 @@ _NAMELESS = re.compile("<lambda>|<locals>| object at 0x")
 
 
 class Run(NamedTuple):
+    """One run's folder, settings and results."""
+
     folder: Path
     settings: dict[str, str]
-    """Flat. Empty if they are not known."""
+    """By flattened key. It is empty if they are not known."""
     results: list[dict[str, Any]]
 
 
 class Band(NamedTuple):
+    """The mean, lowest and highest value of several runs at each `x`."""
+
     x: np.ndarray
     mean: np.ndarray
     low: np.ndarray
@@ -41,7 +46,7 @@ class Band(NamedTuple):
 
 
 def find_runs(folders: Sequence[Path], keys: Sequence[str]) -> list[Run]:
-    """Those of `rollflow train` and Tune's trials, at any depth. Of each result, only `keys`."""
+    """Returns the runs and Tune's trials in these folders, with only `keys` of each result."""
     files: dict[Path, Path] = {}
     for folder in folders:
         if not folder.exists():
@@ -74,25 +79,20 @@ def _results_under(folder: Path) -> list[Path]:
 
 
 def _results(file: Path, keys: Sequence[str], known: set[str]) -> list[dict[str, Any]]:
+    """Returns these keys of each result in a file. Adds every numeric key to `known`."""
     results: list[dict[str, Any]] = []
-    try:
-        with file.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
-                try:
-                    flat = flattened(json.loads(line))
-                except (ValueError, AttributeError, RecursionError):
-                    # A last line without its end is still being written.
-                    if line.strip() and line.endswith(b"\n"):
-                        if not results and not file.with_name(PARAMS).exists():
-                            break  # Some other program's file.
-                        raise ConfigError(f"{file}, line {number}, is not a result.") from None
+    with os_errors_explained("read", file), file.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                flat = flattened(json.loads(line))
+            except (ValueError, AttributeError, RecursionError):
+                if not line.strip() or not line.endswith(b"\n"):  # It is still being written.
                     continue
-                known.update(k for k, v in flat.items() if isinstance(v, int | float | None))
-                results.append(
-                    {key: flat.get(key) for key in (*keys, _ITERATION, _TRAINER, _DIGEST)}
-                )
-    except OSError as error:
-        raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
+                if not results and not file.with_name(PARAMS).exists():
+                    break  # Some other program's file.
+                raise ConfigError(f"{file}, line {number}, is not a result.") from None
+            known.update(k for k, v in flat.items() if isinstance(v, int | float | None))
+            results.append({key: flat.get(key) for key in (*keys, _ITERATION, _TRAINER, _DIGEST)})
     return results
 
 
@@ -110,7 +110,7 @@ def _settings(folder: Path, results: list[dict[str, Any]]) -> dict[str, str]:
 
 
 def _of_a_trial(folder: Path, results: list[dict[str, Any]]) -> dict[str, str]:
-    """Tune's `params.json` has only the last config, and not the trainer or its defaults."""
+    """Returns what identifies a trial's trainer and defaults, which its `params.json` lacks."""
     if results and all(result[_DIGEST] for result in results):
         digests = (digest for digest, _ in itertools.groupby(r[_DIGEST] for r in results))
         return {"run": results[-1][_TRAINER], _DIGEST: " ".join(digests)}
@@ -120,21 +120,17 @@ def _of_a_trial(folder: Path, results: list[dict[str, Any]]) -> dict[str, str]:
 
 
 def _as_text(value: Any, has_digest: bool) -> str:
-    """An address differs from run to run, but may be all that tells two lambdas apart."""
+    """Returns a setting's text without memory addresses, unless only they tell lambdas apart."""
     text = str(value)
     return text if _NAMELESS.search(text) and not has_digest else re.sub(_ADDRESS, "", text)
 
 
-def _is_seed(key: str) -> bool:
-    return key.rpartition("/")[2] == "seed"
-
-
 def grouped(runs: Sequence[Run]) -> list[tuple[str, list[Run]]]:
-    """Runs with the same settings, under a label that tells them from the others."""
+    """Groups the runs that differ only in their seed, and gives each group a label."""
     by_settings: dict[Any, list[Run]] = {}
     seen: dict[Any, Path] = {}
     for run in runs:
-        others = {key: text for key, text in run.settings.items() if not _is_seed(key)}
+        others = {k: text for k, text in run.settings.items() if k.rpartition("/")[2] != "seed"}
         same = by_settings.setdefault(frozenset(others.items()) or run.folder, [])
         same.append(run._replace(settings=others))
         first = seen.setdefault(frozenset(run.settings.items()), run.folder)
@@ -168,7 +164,7 @@ def _place(group: Sequence[Run]) -> str:
 
 
 def band(runs: Sequence[Run], x: str, y: str) -> Band | None:
-    """Over the stretch that all the runs cover, so that one ending does not bend the mean."""
+    """Returns the band of `y` over the stretch of `x` that all the runs cover, or None."""
     curves = []
     for run in runs:
         if len(curve := _curve(run, x, y)):
@@ -190,7 +186,7 @@ def band(runs: Sequence[Run], x: str, y: str) -> Band | None:
 
 
 def _curve(run: Run, x: str, y: str) -> np.ndarray:
-    """[points, 2]. Where a restored run went over a stretch again, its later results count."""
+    """Returns (x, y) rows. Where a restored run repeated iterations, its later results count."""
     kept: list[dict[str, Any]] = []
     for result in run.results:
         while kept and (kept[-1][_ITERATION] or -math.inf) >= (result[_ITERATION] or math.inf):

@@ -11,6 +11,7 @@ import rapidjson
 import yaml
 
 from rollflow.core.errors import ConfigError, brief
+from rollflow.core.files import os_errors_explained
 
 _MOST_BYTES = 2**20
 _MOST_LEVELS = 32
@@ -37,11 +38,8 @@ _PLAIN_TAGS = {_TAG + tag for tag in (*_SCALAR_PATTERNS, "str", "seq", "map")}
 
 def read_document(path: Path) -> Any:
     """Returns the data in a JSON or YAML file. Raises `ConfigError` with the line and the cause."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    with os_errors_explained("read", path), path.open("rb") as file:
+        data = file.read(_MOST_BYTES + 1)
     if len(data) > _MOST_BYTES:
         raise ConfigError(f"{path} is over 1 MiB, which is too large for an experiment file.")
     # Bytes of another encoding do no harm in a comment. `_checked_text` refuses them in a value.

@@ -16,6 +16,8 @@ _KEYS = ("run", "env", "stop", "config", "checkpoint_freq", "checkpoint_at_end")
 
 
 class Experiment(NamedTuple):
+    """One entry of an experiment file. Its `env` is in its `config`."""
+
     name: str
     run: str
     config: dict[str, Any]
@@ -23,6 +25,7 @@ class Experiment(NamedTuple):
     checkpoint_freq: int = 0
 
     def as_document(self) -> dict[str, Any]:
+        """Returns the data of a file that holds just this experiment."""
         return {self.name: {key: value for key, value in self._asdict().items() if key != "name"}}
 
 
@@ -34,7 +37,7 @@ def read_experiments(
     stop: str | None,
     checkpoint_freq: int | None = None,
 ) -> list[Experiment]:
-    """The experiments of a file with the flags laid over each, or the one that the flags give."""
+    """Returns a file's experiments with the flags laid over each, or the one of the flags alone."""
     flags: dict[str, Any] = {"run": run, "env": env, "checkpoint_freq": checkpoint_freq}
     for key, text in (("config", config), ("stop", stop)):
         if text is not None:
@@ -59,7 +62,7 @@ def _entries(file: Path) -> dict[Any, dict[str, Any]]:
 
 
 def _checked(entry: Any, where: str) -> dict[str, Any]:
-    """The entry, with its `env` moved into its `config`."""
+    """Returns the checked entry, with its `env` moved into its `config`."""
     if not isinstance(entry, dict):
         raise ConfigError(
             f"{where} must be a dictionary with 'run' and 'env', not {describe(entry)}."
@@ -93,6 +96,7 @@ def _experiment(name: str | None, entry: dict[str, Any]) -> Experiment:
 
 
 def trainer_class(run: str) -> "type[Trainer]":
+    """Returns the trainer that a stock algorithm's name, or `module:Trainer`, stands for."""
     from rollflow import algorithms
     from rollflow.training import Trainer
 

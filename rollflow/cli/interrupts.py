@@ -55,7 +55,7 @@ class Interrupts:
 
     @contextlib.contextmanager
     def iteration(self) -> Iterator[None]:
-        """Only within it can `CutShort` be raised."""
+        """Marks one iteration. `CutShort` is raised only within this block."""
         started, self._in_iteration = time.monotonic(), True
         try:
             yield
@@ -80,12 +80,14 @@ class Interrupts:
             self._is_overdue.set()
 
     def _grace_s(self, number: int) -> float:
+        """Returns how long the iteration may go on after this signal."""
         if self._longest_s is None:
             return _SCHEDULERS_GRACE_S
         grace = max(2 * self._longest_s, _LEAST_GRACE_S)
         return grace if number == signal.SIGINT else min(grace, _SCHEDULERS_GRACE_S)
 
     def _nudge(self, grace_s: float) -> None:
+        """After the grace period, signals the main thread until it leaves the iteration."""
         self._is_overdue.wait(grace_s)
         if not self._has_ended.is_set():
             interruption.requested.set()
@@ -95,6 +97,7 @@ class Interrupts:
                 signal.pthread_kill(threading.main_thread().ident or 0, _NUDGE)
 
     def _cut_short(self, number: int, frame: FrameType | None) -> None:
+        """Raises `CutShort` if Rollflow's innermost frame is one that is safe to leave."""
         while frame and not frame.f_globals.get("__name__", "").startswith("rollflow."):
             frame = frame.f_back
         is_safe = frame is not None and frame.f_globals["__name__"].startswith(_SAFE_TO_LEAVE)

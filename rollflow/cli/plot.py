@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rollflow.cli.curves import Run, band, find_runs, grouped
-from rollflow.cli.progress import notices_shown, say
+from rollflow.cli.progress import say
 from rollflow.core.errors import ConfigError
 from rollflow.core.files import replacing
 from rollflow.core.imports import import_extra
@@ -18,8 +18,9 @@ _COLOURS = 10
 
 
 def plot_runs(folders: Sequence[Path], x: str, ys: Sequence[str], out: Path) -> None:
+    """Draws the runs in these folders to the file `out`, with a panel for each key of `ys`."""
     matplotlib = import_extra("matplotlib", "plot", "rollflow plot")
-    with notices_shown(), matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE):
         groups = grouped(find_runs(folders, [x, *ys]))
         figure = draw(groups, x, ys)
         with replacing(out, (".png", ".svg", ".pdf")) as draft:
@@ -28,6 +29,7 @@ def plot_runs(folders: Sequence[Path], x: str, ys: Sequence[str], out: Path) -> 
 
 
 def draw(groups: Sequence[tuple[str, list[Run]]], x: str, ys: Sequence[str]) -> Any:
+    """Returns a Matplotlib figure, with a line and a band for each labelled group of runs."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 

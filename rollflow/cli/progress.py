@@ -26,6 +26,7 @@ _REWARD = "episode_reward_mean"
 
 
 def say(text: str) -> None:
+    """Prints a line, with any control characters escaped."""
     _print(printable(text), sys.stdout)
 
 
@@ -46,6 +47,7 @@ class _Notices(logging.Handler):
 
 @contextlib.contextmanager
 def notices_shown() -> Iterator[None]:
+    """Prints Rollflow's log messages to standard error."""
     handler, level = _Notices(), logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -60,7 +62,7 @@ def notices_shown() -> Iterator[None]:
 def progress_display(
     title: str, goals: Mapping[str, float], plain: bool
 ) -> Iterator[Callable[[Any], None]]:
-    """Gives a function to call with each result."""
+    """Shows a run's progress towards its `goals`. Gives a function to call with each result."""
     if plain or not sys.stdout.isatty() or (console := Console()).is_dumb_terminal:
         yield lambda result: say(
             "  ".join(f"{k} {v}" for k, v in _headline(numbers(result)).items())

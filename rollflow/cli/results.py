@@ -11,7 +11,7 @@ PARAMS = "params.json"
 
 
 def flattened(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Keys are joined with slashes, as Tune joins them."""
+    """Returns a flat dictionary whose keys are joined with slashes, as Tune joins them."""
     flat = {}
     for key, value in nested.items():
         name = f"{prefix}{key}"
@@ -20,11 +20,12 @@ def flattened(nested: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def numbers(result: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the numbers of a result, by flattened key."""
     return {k: v for k, v in flattened(result).items() if isinstance(v, int | float | np.number)}
 
 
 def as_json_data(value: Any) -> Any:
-    """JSON has no NaN, so that becomes null. What is not data at all becomes its `repr`."""
+    """Returns the value as JSON data. NaN becomes null, and what is not data its `repr`."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):

@@ -12,53 +12,49 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event
+
 from rollflow.cli.documents import format_yaml
 from rollflow.cli.experiments import Experiment
 from rollflow.cli.results import PARAMS, RESULTS, as_json_data, numbers
 from rollflow.core.errors import ConfigError
-from rollflow.core.files import write_file
+from rollflow.core.files import os_errors_explained, write_file
 from rollflow.training.checkpoints.files import FOLDER_IN_A_RUN, MANIFEST
 
 DEFAULT_PARENT = Path("runs")
 SUPERSEDED = "result.superseded.json"
 EXPERIMENT = "run.yaml"
+_NAMES_IN_A_RUN = (RESULTS, PARAMS, EXPERIMENT, FOLDER_IN_A_RUN, MANIFEST)
 # File systems take 255 bytes, and a default folder's name also has the time.
 _LONGEST_NAME_BYTES = 220
 
 
 def folder_name(experiment_name: str) -> str:
-    """The name is the user's text, so it must not be able to act as a path."""
+    """Returns a name for the experiment's folder, which cannot act as a path."""
     name = re.sub(r"[^\w.-]+", "_", experiment_name).strip(".")[:100]
     return name.encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore") or "run"
 
 
 def new_default_folder(experiment_name: str) -> Path:
-    """Makes it. Only one of several runs that try a name at once can."""
+    """Makes a folder in `runs/`. Runs that start together each get one of their own."""
     stem = f"{folder_name(experiment_name)}-{time.strftime('%Y%m%d-%H%M%S')}"
-    path = DEFAULT_PARENT / stem
-    for number in itertools.count(1):
-        try:
+    path, suffixes = DEFAULT_PARENT / stem, itertools.count(1)
+    while True:
+        with os_errors_explained("write to", path), contextlib.suppress(FileExistsError):
             path.mkdir(parents=True)
-            break
-        except FileExistsError:
-            path = DEFAULT_PARENT / f"{stem}-{number}"
-        except OSError as error:
-            raise ConfigError(f"Cannot write to {path}: {error.strerror}.") from None
-    return path
+            return path
+        path = DEFAULT_PARENT / f"{stem}-{next(suffixes)}"
 
 
 def check_is_free(path: Path) -> None:
-    try:
+    """Raises `ConfigError` unless a new run may be written here."""
+    with os_errors_explained("write to", path):
         # A run that failed before its first result leaves nothing worth keeping.
-        never_began = (path / RESULTS).is_file() and not holds_run(path)
-        if not never_began and any(
-            os.path.lexists(path / name)
-            for name in (RESULTS, PARAMS, EXPERIMENT, FOLDER_IN_A_RUN, MANIFEST)
-        ):
+        never_began = (path / RESULTS).is_file() and not _holds_run(path)
+        if not never_began and any(os.path.lexists(path / name) for name in _NAMES_IN_A_RUN):
             raise ConfigError(_taken(path))
         existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
-    except OSError as error:
-        raise ConfigError(f"Cannot write to {path}: {error.strerror}.") from None
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ConfigError(
             f"Cannot write to {path}: {existing} is not a folder that can be written."
@@ -72,11 +68,12 @@ def _taken(path: Path) -> str:
     )
 
 
-def holds_run(path: Path) -> bool:
+def _holds_run(path: Path) -> bool:
     return (path / RESULTS).is_file() and (path / RESULTS).stat().st_size > 0
 
 
 def saved_experiment(path: Path) -> Path:
+    """Returns the experiment file of the run in this folder."""
     if not (path / EXPERIMENT).is_file():
         raise ConfigError(f"{path} holds no run to resume: it has no {EXPERIMENT}.")
     return path / EXPERIMENT
@@ -89,12 +86,10 @@ class RunFolder:
         self.path = path
         self.checkpoint = path / FOLDER_IN_A_RUN
         self._events: Any = None
-        try:
+        with os_errors_explained("write to", path):
             path.mkdir(parents=True, exist_ok=True)
             (path / RESULTS).touch()
             self._results = (path / RESULTS).open("r+b", buffering=0)
-        except OSError as error:
-            raise ConfigError(f"Cannot write to {path}: {error.strerror}.") from None
         try:
             fcntl.flock(self._results, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -102,15 +97,12 @@ class RunFolder:
             raise ConfigError(f"The run in {path} is still going, in another process.") from None
         except OSError:
             pass  # Some network file systems have no locks.
-        if holds_run(path) and not resume:  # Another run has come and gone since it was checked.
+        if _holds_run(path) and not resume:  # Another run has come and gone since it was checked.
             self._results.close()
             raise ConfigError(_taken(path))
 
     def begin(self, experiment: Experiment, config: Mapping[str, Any], iteration: int) -> Any:
         """Readies the files for the results after `iteration`, and returns that one's, if any."""
-        from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto.event_pb2 import Event, SessionLog
-
         params = as_json_data({"run": experiment.run, "stop": experiment.stop, "config": config})
         if iteration and (earlier := self._earlier_configs(params["config"], iteration)):
             params["earlier"] = earlier
@@ -118,19 +110,15 @@ class RunFolder:
         write_file(self.path / PARAMS, json.dumps(params, indent=2).encode())
         last = self._rewind(iteration)
         # An absolute path, or tensorboardX would take a name like `s3:...` for a bucket.
-        self._events = EventsWriter(
-            str(self.path.absolute() / "events"), f".{os.getpid()}.{iteration}"
-        )
+        prefix = str(self.path.absolute() / "events")
+        self._events = EventsWriter(prefix, f".{os.getpid()}.{iteration}")
         if last is not None:
             # Tells TensorBoard to forget what was logged after the checkpoint.
-            restart = SessionLog(status=SessionLog.START)
-            self._events.write_event(
-                Event(wall_time=time.time(), step=_step(last) + 1, session_log=restart)
-            )
+            self._write_event(_step(last) + 1, session_log={"status": "START"})
         return last
 
     def _earlier_configs(self, config: Mapping[str, Any], iteration: int) -> dict[str, Any]:
-        """The values that a resumed run has left behind, by the last iteration that had them."""
+        """Returns the values that resuming has replaced, by the last iteration that had them."""
         try:
             before = json.loads((self.path / PARAMS).read_bytes())
         except (OSError, ValueError):
@@ -142,17 +130,14 @@ class RunFolder:
         return earlier
 
     def _rewind(self, iteration: int) -> Any:
-        """Results from after the checkpoint are about to be had again, so they are set aside."""
+        """Sets aside the results after `iteration`, and returns the last one that is kept."""
         lines, kept, last = self._results.readall().splitlines(keepends=True), 0, None
-        for line in lines:
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                if (
-                    line.endswith(b"\n")
-                    and (result := json.loads(line))["training_iteration"] <= iteration
-                ):
-                    kept, last = kept + 1, result
-                    continue
-            break
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # A damaged line ends them.
+            for line in lines:
+                result = json.loads(line)
+                if not line.endswith(b"\n") or result["training_iteration"] > iteration:
+                    break
+                kept, last = kept + 1, result
         if lines[kept:]:
             with (self.path / SUPERSEDED).open("ab") as file:
                 file.write(b"".join(lines[kept:]).rstrip(b"\n") + b"\n")
@@ -160,6 +145,7 @@ class RunFolder:
         return last
 
     def write(self, result: Mapping[str, Any]) -> None:
+        """Appends a result to `result.json` and to TensorBoard's events."""
         line = memoryview((json.dumps(as_json_data(result)) + "\n").encode())
         start = self._results.tell()
         try:
@@ -168,16 +154,12 @@ class RunFolder:
         finally:
             if line:  # Interrupted, or the disk is full. Half a line would spoil the file.
                 self._results.truncate(start)
-        self._write_events(result)
+        finite = {tag: float(v) for tag, v in numbers(result).items() if math.isfinite(v)}
+        values = [{"tag": tag, "simple_value": value} for tag, value in finite.items()]
+        self._write_event(_step(result), summary={"value": values})
 
-    def _write_events(self, result: Mapping[str, Any]) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-
-        event = Event(wall_time=time.time(), step=_step(result))
-        for tag, value in numbers(result).items():
-            if math.isfinite(value):
-                event.summary.value.add(tag=tag, simple_value=float(value))
-        self._events.write_event(event)
+    def _write_event(self, step: int, **fields: Any) -> None:
+        self._events.write_event(Event(wall_time=time.time(), step=step, **fields))
         self._events.flush()
 
     def close(self) -> None:

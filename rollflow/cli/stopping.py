@@ -1,4 +1,4 @@
-"""When a run ends."""
+"""The criteria that stop a run."""
 
 import difflib
 import math
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollflow.cli.results import flattened, numbers
-from rollflow.core.errors import ConfigError, suggest
+from rollflow.core.errors import ConfigError, brief, suggest
 from rollflow.core.notices import warn_once
 from rollflow.training.late_keys import awaited_groups
 
@@ -58,6 +58,7 @@ class StopCriteria:
     """Met when any result key reaches its value. A key that can never come is refused."""
 
     def __init__(self, criteria: Mapping[str, Any], has_own_keys: bool) -> None:
+        """`has_own_keys` says that a user's trainer or callbacks may add any key to a result."""
         self.goals = {key: _as_goal(key, value) for key, value in flattened(criteria).items()}
         self._has_own_keys = has_own_keys
         self._seen: set[str] = set()
@@ -70,16 +71,16 @@ class StopCriteria:
                 raise ConfigError(f"Unknown stop key {key!r}. {suggest(meant, _STANDARD_KEYS)}")
 
     def reached_by(self, result: Mapping[str, Any]) -> str | None:
+        """Returns a description of a goal that this result has reached, or None."""
         values = numbers(result)
         reached = (key for key, goal in self.goals.items() if values.get(key, math.nan) >= goal)
         return next((f"{key} reached {self.goals[key]:,.10g}" for key in reached), None)
 
     def met_by(self, result: Mapping[str, Any], trained: list[str]) -> str | None:
-        """Why to stop, if there is a reason. `trained` are the ids of the policies that learn."""
+        """Returns the reason to stop, or None. `trained` are the ids of the policies that learn."""
         if reason := self.reached_by(result):
             return reason
-        values = numbers(result)
-        self._seen |= values.keys()
+        self._seen |= numbers(result).keys()
         self._results += 1
         for key in self.goals.keys() - self._seen:
             if not self._may_come(key, awaited_groups(result, trained)):
@@ -105,4 +106,4 @@ def _as_goal(key: str, value: Any) -> float:
             return float(value)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise ConfigError(f"The stop key {key!r} needs a number, not {value!r}.")
+    raise ConfigError(f"The stop key {key!r} needs a number, not {brief(value)}.")

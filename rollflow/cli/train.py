@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from rollflow.cli import run_folder
 from rollflow.cli.experiments import Experiment, trainer_class
 from rollflow.cli.interrupts import Interrupts
-from rollflow.cli.progress import notices_shown, progress_display, say
+from rollflow.cli.progress import progress_display, say
 from rollflow.cli.run_folder import RunFolder
 from rollflow.cli.stopping import StopCriteria
 from rollflow.core.errors import ConfigError
@@ -21,9 +22,11 @@ from rollflow.training.checkpoints.files import FOLDER_IN_A_RUN, MANIFEST
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
 _PATIENCE_AT_THE_END_S = 3.0
+_OF_EVALUATION = ("evaluation/", "latest_evaluation/")
 
 
 def join_cluster(address: str, experiments: list[Experiment]) -> None:
+    """Connects to the Ray cluster at `address`, once each experiment is known to have workers."""
     for experiment in experiments:
         if not trainer_class(experiment.run).resolve_config(experiment.config)["num_workers"]:
             raise ConfigError(f"--address is for remote workers, but {experiment.name} has none.")
@@ -36,12 +39,10 @@ def join_cluster(address: str, experiments: list[Experiment]) -> None:
 
 def train_all(experiments: list[Experiment], out: Path | None, resume: bool, plain: bool) -> None:
     """Checks every experiment, then runs one after another."""
-    with Interrupts() as interrupts, notices_shown():
+    with Interrupts() as interrupts:
         try:
-            runs = [
-                _Run(e, path, resume)
-                for e, path in zip(experiments, _folders(experiments, out), strict=True)
-            ]
+            paths = _folders(experiments, out)
+            runs = [_Run(e, path, resume) for e, path in zip(experiments, paths, strict=True)]
             if resume and not any(run.resume for run in runs):
                 raise ConfigError(f"{out} holds no checkpoint to resume from.")
             for run in runs[1:]:
@@ -58,7 +59,7 @@ def train_all(experiments: list[Experiment], out: Path | None, resume: bool, pla
 
 
 def _folders(experiments: list[Experiment], out: Path | None) -> list[Path | None]:
-    """None for each if they are to get default folders, which are made as they start."""
+    """Returns each experiment's folder. None stands for a default one, made as it starts."""
     names = [run_folder.folder_name(experiment.name) for experiment in experiments]
     if len({name.lower() for name in names}) < len(names):
         raise ConfigError(f"Two experiments would share a folder. Rename one: {', '.join(names)}.")
@@ -68,116 +69,102 @@ def _folders(experiments: list[Experiment], out: Path | None) -> list[Path | Non
 
 
 class _Run:
+    """One experiment. Making it checks what can be checked, and `train` runs it."""
+
+    trainer: Any
+    folder: RunFolder
+
     def __init__(self, experiment: Experiment, path: Path | None, resume: bool) -> None:
-        self.experiment = experiment
-        self.path = path
+        self.experiment, self.path = experiment, path
         self.resume = resume and path is not None and (path / FOLDER_IN_A_RUN / MANIFEST).exists()
         has_own_keys = ":" in experiment.run or bool(experiment.config.get("callbacks"))
         self.stop = StopCriteria(experiment.stop, has_own_keys)
-        if any(
-            key.startswith(("evaluation/", "latest_evaluation/")) for key in self.stop.goals
-        ) and not (has_own_keys or experiment.config.get("evaluation_interval")):
-            raise ConfigError(
-                "A stop key under 'evaluation' needs 'evaluation_interval' to be set."
-            )
+        may_evaluate = has_own_keys or experiment.config.get("evaluation_interval")
+        if not may_evaluate and any(key.startswith(_OF_EVALUATION) for key in self.stop.goals):
+            raise ConfigError("A stop key under 'evaluation' needs 'evaluation_interval'.")
         if not self.resume:
             run_folder.check_is_free(path or run_folder.DEFAULT_PARENT / "-")
         self.trainer_class = trainer_class(experiment.run)
 
     def train(self, interrupts: Interrupts, plain: bool) -> None:
-        experiment = self.experiment
+        """Trains until a stop criterion or a signal, and saves however it ends."""
         with contextlib.ExitStack() as stack:
-
-            def open_folder() -> RunFolder:
-                self.path = self.path or run_folder.new_default_folder(experiment.name)
-                return stack.enter_context(contextlib.closing(RunFolder(self.path, self.resume)))
-
-            # A new folder is made last, so that a refused config leaves none behind.
-            resumed = open_folder() if self.resume else None
-            # From here on, since Ray can crash if it is interrupted while it starts.
-            interrupts.deferring = True
-            trainer = stack.enter_context(self.trainer_class(experiment.config))
-            folder = resumed or open_folder()
-            if resumed:
-                trainer.restore(folder.checkpoint)
-            last = folder.begin(experiment, trainer.config, trainer.iteration)
-            saver = _Saver(trainer, folder.checkpoint, experiment.checkpoint_freq)
-            if resumed:
-                say(
-                    f"Resuming {experiment.name} in {self.path} after iteration {trainer.iteration}"
-                )
-            else:
-                saver.save()
-                say(f"Training {experiment.name} into {self.path}")
+            last = self._start(stack, interrupts)
             try:
-                reason = last and self.stop.reached_by(last)
-                reason = reason or self._iterate(trainer, folder, saver, interrupts, plain)
+                reason = (last and self.stop.reached_by(last)) or self._iterate(interrupts, plain)
             except CutShort:
                 reason = None
             except (Exception, SystemExit):
-                saver.save_after_failure()
+                self._save_after_failure()
                 raise
             if reason is None:
-                trainer.workers.patience_s = _PATIENCE_AT_THE_END_S
-            saver.save()
+                self.trainer.workers.patience_s = _PATIENCE_AT_THE_END_S
+            self._save_or_exit()
         interrupts.deferring = False
         say(f"Stopped: {reason or 'interrupted'}. The results and checkpoint are in {self.path}")
 
-    def _iterate(
-        self, trainer: Any, folder: RunFolder, saver: "_Saver", interrupts: Interrupts, plain: bool
-    ) -> str | None:
-        """Returns why it stopped, or None for a signal."""
-        reason = None
+    def _start(self, stack: contextlib.ExitStack, interrupts: Interrupts) -> Any:
+        """Opens the trainer and the folder. Returns the last result of a resumed run."""
+        if self.resume:
+            self._open_folder(stack)
+        # From here on, since Ray can crash if it is interrupted while it starts.
+        interrupts.deferring = True
+        trainer = self.trainer = stack.enter_context(self.trainer_class(self.experiment.config))
+        if self.resume:
+            trainer.restore(self.folder.checkpoint)
+        else:  # A new folder is made last, so that a refused config leaves none behind.
+            self._open_folder(stack)
+        last = self.folder.begin(self.experiment, trainer.config, trainer.iteration)
+        name = self.experiment.name
+        if self.resume:
+            say(f"Resuming {name} in {self.path} after iteration {trainer.iteration}")
+        else:
+            self._save_or_exit()
+            say(f"Training {name} into {self.path}")
+        self._saved_at = time.monotonic()
+        return last
+
+    def _open_folder(self, stack: contextlib.ExitStack) -> None:
+        self.path = self.path or run_folder.new_default_folder(self.experiment.name)
+        self.folder = stack.enter_context(contextlib.closing(RunFolder(self.path, self.resume)))
+
+    def _iterate(self, interrupts: Interrupts, plain: bool) -> str | None:
+        """Runs iterations. Returns why it stopped, or None for a signal."""
+        reason, trainer, every = None, self.trainer, self.experiment.checkpoint_freq
         with progress_display(self.experiment.name, self.stop.goals, plain) as show:
             while reason is None and interrupts.received is None:
                 with interrupts.iteration():
                     result = trainer.train()
                 try:
-                    folder.write(result)
+                    self.folder.write(result)
                 except OSError as error:
-                    raise SystemExit(
-                        f"Error: Cannot write the results to {self.path} ({error})."
-                    ) from None
+                    sys.exit(f"Error: Cannot write the results to {self.path} ({error}).")
                 show(result)
-                saver.save_if_due()
+                waited = time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS
+                is_due = trainer.iteration % every == 0 if every else waited
+                if is_due and (failure := self._save()):  # A later save may yet succeed.
+                    logger.warning("%s", failure)
                 reason = self.stop.met_by(result, trainer.workers.local_worker().policies_to_train)
         return reason
 
-
-class _Saver:
-    def __init__(self, trainer: Any, folder: Path, every: int) -> None:
-        self._trainer = trainer
-        self._folder = folder
-        self._every = every
-        self._saved_at = time.monotonic()
-
-    def save(self) -> None:
-        if failure := self._try_to_save():
-            raise SystemExit(f"Error: {failure}")
-
-    def save_after_failure(self) -> None:
-        """It raises nothing, so that the run's own error is the one that is seen."""
-        self._trainer.workers.patience_s = _PATIENCE_AT_THE_END_S
+    def _save(self, caught: type[Exception] = OSError) -> str | None:
+        """Saves the trainer. Returns a message if that fails with an error of the type `caught`."""
+        checkpoint = self.folder.checkpoint
         try:
-            failure = self._try_to_save()
-        except Exception as error:
-            failure = (
-                f"Cannot save to {self._folder} ({error!r}). Any checkpoint there is still whole."
-            )
-        logger.warning("%s", failure or f"The run has failed, and is saved in {self._folder}.")
-
-    def _try_to_save(self) -> str | None:
-        try:
-            self._trainer.save(self._folder)
-        except OSError as error:
-            return f"Cannot save to {self._folder} ({error}). Any checkpoint there is still whole."
+            self.trainer.save(checkpoint)
+        except caught as error:
+            cause = error if isinstance(error, OSError) else repr(error)
+            return f"Cannot save to {checkpoint} ({cause}). Any checkpoint there is still whole."
         finally:
             self._saved_at = time.monotonic()
         return None
 
-    def save_if_due(self) -> None:
-        """A periodic save that fails does not end the run. The last one may yet succeed."""
-        waited = time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS
-        is_due = self._trainer.iteration % self._every == 0 if self._every else waited
-        if is_due and (failure := self._try_to_save()):
-            logger.warning("%s", failure)
+    def _save_or_exit(self) -> None:
+        if failure := self._save():
+            sys.exit(f"Error: {failure}")
+
+    def _save_after_failure(self) -> None:
+        """Tries to save. It raises nothing, so that the run's own error is the one that is seen."""
+        self.trainer.workers.patience_s = _PATIENCE_AT_THE_END_S
+        saved = f"The run has failed, and is saved in {self.folder.checkpoint}."
+        logger.warning("%s", self._save(Exception) or saved)

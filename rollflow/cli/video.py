@@ -31,7 +31,7 @@ Write = Callable[[np.ndarray], None]
 
 @contextlib.contextmanager
 def recording(path: Path | None) -> Iterator[Callable[[Any, Any], None] | None]:
-    """Gives `show(env, episode)`, which adds a frame."""
+    """Records a video to `path`, if there is one. Gives `show(env, episode)` to add a frame."""
     if path is None:
         yield None
         return
@@ -57,7 +57,7 @@ def recording(path: Path | None) -> Iterator[Callable[[Any, Any], None] | None]:
 
 
 def settings_for_drawing(env: Any) -> dict[str, Any]:
-    """What to add to `env_config`. Some environments draw only if they were made to."""
+    """Returns what to add to `env_config`, for an environment that must be told to render."""
     if isinstance(env, str) and not is_atari(env):
         if env in gymnasium.registry:
             env = gymnasium.registry[env].entry_point
@@ -69,7 +69,7 @@ def settings_for_drawing(env: Any) -> dict[str, Any]:
 
 
 def _frame(env: Any, episode: Any) -> np.ndarray:
-    """[height, width, 3] bytes."""
+    """Returns the environment's frame, or else its observation, as [height, width, 3] bytes."""
     drawn = _rendered(env)
     drawn = drawn[0] if isinstance(drawn, list | tuple) and drawn else drawn
     if _is_image(drawn):
@@ -117,7 +117,7 @@ def _newest_frame(value: np.ndarray) -> np.ndarray:
 
 @contextlib.contextmanager
 def _gif(path: Path, shape: tuple[int, ...], rate: float) -> Iterator[Write]:
-    """Pillow's own `save` would hold every frame until the end."""
+    """Gives a function that appends a frame. Pillow's `save` would hold them all in memory."""
     from PIL import GifImagePlugin, Image
 
     frame_ms = max(round(1000 / rate, -1), _LEAST_GIF_MS)

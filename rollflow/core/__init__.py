@@ -1,4 +1,4 @@
-"""Errors, registries and starting Ray. Nothing here knows about reinforcement learning."""
+"""Errors, settings, saving objects and starting Ray. None of it is specific to RL."""
 
 from rollflow.core.errors import CheckpointError, ConfigError, NonFiniteError, WorkerFailedError
 from rollflow.core.ray_runtime import start_ray, stop_ray

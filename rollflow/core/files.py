@@ -15,7 +15,7 @@ DRAFT = r"\.rollflow-[0-9a-f]{16}\.(json|safetensors)"
 
 @contextlib.contextmanager
 def _drafted(path: Path, mode: int) -> Iterator[Path]:
-    """A new, empty file beside `path`, which takes its place if the block ends well."""
+    """Gives a new, empty file beside `path`, which takes its place if the block ends well."""
     # Absolute, so that no program takes it for a flag or an address.
     draft = path.absolute().with_name(f".rollflow-{secrets.token_hex(8)}{path.suffix.lower()}")
     try:
@@ -37,7 +37,7 @@ def write_file(path: Path, data: bytes, mode: int = PRIVATE) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, suffixes: Collection[str]) -> Iterator[Path]:
-    """A draft of a file that a user asked for, which takes its place if the block ends well.
+    """Gives a draft of a file that a user asked for, which replaces it if the block ends well.
 
     Only these suffixes are taken, so that a slip cannot overwrite a result or a checkpoint.
     """
@@ -46,9 +46,16 @@ def replacing(path: Path, suffixes: Collection[str]) -> Iterator[Path]:
     if path.is_dir():
         raise ConfigError(f"Cannot write to {path}: it is a folder.")
     with contextlib.ExitStack() as stack:
-        try:
+        with os_errors_explained("write to", path):
             path.parent.mkdir(parents=True, exist_ok=True)
             draft = stack.enter_context(_drafted(path, SHARED))
-        except OSError as error:
-            raise ConfigError(f"Cannot write to {path}: {error.strerror}.") from None
         yield draft
+
+
+@contextlib.contextmanager
+def os_errors_explained(action: str, path: Path) -> Iterator[None]:
+    """Turns an `OSError` into a `ConfigError` that begins `Cannot <action> <path>`."""
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"Cannot {action} {path}: {error.strerror}.") from None

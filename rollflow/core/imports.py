@@ -12,7 +12,7 @@ from rollflow.core.trust import Unloadable, import_limit
 
 
 def lazy_exports(package: str, exports: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:
-    """A module `__getattr__` that imports each name from its submodule on first use."""
+    """Returns a module `__getattr__` that imports each name from its submodule on first use."""
     homes = {name: module for module, names in exports.items() for name in names}
 
     def __getattr__(name: str) -> Any:
@@ -24,9 +24,9 @@ def lazy_exports(package: str, exports: Mapping[str, Sequence[str]]) -> Callable
 
 
 def import_object(path: str) -> Any:
-    """The object named by `module:name`."""
+    """Returns the object named `module:name`. Raises `ConfigError` if there is none."""
     module_name, _, qualified_name = path.partition(":")
-    if (trust := import_limit()) is not None and not trust.vouches_for(path):
+    if (trust := import_limit()) is not None and not trust.is_given(path):
         try:
             return trust.find(path)
         except Unloadable as reason:
@@ -45,7 +45,7 @@ def import_object(path: str) -> Any:
 
 
 def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
-    """An optional dependency, or an error that says how to install it."""
+    """Imports an optional dependency. Raises a `ConfigError` that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -56,7 +56,7 @@ def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
 
 
 def calling_module() -> str:
-    """The nearest caller outside Rollflow. A class that we make for it should belong to it."""
+    """Returns the module of the nearest caller outside Rollflow, which owns a class made for it."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("rollflow."):
         frame = frame.f_back

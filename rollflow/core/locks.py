@@ -10,9 +10,9 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class CopyableLock:
-    """Re-entrant and fair: a thread that has just let go cannot take it back from one that waits.
+    """A re-entrant lock, whose copy is a new lock.
 
-    A copy of it is a new lock.
+    It is fair: a thread that has just released it cannot take it back from one that waits.
     """
 
     def __init__(self) -> None:

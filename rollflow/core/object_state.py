@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import queue
 import time
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollflow.core import attributes, pickling
-from rollflow.core.attributes import SCALARS, Members
+from rollflow.core.attributes import SCALARS, Members, is_constant
 from rollflow.core.pickling import Builder, Pickled
 from rollflow.core.ray_runtime import is_actor
 from rollflow.core.trust import Trust, Unloadable, is_users, package_of
@@ -28,7 +29,8 @@ from rollflow.core.trust import Trust, Unloadable, is_users, package_of
 # Up to this size, a value's first contents are kept, to undo changes made after a save.
 _MOST_BYTES_KEPT = 2**20
 _IMPORTED_AT = time.time()
-_AS_MADE, _AS_IT_IS, _REPLACED = range(3)
+# What has become of a member. `_CONTENTS` is for a whole value, or the state from an accessor.
+_AS_MADE, _NOT_SAVED, _REPLACED, _REMOVED, _CONTENTS = range(5)
 _SHARED: ContextVar[Mapping[str, Any]] = ContextVar(
     "rollflow_shared_objects", default=types.MappingProxyType({})
 )
@@ -36,7 +38,7 @@ _SHARED: ContextVar[Mapping[str, Any]] = ContextVar(
 
 @contextlib.contextmanager
 def shared_objects(by_name: Mapping[str, Any]) -> Iterator[None]:
-    """Within it, these belong to the run and to no operator, and are saved by name."""
+    """Declares objects that belong to the run and to no operator. They are saved by name."""
     token = _SHARED.set({f"<{name}>": value for name, value in by_name.items()})
     try:
         yield
@@ -46,13 +48,16 @@ def shared_objects(by_name: Mapping[str, Any]) -> Iterator[None]:
 
 @dataclasses.dataclass(eq=False)
 class _Entry:
-    """An object as it was made. It has `members`, `accessors` or a `digest`, or else is a link."""
+    """An object as it was made. It has `members`, `accessors` or a `digest`, or else is external.
+
+    One with a `digest` is a leaf, which is saved whole if it changes.
+    """
 
     value: Any
     path: str
     root: str
-    parent: _Entry | None
-    key: Any
+    parent: _Entry | None = None
+    key: Any = None
     members: Members | None = None
     accessors: attributes.Accessors | None = None
     digest: str | None = None
@@ -60,7 +65,24 @@ class _Entry:
     why_unsaved: str | None = None
 
 
+class _Change(NamedTuple):
+    """What has become of one member of the entry at `path`, or of that entry's contents."""
+
+    path: str
+    name: str
+    """The member's own path, for messages."""
+    fate: int
+    key: Any = None
+    value: Any = None
+
+    def not_saved(self) -> _Change:
+        key = self.key if is_constant(self.key) else None
+        return _Change(self.path, self.name, _NOT_SAVED, key)
+
+
 class Restored(NamedTuple):
+    """What `ObjectState.set` could not bring back."""
+
     edited: list[str]
     """The paths of data that the objects were made with, and that differs from the saved run's."""
     left_out: list[str]
@@ -68,8 +90,9 @@ class Restored(NamedTuple):
 
 
 class ObjectState:
-    """`roots` are the new objects, by name. Attributes in `ignored` are neither saved nor set.
+    """Gets and sets the changes that have been made to some objects since they were new.
 
+    `roots` are the new objects, by name. Their attributes in `ignored` are neither saved nor set.
     For `environments`, data that has been edited wins over the run's changes to it. What may have
     been computed from that data, or from a part that cannot be saved, is not restored.
     """
@@ -82,41 +105,39 @@ class ObjectState:
         self._by_id: dict[int, _Entry] = {}
         self._by_path: dict[str, _Entry] = {}
         self._leaves: list[_Entry] = []
-        packages = {package_of(kind) for kind in self._classes} - {"builtins"}
-        packages -= set() if environments else {"rollflow"}
-        shared = {id(value) for value in _SHARED.get().values()}
-        waiting: deque[_Entry] = deque()
-        for name, root in roots.items():
-            if id(root) not in self._by_id:
-                waiting.append(self._add(root, name, name, None, None))
-        while waiting:
-            entry = waiting.popleft()
-            self._classify(entry, packages)
-            for key, value in (entry.members or {}).items():
-                is_known = id(value) in self._by_id or id(value) in shared
-                if not is_known and not _is_constant(value):
-                    waiting.append(self._add(value, _path(entry, key), entry.root, entry, key))
-            if entry.accessors and attributes.is_module(entry.value):
-                data = attributes.PublicData(entry.value)
-                waiting.append(self._add(data, f"{entry.path}.(data)", entry.root, entry, None))
+        self._list_entries(roots)
         for leaf in self._leaves:
             self._note_contents(leaf)
         # What such a constructor has made differs every time, and says nothing about its data.
         entries = self._by_path.values()
         self._random = {e.root for e in entries if attributes.has_been_drawn_from(e.value)}
 
-    def _add(self, value: Any, path: str, root: str, parent: _Entry | None, key: Any) -> _Entry:
-        entry = self._by_id[id(value)] = _Entry(value, path, root, parent, key)
-        self._by_path[path] = entry
-        return entry
+    def _list_entries(self, roots: Mapping[str, Any]) -> None:
+        """Lists each object once. It goes breadth first, so that each gets its shortest path."""
+        packages = {package_of(kind) for kind in self._classes} - {"builtins"}
+        packages -= set() if self._environments else {"rollflow"}
+        shared = _shared_names()
+        waiting = deque(_Entry(root, name, name) for name, root in roots.items())
+        while waiting:
+            entry = waiting.popleft()
+            if id(entry.value) in self._by_id:
+                continue
+            self._by_id[id(entry.value)] = self._by_path[entry.path] = entry
+            self._classify(entry, packages)
+            for key, value in (entry.members or {}).items():
+                if id(value) not in shared and not is_constant(value):
+                    waiting.append(_Entry(value, _path(entry, key), entry.root, entry, key))
+            if entry.accessors and attributes.is_torch(entry.value, "torch.nn", "Module"):
+                data = attributes.PublicData(entry.value)
+                waiting.append(_Entry(data, f"{entry.path}.(data)", entry.root, entry))
 
     def _classify(self, entry: _Entry, packages: Collection[str]) -> None:
         value, is_root = entry.value, entry.parent is None
         if is_actor(value) and self._environments:
             entry.why_unsaved = "it is a Ray actor"
-        elif isinstance(value, queue.Queue) and self._environments:
+        elif self._is_event_queue(value):
             entry.members = self._members(entry)
-        elif not is_root and (self._is_link(value) or isinstance(value, np.memmap)):
+        elif not is_root and (attributes.is_external(value) or isinstance(value, np.memmap)):
             return
         elif (self._environments or not is_root) and (pair := attributes.accessors_of(value)):
             entry.accessors = pair
@@ -130,12 +151,9 @@ class ObjectState:
         elif self._environments:
             entry.why_unsaved = "its state is not in its attributes"
 
-    def _is_link(self, value: Any) -> bool:
-        """An environment's queue holds its events, and an operator's is shared with the plan."""
-        is_data = type(value) is attributes.PublicData
-        return not (
-            is_data or (self._environments and isinstance(value, queue.Queue))
-        ) and attributes.is_link(value)
+    def _is_event_queue(self, value: Any) -> bool:
+        """An environment's queue holds its events, whereas an operator's belongs to the plan."""
+        return self._environments and isinstance(value, queue.Queue)
 
     def _members(self, holder: _Entry) -> Members:
         members = attributes.read_members(holder.value)
@@ -144,10 +162,7 @@ class ObjectState:
         return {key: value for key, value in members.items() if key not in self._ignored}
 
     def _note_contents(self, leaf: _Entry) -> None:
-        def reference(value: Any) -> str | None:
-            self._classes.add(type(value))
-            return None if value is leaf.value else self._reference(value)
-
+        reference = functools.partial(self._reference_within, leaf)
         try:
             leaf.digest, size = pickling.digest(leaf.value, reference)
             if size <= _MOST_BYTES_KEPT:
@@ -157,121 +172,134 @@ class ObjectState:
             if self._environments or isinstance(leaf.value, Iterator):
                 leaf.why_unsaved = f"it cannot be pickled ({error})"
 
-    def _reference(self, value: Any) -> str | None:
-        entry = self._by_id.get(id(value))
-        return None if entry is None else entry.path
+    def _reference_within(self, leaf: _Entry, value: Any) -> str | None:
+        """Returns the path of another entry that a leaf holds. Its classes count as in use."""
+        self._classes.add(type(value))
+        entry = self._by_id.get(id(value), leaf)
+        return None if entry is leaf else entry.path
 
     def _has_changed(self, leaf: _Entry) -> bool:
-        def reference(value: Any) -> str | None:
-            return None if value is leaf.value else self._reference(value)
-
+        reference = functools.partial(self._reference_within, leaf)
         try:
             return leaf.digest not in (None, pickling.digest(leaf.value, reference)[0])
         except Exception:
             return True
 
     def can_change(self) -> bool:
-        """False for a function that closes over nothing."""
+        """Whether there is anything to save. There is not for functions that hold nothing."""
         return any(
-            entry.parent is not None or type(entry.value) is not types.FunctionType
+            entry.parent
+            or type(entry.value) is not types.FunctionType
+            or len(entry.members or ()) > 1
             for entry in self._by_path.values()
-        ) or any(len(entry.members or ()) > 1 for entry in self._by_path.values())
+        )
 
     def get(self) -> dict[str, Any]:
-        """`unsaved` has the reason for each path that could not be saved."""
-        changed = [leaf for leaf in self._leaves if self._has_changed(leaf)]
-        records: list[tuple[str, Any]] = []
+        """Returns the state for `set`.
+
+        It has the pickled `changes`, the digests of the data that environments were `made` with,
+        and the reason for each path that is `unsaved`.
+        """
+        changes: list[_Change] = []
         made: dict[str, str] = {}
         unsaved: dict[str, str] = {}
-        keys_in_place: dict[_Entry | None, Collection[Any]] = {None: [None]}
+        # For each holder that is where it was made, the keys of the members that count as data.
+        data_keys: dict[_Entry | None, Collection[Any]] = {None: [None]}
         for entry in self._by_path.values():
-            is_in_place = entry.key in keys_in_place.get(entry.parent, ())
+            is_data = self._environments and entry.key in data_keys.get(entry.parent, ())
             if entry.accessors is not None:
-                records.append((entry.path, entry.accessors[0]()))
+                changes.append(
+                    _Change(entry.path, entry.path, _CONTENTS, None, entry.accessors[0]())
+                )
             elif entry.members is not None:
                 now = self._members(entry)
                 kept = {k for k, v in entry.members.items() if k in now and _is_same(now[k], v)}
                 if len(kept) < len(entry.members) or list(now) != list(entry.members):
-                    records.append((entry.path, self._changes(entry, now, kept)))
-                if is_in_place:
-                    keys_in_place[entry] = kept if entry.root in self._random else entry.members
+                    changes += self._changes_of_members(entry, now, kept)
+                if is_data:
+                    data_keys[entry] = kept if entry.root in self._random else entry.members
                     made |= _digests_of_members(entry, kept)
             elif entry.why_unsaved:
                 unsaved[entry.path] = entry.why_unsaved
-            elif is_in_place and entry.digest:
+            elif is_data and entry.digest:
                 made[entry.path] = entry.digest
-        for leaf in changed:
-            is_refilled = attributes.can_refill(leaf.value)
-            records.append(
-                (leaf.path, attributes.contents_of(leaf.value) if is_refilled else leaf.value)
-            )
-        replaced = {id(leaf.value) for leaf in changed if not attributes.can_refill(leaf.value)}
-        pickled = self._pickled(records, replaced, unsaved)
-        return {"changes": pickled, "made": made if self._environments else {}, "unsaved": unsaved}
+        by_value = set()
+        for leaf in filter(self._has_changed, self._leaves):
+            if attributes.can_refill(contents := leaf.value):
+                contents = attributes.contents_of(leaf.value)
+            by_value.add(id(contents))
+            changes.append(_Change(leaf.path, leaf.path, _CONTENTS, None, contents))
+        pickled = self._pickle(changes, by_value, unsaved)
+        return {"changes": pickled, "made": made, "unsaved": unsaved}
 
-    def _changes(self, holder: _Entry, now: Members, kept: Collection[Any]) -> tuple[Any, ...]:
-        """`(key, what became of it, value)` for each member in order, and the keys now gone."""
-        shared = {id(value) for value in _SHARED.get().values()}
-        changes: list[Any] = []
+    def _changes_of_members(
+        self, holder: _Entry, now: Members, kept: Collection[Any]
+    ) -> Iterator[_Change]:
+        """Gives one for each member, in their order, and then for each that has been removed."""
         for key, value in now.items():
-            is_known = id(value) in self._by_id or id(value) in shared or isinstance(value, type)
-            if key in kept:
-                changes.append((key, _AS_MADE, None))
-            elif self._is_link(value) and not is_known:
-                changes.append((key, _AS_IT_IS, None))
-            else:
-                changes.append((key, _REPLACED, value))
-        return changes, [key for key in holder.members or () if key not in now]
+            fate = _AS_MADE if key in kept else self._fate_of_new(value)
+            saved = value if fate == _REPLACED else None
+            yield _Change(holder.path, _path(holder, key), fate, key, saved)
+        for key in holder.members or ():
+            if key not in now:
+                yield _Change(holder.path, _path(holder, key), _REMOVED, key)
 
-    def _pickled(
-        self, records: list[tuple[str, Any]], replaced: Collection[int], unsaved: dict[str, str]
+    def _fate_of_new(self, value: Any) -> int:
+        if (
+            not attributes.is_external(value)
+            or isinstance(value, type)
+            or self._is_event_queue(value)
+        ):
+            return _REPLACED
+        return _REPLACED if id(value) in self._by_id or id(value) in _shared_names() else _NOT_SAVED
+
+    def _pickle(
+        self, changes: list[_Change], by_value: Collection[int], unsaved: dict[str, str]
     ) -> Pickled:
-        """Whatever cannot be pickled is taken out, and added to `unsaved`."""
-        names = {id(value): name for name, value in _SHARED.get().items()}
+        """Pickles the changes. Those that cannot be pickled are added to `unsaved`.
+
+        An entry that they hold is saved as its path, unless its id is in `by_value`.
+        """
+        shared = _shared_names()
 
         def reference(value: Any) -> str | None:
-            if isinstance(value, SCALARS) or id(value) in replaced:
+            if isinstance(value, SCALARS) or id(value) in by_value:
                 return None
-            name = self._reference(value) or names.get(id(value))
-            if name is None and not isinstance(value, type) and attributes.is_link(value):
+            name = entry.path if (entry := self._by_id.get(id(value))) else shared.get(id(value))
+            if name is None and not isinstance(value, type) and attributes.is_external(value):
                 raise TypeError(f"it holds a {type(value).__name__}")
             return name
 
-        def can_pickle(path: str, value: Any) -> bool:
-            try:
-                pickling.digest(value, reference)
-            except Exception as error:
-                unsaved[path] = f"it cannot be pickled ({error})"
-            return path not in unsaved
-
         with contextlib.suppress(Exception):
-            return Pickled(pickling.dumps(records, reference))
-        for path, record in records:
-            if (entry := self._by_path[path]).members is None:
-                can_pickle(path, record)
-                continue
-            for index, (key, _, value) in enumerate(changes := record[0]):
-                if not can_pickle(_path(entry, key), (key, value)):
-                    changes[index] = key if _is_constant(key) else None, _AS_IT_IS, None
-        rest = [(p, r) for p, r in records if p not in unsaved or self._by_path[p].members]
-        return Pickled(pickling.dumps(rest, reference))
+            return Pickled(pickling.dumps(list(map(tuple, changes)), reference))
+        for index, change in enumerate(changes):
+            try:
+                pickling.digest(tuple(change), reference)
+            except Exception as error:
+                unsaved[change.name] = f"it cannot be pickled ({error})"
+                changes[index] = change.not_saved()
+        return Pickled(pickling.dumps(list(map(tuple, changes)), reference))
 
     def trust_for(self, pickled: Pickled) -> Trust:
+        """Returns what the pickle may name, given the classes that these objects use."""
         return pickled.trust.using(self._classes)
 
     def set(self, state: Mapping[str, Any] | None) -> Restored:
-        """None stands for no changes. Raises `Untrusted` before anything is set."""
+        """Makes the objects as they were at `get`, or with None as they were made.
+
+        Raises `Untrusted` before anything is set.
+        """
         state = state or {"changes": Pickled(pickling.dumps([])), "made": {}, "unsaved": {}}
         left_out = dict(state["unsaved"])
-        records = self._built(state["changes"], left_out)
+        contents, changes = self._unpickle(state["changes"], left_out)
         edited = self._edited(state["made"])
         stale = {e.path for path in edited for e in _lineage(self._by_path.get(path))}
-        partial = {_root_of(path) for path in left_out} if self._environments else set()
+        partial = {path.partition(".")[0] for path in left_out if self._environments}
         for leaf in self._leaves:
             if leaf.path in left_out:
                 continue
-            if leaf.path in records and leaf.path not in edited:
-                self._fill(leaf, records[leaf.path])
+            if leaf.path in contents and leaf.path not in edited:
+                self._fill(leaf, contents[leaf.path])
             elif not self._has_changed(leaf):
                 continue
             elif leaf.first_contents is None:
@@ -281,9 +309,9 @@ class ObjectState:
         for entry in self._by_path.values():
             if entry.members is not None:
                 is_whole = not edited and entry.root not in partial
-                self._set_members(entry, records.get(entry.path), None if is_whole else stale)
-            elif entry.accessors and entry.path in records:
-                entry.accessors[1](records[entry.path])
+                self._set_members(entry, changes[entry.path], None if is_whole else stale)
+            elif entry.accessors and entry.path in contents:
+                entry.accessors[1](contents[entry.path])
         return Restored(edited, [f"{path}: {reason}" for path, reason in left_out.items()])
 
     def _resolve(self, path: str) -> Any:
@@ -293,31 +321,30 @@ class ObjectState:
             return _SHARED.get()[path]
         raise Unloadable(f"it refers to {path}, which is gone")
 
-    def _built(self, pickled: Pickled, left_out: dict[str, str]) -> dict[str, Any]:
-        builder, records = Builder(self.trust_for(pickled), self._resolve), {}
-
-        def build(path: str, recorded: Any) -> tuple[int, Any]:
+    def _unpickle(
+        self, pickled: Pickled, left_out: dict[str, str]
+    ) -> tuple[dict[str, Any], dict[str, list[_Change]]]:
+        """Returns the contents and the members' changes, by path. Adds failures to `left_out`."""
+        builder = Builder(self.trust_for(pickled), self._resolve)
+        contents, changes = {}, defaultdict(list)
+        for recorded in pickled.recorded():
             try:
-                return _REPLACED, builder.build(recorded)
+                change = _Change(*builder.build(recorded))
             except Unloadable as reason:
-                left_out[path] = str(reason)
-                return _AS_IT_IS, None
-
-        for path, recorded in pickled.recorded():
-            if (entry := self._by_path.get(path)) is None:
-                build(path, recorded)  # What it names is still checked.
-                left_out[path] = "it is gone"
-            elif entry.members is None:
-                if (built := build(path, recorded))[0] == _REPLACED:
-                    records[path] = built[1]
+                change = _Change(*recorded).not_saved()
+                left_out[change.name] = str(reason)
+            entry = self._by_path.get(change.path)
+            if entry is None:
+                left_out[change.path] = "it is gone"
+            elif change.fate != _NOT_SAVED and (change.fate == _CONTENTS) != (
+                entry.members is None
+            ):
+                left_out[change.path] = "it is another kind of object now"
+            elif change.fate == _CONTENTS:
+                contents[change.path] = change.value
             else:
-                changes = []
-                for key, fate, value in recorded[0]:
-                    key = build(path, key)[1]
-                    built = build(_path(entry, key), value) if fate == _REPLACED else (fate, None)
-                    changes.append((key, *built))
-                records[path] = changes, builder.build(recorded[1])
-        return records
+                changes[change.path].append(change)
+        return contents, changes
 
     def _edited(self, made: Mapping[str, str]) -> list[str]:
         own = {leaf.path: leaf.digest for leaf in self._leaves}
@@ -326,9 +353,11 @@ class ObjectState:
         return [path for path, digest in made.items() if own.get(path, digest) != digest]
 
     def _fill(self, leaf: _Entry, contents: Any) -> None:
+        """Gives a leaf these contents in place, or else has them take its place in its holders."""
         old = leaf.value
         is_alike = type(contents) is type(old) or hasattr(old, "detach")
-        if is_alike and attributes.can_refill(old) and _shape(old) == _shape(contents):
+        fits = getattr(old, "shape", None) == getattr(contents, "shape", None)
+        if is_alike and attributes.can_refill(old) and fits:
             attributes.refill(old, contents)
             return
         for entry in self._by_path.values():
@@ -337,24 +366,31 @@ class ObjectState:
         leaf.value = contents
         self._by_id[id(contents)] = self._by_id.pop(id(old))
 
-    def _set_members(self, holder: _Entry, record: Any, stale: Collection[str] | None) -> None:
+    def _set_members(
+        self, holder: _Entry, changes: list[_Change], stale: Collection[str] | None
+    ) -> None:
         """`stale` has the paths that hold edited data. It is None if all can be restored."""
         made, now = holder.members or {}, attributes.read_members(holder.value)
-        changes, gone = record or ([], [])
-        members = {}
-        for key, fate, value in changes:
-            is_left = stale is not None and (
-                _path(holder, key) in stale or _may_be_derived(value, made.get(key))
+        members, removed = {}, set()
+        for _, name, fate, key, value in changes:
+            is_stale = stale is not None and (
+                name in stale or _may_be_derived(value, made.get(key))
             )
-            if fate == _REPLACED and not is_left:
+            if fate == _REMOVED:
+                removed.add(key)
+            elif fate == _REPLACED and not is_stale:
                 members[key] = value
-            elif key in (source := now if fate == _AS_IT_IS else made):
+            elif key in (source := now if fate == _NOT_SAVED else made):
                 members[key] = source[key]
-        members |= {k: v for k, v in made.items() if k not in members and k not in gone}
+        members |= {k: v for k, v in made.items() if k not in members and k not in removed}
         if holder.parent is None:
             members |= {key: now[key] for key in self._ignored if key in now}
         if list(members) != list(now) or any(members[key] is not now[key] for key in now):
             attributes.write_members(holder.value, members)
+
+
+def _shared_names() -> dict[int, str]:
+    return {id(value): name for name, value in _SHARED.get().items()}
 
 
 def _path(holder: _Entry, key: Any) -> str:
@@ -365,22 +401,10 @@ def _path(holder: _Entry, key: Any) -> str:
 
 
 def _lineage(entry: _Entry | None) -> Iterator[_Entry]:
+    """Gives the entry, its holder, and so on up to its root."""
     while entry is not None:
         yield entry
         entry = entry.parent
-
-
-def _root_of(path: str) -> str:
-    return path.partition(".")[0]
-
-
-def _shape(value: Any) -> Any:
-    return getattr(value, "shape", None)
-
-
-def _is_constant(value: Any) -> bool:
-    """Such an object may be shared by any code, so it has no path of its own."""
-    return all(map(_is_constant, value)) if type(value) is tuple else isinstance(value, SCALARS)
 
 
 def _is_same(now: Any, made: Any) -> bool:
@@ -390,12 +414,12 @@ def _is_same(now: Any, made: Any) -> bool:
 
 
 def _digests_of_members(holder: _Entry, keys: Collection[Any]) -> dict[str, str]:
-    """Of those that have no digest of their own: constants, and the code of functions."""
+    """Returns digests for the members that are not leaves: constants, and functions' code."""
     members, digests = holder.members or {}, {}
     for key in keys:
         if isinstance(value := members[key], types.FunctionType):
             digests[_path(holder, key)] = pickling.code_digest(value.__code__)
-        elif _is_constant(value) and not _is_a_clock_reading(value):
+        elif is_constant(value) and not _is_a_clock_reading(value):
             digests[_path(holder, key)] = pickling.text_digest(repr(value))
     return digests
 

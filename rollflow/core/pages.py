@@ -5,7 +5,10 @@ from typing import Any
 
 
 class Pages:
-    """Each page is made when it is asked for, so read them before their source changes."""
+    """A sequence of `count` pages, each made by `page(number)` when it is reached.
+
+    Read them before their source changes.
+    """
 
     def __init__(self, count: int, page: Callable[[int], Any]) -> None:
         self._count, self._page = count, page
@@ -15,7 +18,7 @@ class Pages:
 
 
 def with_pages_read(state: Any) -> Any:
-    """The state with a list in place of each `Pages`, so that it can be kept."""
+    """Returns the state with a list in place of each `Pages`, so that it can be kept."""
     if type(state) is dict:
         return {key: with_pages_read(value) for key, value in state.items()}
     return [with_pages_read(x) for x in state] if type(state) in (list, Pages) else state

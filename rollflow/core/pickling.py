@@ -7,6 +7,7 @@ objects, and checks each name and each call against a `Trust`.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import gc
 import hashlib
 import importlib
@@ -50,7 +51,7 @@ def _view_of(base: np.ndarray, offset: int, shape: Any, strides: Any) -> None:
     """In a pickle, stands for an array that shares another's memory."""
 
 
-class Pickler(pickle.Pickler):
+class _Pickler(pickle.Pickler):
     """Saves a local class or function by its name, where `cloudpickle` would save its code."""
 
     def __init__(self, file: Any, reference: Reference | None = None, **options: Any) -> None:
@@ -64,7 +65,8 @@ class Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type):
-            return NotImplemented if _is_global(value) else (_class_named, (path_of(value),))
+            is_found = _is_global(value) and package_of(value) != "rollflow"
+            return NotImplemented if is_found else (_class_named, (path_of(value),))
         if isinstance(value, types.FunctionType) and not _is_global(value):
             closure = [cell.cell_contents for cell in value.__closure__ or ()]
             defaults = value.__defaults__, value.__kwdefaults__
@@ -73,8 +75,7 @@ class Pickler(pickle.Pickler):
         if type(value) is np.ndarray and self._keeps_views and self._is_a_view(value):
             offset = value.ctypes.data - value.base.ctypes.data  # type: ignore[union-attr]
             return _view_of, (value.base, offset, value.shape, value.strides)
-        # MuJoCo's and Box2D's environments are of this kind. Old Gym has a class of the same name.
-        if any(kind.__name__ == "EzPickle" for kind in type(value).__mro__):
+        if is_ez_pickle(value):
             name = type(value).__name__
             raise pickle.PicklingError(f"pickling {name} keeps only its constructor's arguments")
         return NotImplemented
@@ -84,9 +85,13 @@ class Pickler(pickle.Pickler):
         if type(base) is not np.ndarray or not base.flags.c_contiguous:
             return False
         is_cheap = base.nbytes <= _LARGEST_BASE_BYTES or self.persistent_id(base) is not None
-        return (
-            is_cheap and base.dtype == array.dtype and not base.dtype.hasobject and array.size > 0
-        )
+        is_alike = base.dtype == array.dtype and not base.dtype.hasobject
+        return is_cheap and is_alike and array.size > 0
+
+
+def is_ez_pickle(value: Any) -> bool:
+    """Whether it is an `EzPickle` of Gymnasium or Gym, as MuJoCo's and Box2D's environments are."""
+    return any(kind.__name__ == "EzPickle" for kind in type(value).__mro__)
 
 
 def _is_global(value: Any) -> bool:
@@ -97,21 +102,24 @@ def _is_global(value: Any) -> bool:
 
 
 def text_digest(text: str) -> str:
+    """Returns a short hash of a text."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 def code_digest(code: Any) -> str:
+    """Returns a short hash of a code object, which does not depend on where it is in its file."""
     constants = [c for c in code.co_consts if isinstance(c, int | float | str | bytes | None)]
     return text_digest(repr((code.co_code, code.co_names, constants)))
 
 
 def dumps(value: Any, reference: Reference | None = None) -> bytes:
-    Pickler(file := io.BytesIO(), reference).dump(value)
+    """Returns a pickle for `Pickled` to load."""
+    _Pickler(file := io.BytesIO(), reference).dump(value)
     return file.getvalue()
 
 
 def digest(value: Any, reference: Reference | None = None) -> tuple[str, int]:
-    """A hash of the value that is the same in every process, and the size of its pickle."""
+    """Returns a hash of the value that is the same in every process, and its pickle's size."""
     hashed, size = hashlib.sha256(), 0
 
     def write(data: Any) -> None:
@@ -126,7 +134,7 @@ def digest(value: Any, reference: Reference | None = None) -> tuple[str, int]:
             return " ".join(sorted(digest(item, reference)[0] for item in part))
         return None
 
-    Pickler(types.SimpleNamespace(write=write), in_order, buffer_callback=write).dump(value)
+    _Pickler(types.SimpleNamespace(write=write), in_order, buffer_callback=write).dump(value)
     return hashed.hexdigest()[:16], size
 
 
@@ -138,11 +146,11 @@ class Pickled:
     trust: Trust = EVERYTHING
 
     def load(self, resolve: Callable[[Any], Any] | None = None) -> Any:
-        """`resolve` gives the object for a name that a `Reference` gave."""
+        """Returns the value. `resolve` gives the object for a name that a `Reference` gave."""
         return Builder(self.trust, resolve).build(self.recorded())
 
     def recorded(self) -> Any:
-        """Its lists, dictionaries and tuples, with a record in place of each other object."""
+        """Returns the value's plain containers, with a record in place of each other object."""
         try:
             return _Recorder(io.BytesIO(self.data)).load()
         except Exception as error:
@@ -155,7 +163,10 @@ class _Referred:
 
 
 class _Record:
-    """Each name in a pickle becomes a subclass. An instance notes all that is done to it."""
+    """Stands in for an object during the first pass, and notes all that the pickle does to it.
+
+    Each name in the pickle stands for a subclass, whose `path` is that name.
+    """
 
     path: ClassVar[str]
     arguments: Any
@@ -203,7 +214,7 @@ class _Recorder(pickle.Unpickler):
 
 
 def _from_cloudpickle(name: str, arguments: Any) -> Any:
-    """Format 1 holds the code of local classes and functions. Only their names are read."""
+    """Reads a call of one of cloudpickle's helpers, taking names and never code from it."""
     match name:
         case "_make_skeleton_class":
             return _record_type(f"{arguments[3].get('__module__')}:{arguments[1]}")
@@ -233,11 +244,12 @@ class Builder:
     def __init__(self, trust: Trust, resolve: Callable[[Any], Any] | None = None) -> None:
         self._trust, self._resolve = trust, resolve
         self._built: dict[int, Any] = {}
-        self._found: dict[str, Any] = {}
+        self._find = functools.cache(trust.find)
+        self._functions_of = functools.cache(_functions_of)
         self._kept: list[Any] = []
 
     def build(self, recorded: Any) -> Any:
-        """Raises `Untrusted`, or `Unloadable` for any other failure."""
+        """Returns the real value. Raises `Untrusted`, or `Unloadable` for any other failure."""
         self._kept.append(recorded)  # So that no id is used again.
         count = len(self._built)
         try:
@@ -268,11 +280,6 @@ class Builder:
         if isinstance(value, type) and issubclass(value, _Record):
             return self._find(value.path)
         return self._build_object(value) if isinstance(value, _Record) else value
-
-    def _find(self, path: str) -> Any:
-        if path not in self._found:
-            self._found[path] = self._trust.find(path)
-        return self._found[path]
 
     def _build_object(self, record: _Record) -> Any:
         built = self._built.setdefault(id(record), self._create(record))
@@ -314,36 +321,37 @@ class Builder:
         arguments = self._build(arguments)
         if not record.was_called:
             return found.__new__(found, *arguments, **self._build(record.keywords))
-        if path.startswith("numpy.random"):  # Its helpers call the functions that they are given.
-            for function in filter(callable, arguments):
-                if package_of(function) != "numpy":
-                    raise Untrusted(path)
+        # Its helpers call the functions that they are given.
+        functions = filter(callable, arguments) if path.startswith("numpy.random") else ()
+        if any(package_of(function) != "numpy" for function in functions):
+            raise Untrusted(path)
         return found(*arguments)
 
     def _call_result(self, method: Any, *arguments: Any) -> Any:
-        """Some classes are rebuilt by a method of theirs."""
+        """Calls the method by which a class, such as `ZoneInfo`, is rebuilt."""
         owner, name = self._build(method.arguments)
         path = f"{path_of(owner)}.{name}"
-        if path != "zoneinfo:ZoneInfo._unpickle" and not self._trust.vouches_for(path):
+        if path != "zoneinfo:ZoneInfo._unpickle" and not self._trust.is_given(path):
             raise Untrusted(path)
         return getattr(owner, name)(*self._build(arguments))
 
     def _method(self, owner: Any, name: str) -> Any:
-        """A bound method, or a member of a class such as an enum."""
+        """Returns a bound method, or a member of a class such as an enum."""
         kind = owner if isinstance(owner, type) else type(owner)
         path = f"{path_of(kind)}.{name}"
         member = inspect.getattr_static(kind, name)
         is_known = is_users(member) or self._trust.uses_module(getattr(member, "__module__", None))
         is_safe = is_known and not name.startswith("__")
-        if is_safe or kind.__module__.startswith("numpy.random") or self._trust.vouches_for(path):
+        if is_safe or kind.__module__.startswith("numpy.random") or self._trust.is_given(path):
             return getattr(owner, name)
         raise Untrusted(path)
 
     def _function(self, path: str, wanted: str, defaults: Any, closure: Any) -> Any:
+        """Makes a local function again, from the program's code whose digest is `wanted`."""
         module, _, name = path.partition(":")
         is_loaded = module in sys.modules or any(self._functions_of(module))
         is_known = (is_loaded and is_users_module(module)) or self._trust.uses_module(module)
-        if not is_known and not self._trust.vouches_for(path):
+        if not is_known and not self._trust.is_given(path):
             raise Untrusted(path)
         for function in self._functions_of(module):
             if function.__qualname__ == name and "<" not in name:
@@ -356,11 +364,11 @@ class Builder:
                     return made
         raise Unloadable(f"this program has no {path} with the same code")
 
-    def _functions_of(self, module: str) -> list[types.FunctionType]:
-        if module not in self._found:
-            functions = (f for f in gc.get_objects() if type(f) is types.FunctionType)
-            self._found[module] = [f for f in functions if f.__globals__.get("__name__") == module]
-        return self._found[module]
+
+def _functions_of(module: str) -> list[types.FunctionType]:
+    """Returns a module's live functions, even where Ray has sent them without their module."""
+    functions = (value for value in gc.get_objects() if type(value) is types.FunctionType)
+    return [function for function in functions if function.__globals__.get("__name__") == module]
 
 
 def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -14,7 +14,10 @@ _TUNES_REGISTRY = "ray.tune.registry"
 
 
 class Registry:
-    """Entries also go into Tune's registry, if Tune is in use, since that one reaches trials."""
+    """Classes and functions of one `kind`, by name.
+
+    If Tune is in use, entries also go into its registry, since that one reaches trials.
+    """
 
     _all: ClassVar[list["Registry"]] = []
 
@@ -25,6 +28,7 @@ class Registry:
         self._all.append(self)
 
     def register(self, name: str, entry: Callable[..., Any]) -> None:
+        """Adds an entry, or replaces the one of that name."""
         if not isinstance(name, str) or not callable(entry):
             raise ConfigError(
                 f"Register a {self.kind} with a name and a class or function, "
@@ -34,6 +38,7 @@ class Registry:
         self.share(name, entry)
 
     def share(self, name: str, entry: Callable[..., Any]) -> None:
+        """Copies an entry into Tune's registry, if Tune is in use."""
         if tune := sys.modules.get(_TUNES_REGISTRY):
             # What cannot be pickled still works in this process.
             with contextlib.suppress(TypeError, pickle.PicklingError):
@@ -41,6 +46,7 @@ class Registry:
 
     @classmethod
     def share_all(cls) -> None:
+        """Copies every registry's entries into Tune's."""
         for registry in cls._all:
             for name, entry in registry._entries.items():
                 registry.share(name, entry)
@@ -49,12 +55,13 @@ class Registry:
         return list(self._entries)
 
     def find(self, name: str, shared: bool = True) -> Callable[..., Any] | None:
+        """Returns the entry of that name, or None. With `shared`, Tune's registry counts too."""
         if name not in self._entries and shared:
             return find_in_tunes_registry(self._prefix + name)
         return self._entries.get(name)
 
     def resolve(self, reference: Any) -> Callable[..., Any]:
-        """What a registered name or `module:name` stands for. A callable stands for itself."""
+        """Returns what a registered name or `module:name` stands for, or a callable as it is."""
         found = reference
         if isinstance(reference, str):
             found = self.find(reference)

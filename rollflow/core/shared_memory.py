@@ -41,7 +41,7 @@ class Lease:
 
 
 class Slots:
-    """Pages are committed only when written, and the slot freed last is leased first."""
+    """`count` slots of `size` bytes. Memory is committed only when it is written."""
 
     def __init__(self, count: int, size: int) -> None:
         self.size = aligned(max(size, 1))
@@ -55,7 +55,7 @@ class Slots:
         self.free = list(reversed(range(count)))
 
     def lease(self) -> Lease | None:
-        """None if every slot is in use."""
+        """Returns the slot that was freed last, or None if every slot is in use."""
         if not self.free:
             return None
         index = self.free.pop()
@@ -75,7 +75,7 @@ class Attachment:
         self._mapped: tuple[str, mmap.mmap] | None = None
 
     def view(self, address: Address) -> np.ndarray:
-        """Raises `OSError` if the slots cannot be reached from here."""
+        """Returns a slot's bytes. Raises `OSError` if it cannot be reached from here."""
         if self._mapped is None or self._mapped[0] != address.name:
             # In another container the same path is some other process's file.
             if address.name not in os.readlink(address.path):

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from rollflow.core.attributes import PublicData, is_link
+from rollflow.core.attributes import PublicData, is_external
 from rollflow.core.object_state import ObjectState
 from rollflow.core.trust import is_users, package_of
 
@@ -27,7 +27,7 @@ class OperatorState:
         self._unsaved: Mapping[str, str] = {}
         is_stock = package_of(self.owner if inspect.isfunction(self.owner) else kind) == "rollflow"
         has_own_methods = self.has_methods and package_of(self.owner.get_state) != "rollflow"
-        is_exempt = is_link(self.owner) or getattr(self.owner, "resumable", False)
+        is_exempt = is_external(self.owner) or getattr(self.owner, "resumable", False)
         if not (is_stock or has_own_methods or is_exempt):
             changes = ObjectState({"self": self.owner, "call": operator, **_of_its_classes(kind)})
             self._changes = changes if changes.can_change() else None

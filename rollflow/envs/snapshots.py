@@ -69,7 +69,9 @@ class Snapshots:
                 except (Unloadable, Untrusted):  # The new environment's is all that is needed.
                     continue
                 digest, has_generator = _without_generators(value, numbers)
-                if digest != _without_generators(live, numbers)[0] and not attributes.is_link(live):
+                if digest != _without_generators(live, numbers)[0] and not attributes.is_external(
+                    live
+                ):
                     edited.append(f"{type(layer).__name__}.{name}")
                 elif has_generator:  # Where one stood was not counted as a change.
                     changed[name] = value

@@ -63,7 +63,7 @@ def test_after_a_crash_results_past_the_checkpoint_are_set_aside(
     tmp_path, monkeypatch, flags, saved
 ):
     monkeypatch.setattr(train_module, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(train_module._Saver, "save_after_failure", lambda _: None)  # As if killed.
+    monkeypatch.setattr(train_module._Run, "_save_after_failure", lambda _: None)  # As if killed.
     with pytest.raises(AssertionError):
         start("out", 7, *flags, callbacks=f"{__name__}:Crashing")
     with open("out/result.json", "a") as file:

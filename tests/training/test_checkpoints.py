@@ -14,11 +14,14 @@ from safetensors.numpy import load_file
 
 from rollflow import CheckpointError, SampleBatch, load_policy
 from rollflow.algorithms import A2CTrainer, PPOTrainer
+from rollflow.core import pickling
+from rollflow.core.pickling import Pickled
 from rollflow.core.trust import Trust
 from rollflow.envs import MatchingEnv
 from rollflow.execution import ParallelRollouts, StandardMetricsReporting
-from rollflow.policies import PPOPolicy
+from rollflow.policies import Categorical, PPOPolicy
 from rollflow.training.checkpoints import descriptions, encoding
+from rollflow.workers import PolicySpec
 from tests.helpers import ROOT, assert_same, child_environment, run_python
 from tests.policies.test_models import SPACES, Small, pixels
 
@@ -333,3 +336,13 @@ def test_loading_and_evaluating_keep_a_policys_schedule_and_own_state(tmp_path, 
         trainer.get_policy().habit = (x for x in "a")
         assert load_policy(trainer.save(tmp_path)).habit is None
     assert "starts without its saved 'habit'" in caplog.text
+
+
+def test_rollflows_classes_are_saved_under_their_public_names(trainer, tmp_path):
+    trainer.save(tmp_path)
+    saved = json.loads(file_of(tmp_path, "policy-0.*.json").read_text())
+    assert saved["class"] == saved["acts_like"] == "rollflow.policies:PPOPolicy"
+    classes = [Categorical, MatchingEnv, PolicySpec(), SampleBatch]
+    data = pickling.dumps(classes)
+    assert Pickled(data, Trust()).load() == classes
+    assert b"rollflow.policies:Categorical" in data and b"rollflow.envs:MatchingEnv" in data

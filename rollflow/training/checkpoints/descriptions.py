@@ -1,5 +1,6 @@
 """Spaces, configs and classes as plain JSON, for the parts of a checkpoint that people read."""
 
+import contextlib
 import json
 import math
 import re
@@ -13,11 +14,13 @@ from gymnasium import Space, spaces
 from rollflow.core.errors import ConfigError
 from rollflow.core.imports import import_object
 from rollflow.core.pickling import text_digest
+from rollflow.core.trust import path_of
 
 _LONGEST = 4000
 
 
 def describe_space(space: Space) -> dict[str, Any]:
+    """Returns JSON data from which `space_from` makes an equal space."""
     if isinstance(space, spaces.Dict):
         pairs = sorted(space.spaces.items())
         return {"type": "Dict", "spaces": [[key, describe_space(part)] for key, part in pairs]}
@@ -36,7 +39,7 @@ def describe_space(space: Space) -> dict[str, Any]:
 
 
 def _bound(array: np.ndarray) -> Any:
-    """One number if all are the same, as for an image."""
+    """Describes a `Box`'s bounds, as one number if all are the same."""
     return describe_value(array.flat[0] if (array == array.flat[0]).all() else array)
 
 
@@ -50,6 +53,7 @@ def _bound_from(description: Any) -> Any:
 
 
 def space_from(description: Mapping[str, Any]) -> Space:
+    """Returns the space that `describe_space` described."""
     match description["type"]:
         case "Dict":
             return spaces.Dict({key: space_from(part) for key, part in description["spaces"]})
@@ -69,26 +73,22 @@ def space_from(description: Mapping[str, Any]) -> Space:
 
 
 def import_path(value: Any) -> str | None:
-    """`module:name` for a class or a function, if that finds this very object."""
+    """Returns a `module:name` that imports this very class or function, or None."""
     module = sys.modules.get(getattr(value, "__module__", None) or "")
     if module is None or not callable(value):
         return None
+    paths = [path_of(value)] if hasattr(value, "__qualname__") else []
     # A class made by `build_policy_class` need not have the name of its variable.
-    names = [
-        getattr(value, "__qualname__", ""),
-        *(n for n, v in vars(module).items() if v is value),
-    ]
-    for path in (f"{module.__name__}:{name}" for name in names):
-        try:
+    paths += [f"{module.__name__}:{name}" for name, found in vars(module).items() if found is value]
+    for path in paths:
+        with contextlib.suppress(ConfigError):
             if import_object(path) is value:
                 return path
-        except ConfigError:
-            continue
     return None
 
 
 def describe_value(value: Any) -> Any:
-    """What JSON lacks is tagged: a float, a tuple, an array, an import, or else a mere `repr`."""
+    """Returns any value as JSON data. What JSON lacks is tagged, at worst as its mere `repr`."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -110,15 +110,16 @@ def describe_value(value: Any) -> Any:
     if path := import_path(value):
         return {"$": "import", "v": path}
     if hasattr(value, "__qualname__"):  # Under Tune, a script's class is away from its module.
-        return {"$": "import", "v": f"{value.__module__}:{value.__qualname__}"}
+        return {"$": "import", "v": path_of(value)}
     return {"$": "repr", "v": re.sub(r" at 0x[0-9a-f]+", "", repr(value))}
 
 
 def describe_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """For people to read, and to tell what has changed. A long value is given as its hash."""
+    """Returns a config as JSON data, for people to read and to tell what has changed."""
     return {key: shortened(describe_value(value)) for key, value in config.items()}
 
 
 def shortened(description: Any) -> Any:
+    """Returns the description, or its hash if it is long."""
     text = json.dumps(description)
     return description if len(text) < _LONGEST else {"$": "hash", "v": text_digest(text)}

@@ -22,10 +22,7 @@ from rollflow.core.ray_runtime import is_actor
 from rollflow.core.trust import Trust, Unloadable
 from rollflow.training.checkpoints.descriptions import import_path
 
-_SAFETENSORS_TYPES = {
-    np.dtype(name)
-    for name in "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8".split()  # noqa: SIM905
-}
+_SAFETENSORS_TYPES = set(map(np.dtype, "?BHIQbhiqefd"))  # Booleans, integers and floats.
 _BYTES_PER_FILE = 2**24
 _ABSENT = object()
 
@@ -35,8 +32,9 @@ class Verbatim(dict[str, Any]):
 
 
 class Encoder:
-    """What is not plain data is tagged: `{"$": kind, "v": ...}`. Equal arrays are kept once.
+    """Writes one part of a checkpoint.
 
+    What is not plain data is tagged: `{"$": kind, "v": ...}`. Equal arrays are kept once.
     `write(role, data)` stores a file. `workers` are saved as their places in that list.
     """
 
@@ -53,11 +51,13 @@ class Encoder:
         self._is_in_a_page = False
 
     def save(self, value: Any) -> None:
+        """Writes the part's files, which hold this value."""
         data = self.encode(value)
         self._end_file()
         self._write(f"{self._part}.json", json.dumps(data, separators=(",", ":")).encode())
 
     def encode(self, value: Any) -> Any:
+        """Returns the value as JSON data, and stores its arrays."""
         kind = type(value)
         if kind is float and not math.isfinite(value):
             return tagged("float", repr(value))
@@ -99,7 +99,7 @@ class Encoder:
         return tagged("pickle", self.encode(data))
 
     def _page(self, page: Any) -> Any:
-        """It shares no array with any other, so that reading it takes only its own file."""
+        """Encodes a page into files of its own, so that it can be read without the others."""
         self._end_file()
         self._is_in_a_page = True
         data = self.encode(page)
@@ -108,6 +108,7 @@ class Encoder:
         return data
 
     def _stored(self, value: Any) -> str:
+        """Stores an array, and returns its name: `<file number>/<key>`."""
         array = np.asarray(value, order="C")
         key = str(len(self._arrays))
         name = f"{self._files}/{key}"
@@ -129,18 +130,21 @@ class Encoder:
 
 
 def tagged(kind: str, value: Any) -> dict[str, Any]:
+    """Returns the JSON that stands for a value of a kind that JSON lacks."""
     return {"$": kind, "v": value}
 
 
 class Decoder:
-    """Reads what an `Encoder` wrote. `read(role)` gives a file."""
+    """Reads a part that an `Encoder` wrote, all of it or some. `read(role)` gives a file."""
 
     def __init__(
         self, part: str, read: Callable[[str], bytes], trust: Trust, workers: Sequence[Any] = ()
     ) -> None:
+        self.data = json.loads(read(f"{part}.json"))
+        """The part's JSON, still encoded."""
         self.left_out: list[str] = []
-        """Each part that could not be loaded, with the reason."""
-        self._part, self._read = part, read
+        """Each entry that could not be loaded, with the reason."""
+        self._part = part
         self._arrays_in = functools.lru_cache(2)(lambda role: safetensors.load(read(role)))
         self._makers: Mapping[str, Callable[[Any], Any]] = {
             "float": float,
@@ -161,12 +165,18 @@ class Decoder:
             "unsaved": _raise_unloadable,
         }
 
-    def data(self) -> Any:
-        """The part's JSON, for `decode` to take all or some of."""
-        return json.loads(self._read(f"{self._part}.json"))
+    def get(self, *keys: str) -> Any:
+        """Decodes only what lies under these nested keys. Returns None if one is missing."""
+        data = self.data
+        for key in keys:
+            data = (data or {}).get(key)
+        return self.decode(data)
 
     def decode(self, data: Any, spare: Any = _ABSENT, path: str = "") -> Any:
-        """An entry that cannot be loaded is taken from the same place in `spare`, if it has it."""
+        """Returns the value that some of the JSON stands for. Raises `Untrusted` or `Unloadable`.
+
+        An entry that cannot be loaded is taken from the same place in `spare`, if that has it.
+        """
         if isinstance(data, list):
             spares = dict(enumerate(spare)) if isinstance(spare, list) else {}
             return [

@@ -5,18 +5,21 @@ with their hashes. That is the one moment at which the new checkpoint takes over
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, TypeVar
 
 from rollflow.core.errors import CheckpointError
 from rollflow.core.files import DRAFT, PRIVATE
 from rollflow.core.trust import Trust, Unloadable, Untrusted
+from rollflow.training.checkpoints import migrations
+from rollflow.training.checkpoints.encoding import Decoder
 from rollflow.training.checkpoints.storage import Folder, folder_at
 
 T = TypeVar("T")
@@ -34,16 +37,16 @@ _MOST_READS = 50
 
 
 class CheckpointWriter:
-    """`contents` becomes the manifest."""
+    """Writes one save's files, and lists them in `manifest`, to which its user adds the rest."""
 
     def __init__(self, folder: Folder, mode: int) -> None:
-        self.contents: dict[str, Any] = {}
-        self.entries: dict[str, dict[str, str]] = {}
+        self.manifest: dict[str, Any] = {"format": FORMAT, "version": VERSION, "files": {}}
         self._folder, self._mode, self._token = folder, mode, secrets.token_hex(8)
 
     def write(self, role: str, data: bytes) -> None:
+        """Writes the file that `CheckpointFiles.read(role)` gives, such as `state.json`."""
         name = role.replace(".", f".{self._token}.")
-        self.entries[role] = {"name": name, "sha256": _digest(data)}
+        self.manifest["files"][role] = {"name": name, "sha256": _digest(data)}
         self._folder.write(name, data, self._mode)
 
 
@@ -51,7 +54,10 @@ class CheckpointWriter:
 def writing(
     place: Any, check: Callable[[Mapping[str, Any]], None] | None = None, mode: int = PRIVATE
 ) -> Iterator[CheckpointWriter]:
-    """Replaces the checkpoint if the block ends well. `check` may refuse the one that is there."""
+    """Gives a writer, whose files replace the checkpoint at `place` if the block ends well.
+
+    `check` gets the manifest that is about to be replaced, and may raise to keep that.
+    """
     folder = folder_at(place)
     folder.create()
     writer = CheckpointWriter(folder, mode)
@@ -59,9 +65,7 @@ def writing(
         before: Mapping[str, Any] = {}
         try:
             yield writer
-            manifest = {"format": FORMAT, "version": VERSION, **writer.contents}
-            manifest["files"] = writer.entries
-            manifest["sha256"] = _manifest_digest(manifest)
+            manifest = writer.manifest | {"sha256": _manifest_digest(writer.manifest)}
             folder.sync()
             if (before := manifest_in(folder)) and check is not None:
                 check(before)
@@ -69,7 +73,7 @@ def writing(
             folder.sync()
         finally:
             with contextlib.suppress(OSError):
-                _tidy(folder, _names(before) | _names({"files": writer.entries}), is_alone)
+                _tidy(folder, _names(before) | _names(writer.manifest), is_alone)
 
 
 def _tidy(folder: Folder, finished: set[str], is_alone: bool) -> None:
@@ -84,7 +88,7 @@ def _tidy(folder: Folder, finished: set[str], is_alone: bool) -> None:
 
 
 def manifest_in(folder: Folder) -> Mapping[str, Any]:
-    """Empty if there is none that is sound."""
+    """Returns the folder's manifest, or an empty one if it has none that is sound."""
     try:
         return CheckpointFiles(folder).manifest
     except CheckpointError:
@@ -105,7 +109,7 @@ def _manifest_digest(manifest: Mapping[str, Any]) -> str:
 
 
 class Refusal(CheckpointError):
-    """Its message names the checkpoint."""
+    """A `CheckpointError` whose message names the checkpoint already."""
 
 
 class CheckpointFiles:
@@ -116,6 +120,7 @@ class CheckpointFiles:
         self.manifest = self._read_manifest()
 
     def refusal(self, reason: str) -> CheckpointError:
+        """Returns the error that refuses this checkpoint for a reason."""
         return Refusal(f"Cannot use the checkpoint in {self.folder.address}: {reason}.")
 
     def _read_manifest(self) -> dict[str, Any]:
@@ -136,7 +141,7 @@ class CheckpointFiles:
             )
         if manifest.get("sha256") != _manifest_digest(manifest):
             raise self.refusal(f"{MANIFEST} has been altered")
-        return manifest
+        return migrations.manifest_from_format_1(manifest) if version == 1 else manifest
 
     def _why_no_manifest(self) -> str:
         try:
@@ -147,6 +152,7 @@ class CheckpointFiles:
         return f"it has no {MANIFEST}, so it is not a Rollflow checkpoint{hint}"
 
     def read(self, role: str) -> bytes:
+        """Returns the file with this role, such as `state.json`, once its hash is checked."""
         entry = self.manifest["files"][role]
         if not _OUR_FILE.fullmatch(name := entry["name"]):
             raise self.refusal(f"{name!r} is not a name that Rollflow gives a file")
@@ -158,9 +164,20 @@ class CheckpointFiles:
             raise self.refusal(f"{name} is truncated or has been altered")
         return data
 
+    def part(self, name: str, workers: Sequence[Any] = ()) -> Decoder:
+        """Returns the decoder of `state`, `config` or a policy's part, in today's format."""
+        if self.manifest["version"] != 1:
+            return Decoder(name, self.read, self.trust, workers)
+        migrated = {"state.json": json.dumps(self._migrated_parts[name]).encode()}
+        return Decoder("state", lambda r: migrated.get(r) or self.read(r), self.trust, workers)
+
+    @functools.cached_property
+    def _migrated_parts(self) -> dict[str, Any]:
+        return migrations.parts_from_format_1(self.manifest, json.loads(self.read("state.json")))
+
 
 def read_checkpoint(place: Any, trust: Trust, read: Callable[[CheckpointFiles], T]) -> T:
-    """`read(files)`, on one whole checkpoint. `place` may also be a run that holds one.
+    """Returns `read(files)` for one whole checkpoint. `place` may also be a run that holds one.
 
     Where there are no locks, a save may remove the files meanwhile. It then reads the new ones.
     """

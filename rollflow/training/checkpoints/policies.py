@@ -1,8 +1,7 @@
 """A checkpoint's policies. Each has files of its own, so that it can be loaded alone."""
 
-import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from rollflow.learning.placement import ON_THE_CPU
 from rollflow.policies import Policy
 from rollflow.policies.action_scaling import ActionScaling
 from rollflow.policies.policy import for_acting
-from rollflow.training.checkpoints import migrations
 from rollflow.training.checkpoints.descriptions import describe_space, import_path, space_from
 from rollflow.training.checkpoints.encoding import Decoder, Encoder, Verbatim
 from rollflow.training.checkpoints.files import CheckpointFiles, CheckpointWriter, read_checkpoint
@@ -47,8 +45,8 @@ _FOR_LEARNING_ONLY = {
 def write_policies(
     writer: CheckpointWriter, policies: Mapping[str, Policy], states: Mapping[str, dict[str, Any]]
 ) -> None:
-    """Takes the weights out of `states`."""
-    entries = writer.contents["policies"] = {}
+    """Writes a part and a file of weights for each policy. Removes the weights from `states`."""
+    entries = writer.manifest["policies"] = {}
     for number, (name, policy) in enumerate(policies.items()):
         entry = entries[name] = {
             "part": f"policy-{number}",
@@ -70,7 +68,7 @@ def write_policies(
 
 
 def _importable_stand_in(policy_class: type) -> str | None:
-    """The nearest class outside a script that acts the same, if there is one."""
+    """Returns the path of the nearest importable base class that acts the same, or None."""
     for cls in policy_class.__mro__:
         if cls.__module__ != "__main__" and issubclass(cls, Policy) and (path := import_path(cls)):
             members = {name for name in dir(cls) if not name.startswith("__") or name == "__init__"}
@@ -82,109 +80,98 @@ def _importable_stand_in(policy_class: type) -> str | None:
     return None
 
 
-class SavedPolicies:
-    def __init__(self, files: CheckpointFiles) -> None:
-        self._files = files
-        self.entries = files.manifest["policies"]
+def saved_policy(files: CheckpointFiles, policy_id: str) -> Decoder:
+    """Returns the decoder of a policy's part, as `write_policies` wrote it."""
+    entries = files.manifest["policies"]
+    if policy_id not in entries:
+        raise files.refusal(f"it has no policy {policy_id!r}. {suggest(policy_id, entries)[:-1]}")
+    return files.part(entries[policy_id]["part"])
 
-    @functools.cached_property
-    def _format_1(self) -> tuple[Decoder, Any]:
-        decoder = Decoder("state", self._files.read, self._files.trust)
-        return decoder, decoder.data()["workers"][0]["policies"]
 
-    def read(self, policy_id: str) -> tuple[dict[str, Any], Callable[..., Any]]:
-        """What `write_policies` saved of it, still encoded, and the function that decodes that."""
-        if self._files.manifest["version"] == 1:
-            decoder, states = self._format_1
-            saved = migrations.policy_from_format_1(self.entries[policy_id], states[policy_id])
-            return saved, decoder.decode
-        decoder = Decoder(self.entries[policy_id]["part"], self._files.read, self._files.trust)
-        return decoder.data(), decoder.decode
+def saved_weights(files: CheckpointFiles, policy_id: str) -> dict[str, np.ndarray]:
+    """Returns a policy's weights, by name."""
+    return safetensors.load(files.read(files.manifest["policies"][policy_id]["weights"]))
 
-    def weights(self, policy_id: str) -> dict[str, np.ndarray]:
-        return safetensors.load(self._files.read(self.entries[policy_id]["weights"]))
 
-    def load(self, policy_id: str, policy_class: type[Policy] | None, changes: Config) -> Policy:
-        files = self._files
-        if policy_id not in self.entries:
-            hint = suggest(policy_id, self.entries)[:-1]
-            raise files.refusal(f"it has no policy {policy_id!r}. {hint}")
-        saved, decode = self.read(policy_id)
-        policy_class = policy_class or self._class_of(saved)
-        # No seed: setting one would reseed the caller's global generator.
-        changes = merged({"seed": None, **ON_THE_CPU}, changes)
-        config = merged(self._config_of(saved["config"], decode, changes), changes)
-        state = for_acting(saved["state"])
-        loaded = {key: _unless_unloadable(decode, state[key], key) for key in state}
-        spaces = space_from(saved["observation_space"]), space_from(saved["action_space"])
-        with imports_limited_to(files.trust, files.folder.address):
-            policy = policy_class(*spaces, config)
-        scales = saved["config"]["normalize_actions"] and policy.rescales_actions
-        if (
-            ActionScaling(policy.action_layout, scales).is_identity
-            != policy.action_scaling.is_identity
-        ):
-            raise files.refusal(
-                "its weights would mean other actions with this 'normalize_actions'"
-            )
-        if any(value is _LEFT_OUT for value in loaded.values()):
-            loaded = policy.get_state() | {k: v for k, v in loaded.items() if v is not _LEFT_OUT}
+def scales_actions_alike(policy: Policy, saved: Mapping[str, Any]) -> bool:
+    """Whether the weights of a saved policy would mean the same actions in this one."""
+    enabled = saved["config"]["normalize_actions"] and policy.rescales_actions
+    scaling = ActionScaling(policy.action_layout, enabled)
+    return scaling.is_identity == policy.action_scaling.is_identity
+
+
+def read_policy(
+    files: CheckpointFiles, policy_id: str, policy_class: type[Policy] | None, changes: Config
+) -> Policy:
+    """Makes a saved policy on the CPU, with `changes` laid over its saved config."""
+    part = saved_policy(files, policy_id)
+    saved = part.data
+    policy_class = policy_class or _class_of(saved, files.trust)
+    # No seed: setting one would reseed the caller's global generator.
+    changes = merged({"seed": None, **ON_THE_CPU}, changes)
+    config = merged(_config_of(part, changes), changes)
+    state = _loadable(part, encoded := for_acting(saved["state"]))
+    spaces = space_from(saved["observation_space"]), space_from(saved["action_space"])
+    with imports_limited_to(files.trust, files.folder.address):
+        policy = policy_class(*spaces, config)
+        if not scales_actions_alike(policy, saved):
+            raise Unloadable("its weights would mean other actions with this 'normalize_actions'")
+        if state.keys() != encoded.keys():
+            state = policy.get_state() | state
         try:
-            with imports_limited_to(files.trust, files.folder.address):
-                policy.set_state({**loaded, "weights": self.weights(policy_id)})
+            policy.set_state({**state, "weights": saved_weights(files, policy_id)})
         except CheckpointError:
             raise
         except ValueError as error:
             raise files.refusal(str(error).rstrip(".")) from error
-        return policy
+    return policy
 
-    def _class_of(self, saved: Mapping[str, Any]) -> type[Policy]:
-        path, trust = saved["class"], self._files.trust
-        is_a_scripts = path.startswith("__main__:") or "<locals>" in path
-        for candidate in filter(None, (path, saved["acts_like"])):
-            try:
-                found = trust.find(candidate)
-            except Unloadable:
+
+def _class_of(saved: Mapping[str, Any], trust: Trust) -> type[Policy]:
+    """Returns the policy's own class if it can be found, and otherwise one that acts like it."""
+    path = saved["class"]
+    is_a_scripts = path.startswith("__main__:") or "<locals>" in path
+    for candidate in filter(None, (path, saved["acts_like"])):
+        try:
+            found = trust.find(candidate)
+        except (Unloadable, Untrusted) as error:
+            if isinstance(error, Unloadable) or (is_a_scripts and candidate == path):
                 continue
-            except Untrusted:
-                if is_a_scripts and candidate == path:
-                    continue
-                raise
-            if not (isinstance(found, type) and issubclass(found, Policy)):
-                raise self._files.refusal(
-                    f"it gives {candidate} as a policy's class, which it is not"
-                )
-            return found
-        raise self._files.refusal(
-            f"its policy class, {path}, cannot be imported from here. "
-            "Run from its module's folder, add that to PYTHONPATH, or give load_policy policy_class"
-        )
-
-    def _config_of(self, saved: Config, decode: Callable[..., Any], changes: Config) -> Config:
-        """The model's settings must be there. Those that the caller gives are not loaded."""
-        given = {key for key, value in changes.items() if not isinstance(value, dict)}
-        keys = [key for key in saved if key not in {"model", *_OF_THE_RUN, *given}]
-        config = {key: _unless_unloadable(decode, saved[key], key) for key in keys}
-        config = {key: value for key, value in config.items() if value is not _LEFT_OUT}
-        model = config["model"] = {}
-        for key in saved["model"].keys() - changes.get("model", {}).keys():
-            try:
-                model[key] = decode(saved["model"][key])
-            except Unloadable as reason:
-                advice = f"Pass it as config={{'model': {{{key!r}: ...}}}}"
-                raise Unloadable(f"it needs 'model.{key}', and {reason}. {advice}") from reason
-        return config
+            raise
+        if not (isinstance(found, type) and issubclass(found, Policy)):
+            raise Unloadable(f"it gives {candidate} as a policy's class, which it is not")
+        return found
+    raise Unloadable(
+        f"its policy class, {path}, cannot be imported from here. "
+        "Run from its module's folder, add that to PYTHONPATH, or give load_policy policy_class"
+    )
 
 
-_LEFT_OUT = object()
+def _config_of(part: Decoder, changes: Config) -> Config:
+    """Decodes the keys that `changes` does not replace. Only the model's are required."""
+    saved = part.data["config"]
+    replaced = {key for key, value in changes.items() if not isinstance(value, dict)}
+    skipped = {"model", *_OF_THE_RUN, *replaced}
+    config = _loadable(part, {key: data for key, data in saved.items() if key not in skipped})
+    model = config["model"] = {}
+    for key in saved["model"].keys() - changes.get("model", {}).keys():
+        try:
+            model[key] = part.decode(saved["model"][key])
+        except Unloadable as reason:
+            advice = f"Pass it as config={{'model': {{{key!r}: ...}}}}"
+            raise Unloadable(f"it needs 'model.{key}', and {reason}. {advice}") from reason
+    return config
 
 
-def _unless_unloadable(decode: Callable[..., Any], data: Any, name: str) -> Any:
-    try:
-        return decode(data)
-    except Unloadable as reason:
-        warn_once(f"The policy starts without its saved {name!r}, because {reason}.")
-        return _LEFT_OUT
+def _loadable(part: Decoder, encoded: Mapping[str, Any]) -> dict[str, Any]:
+    """Decodes each entry that can be loaded, and gives a notice for each that cannot."""
+    loaded = {}
+    for key, data in encoded.items():
+        try:
+            loaded[key] = part.decode(data)
+        except Unloadable as reason:
+            warn_once(f"The policy starts without its saved {key!r}, because {reason}.")
+    return loaded
 
 
 def load_policy(
@@ -196,8 +183,9 @@ def load_policy(
     config: Config | None = None,
     trust: Any = False,
 ) -> Policy:
-    """A checkpoint's policy, ready for raw observations: it applies its saved normalisers.
+    """Returns the policy `policy_id` of the checkpoint in `directory`.
 
+    The policy takes raw observations, since it applies its saved normalisers.
     It runs on the CPU without Ray, in the framework that saved it or else in `framework`.
     Give `policy_class`, or keys of `config` such as `model.custom_model`, for any that has moved.
     `trust` lists classes and modules that it may import, or is True for any.
@@ -206,5 +194,5 @@ def load_policy(
     return read_checkpoint(
         directory,
         Trust.of(trust).with_config(changes),
-        lambda files: SavedPolicies(files).load(policy_id, policy_class, changes),
+        lambda files: read_policy(files, policy_id, policy_class, changes),
     )

@@ -16,6 +16,8 @@ LOCK = "checkpoint.lock"
 
 
 class LocalFolder:
+    """A folder on this machine. `address` is its path."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.address = self.place = str(self.path)
@@ -30,7 +32,7 @@ class LocalFolder:
         return (self.path / name).exists()
 
     def ages(self) -> dict[str, float]:
-        """The seconds since each entry was written."""
+        """Returns the seconds since each entry was written, by its name."""
         ages = {}
         for entry in os.scandir(self.path):
             with contextlib.suppress(FileNotFoundError):
@@ -41,7 +43,7 @@ class LocalFolder:
         return (self.path / name).read_bytes()
 
     def write(self, name: str, data: bytes, mode: int = PRIVATE) -> None:
-        """The file appears whole or not at all."""
+        """Writes a file, which appears whole or not at all."""
         write_file(self.path / name, data, mode)
 
     def sync(self) -> None:
@@ -58,7 +60,7 @@ class LocalFolder:
 
     @contextlib.contextmanager
     def locked(self, to_write: bool) -> Iterator[bool]:
-        """One writer or any readers at a time. Gives false where the file system has no locks."""
+        """Admits one writer or any readers at a time. Gives false if there are no locks here."""
         with contextlib.ExitStack() as stack:
             try:
                 import fcntl
@@ -75,6 +77,8 @@ class LocalFolder:
 
 
 class RemoteFolder:
+    """A folder in a `pyarrow.fs` file system, with the methods of a `LocalFolder`."""
+
     def __init__(self, filesystem: Any, path: str, address: str) -> None:
         self._filesystem, self._path, self.address = filesystem, path.rstrip("/"), address
         self.place = self
@@ -100,7 +104,7 @@ class RemoteFolder:
             return file.read()
 
     def write(self, name: str, data: bytes, mode: int = PRIVATE) -> None:
-        """A file that is there is replaced in one step."""
+        """Writes a file. One that is there is replaced in one step."""
         draft = f"{name}.{secrets.token_hex(8)}.partial" if self.has(name) else name
         with self._filesystem.open_output_stream(f"{self._path}/{draft}") as file:
             file.write(data)
@@ -108,7 +112,7 @@ class RemoteFolder:
             self._filesystem.move(f"{self._path}/{draft}", f"{self._path}/{name}")
 
     def sync(self) -> None:
-        """What such storage has taken is safe already."""
+        """Does nothing, since what such storage has taken is safe already."""
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -122,31 +126,27 @@ Folder = LocalFolder | RemoteFolder
 
 
 def folder_at(place: Any) -> Folder:
-    """From a path, an address such as `s3://bucket/run`, or a Tune result or checkpoint."""
+    """Returns the folder at a path, an address like `s3://bucket/run`, or a Tune checkpoint."""
     if isinstance(place, Folder):
         return place
     if isinstance(place, str | PurePath):
-        text = os.fspath(place)
-        if not re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", text):
-            return LocalFolder(text)
+        if not re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", str(place)):
+            return LocalFolder(place)
         # `Path` turns the two slashes into one.
-        return _at_address(re.sub(r"^(?!file)([^:]+):/(?!/)", r"\1://", text))
-    place = getattr(place, "checkpoint", place)
-    if not hasattr(place, "filesystem"):
+        address = re.sub(r"^(?!file)([^:]+):/(?!/)", r"\1://", str(place))
+        filesystem, path = _filesystem_at(address)
+    elif hasattr(place := getattr(place, "checkpoint", place), "filesystem"):
+        filesystem, path, address = place.filesystem, place.path, place.path
+    else:
         raise CheckpointError(f"Wanted a checkpoint or its folder, not {describe(place)}.")
-    return _on(place.filesystem, place.path, place.path)
+    is_local = filesystem.type_name == "local"
+    return LocalFolder(path) if is_local else RemoteFolder(filesystem, path, address)
 
 
-def _at_address(address: str) -> Folder:
+def _filesystem_at(address: str) -> tuple[Any, str]:
     from pyarrow.fs import FileSystem
 
     try:
-        filesystem, path = FileSystem.from_uri(address)
+        return FileSystem.from_uri(address)
     except (ValueError, OSError, NotImplementedError, ImportError) as error:
         raise CheckpointError(f"Cannot reach {address}: {error}") from error
-    return _on(filesystem, path, address)
-
-
-def _on(filesystem: Any, path: str, address: str) -> Folder:
-    is_local = filesystem.type_name == "local"
-    return LocalFolder(path) if is_local else RemoteFolder(filesystem, path, address)

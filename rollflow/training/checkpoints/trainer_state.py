@@ -16,10 +16,8 @@ from rollflow.core.trust import EVERYTHING, Trust, Untrusted
 from rollflow.dataflow.state import get_plan_state
 from rollflow.envs.snapshots import why_not_exact
 from rollflow.policies import Policy
-from rollflow.policies.action_scaling import ActionScaling
 from rollflow.policies.model_runner import fitting_weights
-from rollflow.sampling.env_statistics import pooled
-from rollflow.training.checkpoints import migrations
+from rollflow.sampling.env_statistics import observation_normalizers, pooled
 from rollflow.training.checkpoints.descriptions import (
     describe_config,
     describe_space,
@@ -27,14 +25,24 @@ from rollflow.training.checkpoints.descriptions import (
     space_from,
 )
 from rollflow.training.checkpoints.encoding import Decoder, Encoder
-from rollflow.training.checkpoints.files import CheckpointFiles, Refusal, read_checkpoint, writing
-from rollflow.training.checkpoints.policies import SavedPolicies, write_policies
-from rollflow.training.checkpoints.settings import write_settings
+from rollflow.training.checkpoints.files import (
+    CheckpointFiles,
+    CheckpointWriter,
+    Refusal,
+    read_checkpoint,
+    writing,
+)
+from rollflow.training.checkpoints.policies import (
+    saved_policy,
+    saved_weights,
+    scales_actions_alike,
+    write_policies,
+)
 from rollflow.workers.calls import call_all
 
 
 def run_objects(trainer: Any) -> contextlib.AbstractContextManager[None]:
-    """Operators may hold the config and the workers, which are no state of theirs."""
+    """Declares the config and the workers as the run's, so that no operator saves them."""
     nested = {f"config {k}": v for k, v in trainer.config.items() if isinstance(v, dict | list)}
     workers = {f"worker {index}": worker for index, worker in enumerate(_workers(trainer))}
     return shared_objects({"config": trainer.config, **nested, **workers})
@@ -42,7 +50,7 @@ def run_objects(trainer: Any) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _live_state(trainer: Any) -> Iterator[dict[str, Any]]:
-    """It holds the trainer's own arrays and unread pages, so encode it within the block."""
+    """Gives the trainer's state uncopied. It must be encoded before the block ends."""
     workers, plan = trainer.workers, trainer.plan
     with workers.following_changes(), workers.skipping_unresponsive(), run_objects(trainer):
         workers.local_worker().settle()
@@ -55,7 +63,7 @@ def _live_state(trainer: Any) -> Iterator[dict[str, Any]]:
 
 @contextlib.contextmanager
 def state_set_aside(trainer: Any) -> Iterator[dict[str, Any]]:
-    """A copy of the trainer's state. Its replay rows wait in a temporary file."""
+    """Gives a copy of the trainer's state. Its replay rows wait in a temporary file."""
     places: dict[str, tuple[int, int]] = {}
     with tempfile.TemporaryFile() as file:
 
@@ -69,18 +77,16 @@ def state_set_aside(trainer: Any) -> Iterator[dict[str, Any]]:
         with _live_state(trainer) as live:
             Encoder("state", write, _workers(trainer)).save(live)
         decoder = Decoder("state", read, EVERYTHING, _workers(trainer))
-        yield decoder.decode(decoder.data(), live)
+        yield decoder.decode(decoder.data, live)
 
 
 def save_trainer(
     trainer: Any, place: Any, check: Callable[[Mapping[str, Any]], None] | None = None
 ) -> None:
-    """`check` gets the manifest that is about to be replaced, and may refuse that."""
+    """Writes a whole checkpoint. `check` may refuse to replace the manifest that is there."""
     with _live_state(trainer) as state, writing(place, check) as writer:
-        writer.contents |= _heading(trainer)
-        writer.contents |= {"run": trainer.run_id, "config": describe_config(trainer.config)}
-        write_policies(writer, _policies(trainer), state["workers"][0]["policies"])
-        write_settings(writer, trainer.config, [w["env_statistics"] for w in state["workers"]])
+        writer.manifest |= {"run": trainer.run_id, "config": describe_config(trainer.config)}
+        _write_policies_and_config(writer, trainer, state["workers"], trainer.config)
         (encoder := Encoder("state", writer.write, _workers(trainer))).save(state)
     parts = state["plan"], *state["workers"]
     for notice in (*encoder.unsaved, *(notice for part in parts for notice in part["unsaved"])):
@@ -95,15 +101,13 @@ def save_trainer(
 
 
 def save_policies(trainer: Any, place: Any) -> None:
-    """A checkpoint to share. It has the policies, and nothing of the run or its environment."""
+    """Writes a checkpoint to share, with the policies and nothing of the run or its environment."""
     local = trainer.workers.local_worker()
     local.settle()
-    statistics = trainer.workers.foreach_worker(lambda worker: worker.env_statistics())
+    states = trainer.workers.foreach_worker(lambda w: {"env_statistics": w.env_statistics()})
     with local.policies_locked(), writing(place, _refuse_a_runs, SHARED) as writer:
-        writer.contents |= _heading(trainer)
-        states = {name: policy.get_state() for name, policy in local.policy_map.items()}
-        write_policies(writer, local.policy_map, states)
-        write_settings(writer, {}, statistics)
+        states[0]["policies"] = {name: p.get_state() for name, p in local.policy_map.items()}
+        _write_policies_and_config(writer, trainer, states, {})
 
 
 def _refuse_a_runs(manifest: Mapping[str, Any]) -> None:
@@ -111,16 +115,20 @@ def _refuse_a_runs(manifest: Mapping[str, Any]) -> None:
         raise ConfigError("The export would replace a run's own checkpoint. Choose another folder.")
 
 
-def _heading(trainer: Any) -> dict[str, Any]:
-    return {
-        "rollflow_version": rollflow.__version__,
-        "trainer": type(trainer).__name__,
-        "training_iteration": trainer.iteration,
-    }
+def _write_policies_and_config(
+    writer: CheckpointWriter, trainer: Any, states: list[dict[str, Any]], config: Mapping[str, Any]
+) -> None:
+    """Writes all that `load_policy`, `evaluate` and `export` read. `states` are the workers'."""
+    writer.manifest["rollflow_version"] = rollflow.__version__
+    writer.manifest |= {"trainer": type(trainer).__name__, "training_iteration": trainer.iteration}
+    write_policies(writer, _policies(trainer), states[0]["policies"])
+    statistics = [state["env_statistics"] for state in states]
+    of_envs = {"env_statistics": statistics, "normalizers": observation_normalizers(statistics)}
+    Encoder("config", writer.write).save({"config": config, **of_envs})
 
 
 def restore_trainer(trainer: Any, place: Any, trust: Any) -> Mapping[str, Any]:
-    """Returns the checkpoint's manifest."""
+    """Restores all of a checkpoint or none of it, and returns its manifest."""
 
     def restore(files: CheckpointFiles) -> Mapping[str, Any]:
         try:
@@ -142,18 +150,16 @@ def restore_trainer(trainer: Any, place: Any, trust: Any) -> Mapping[str, Any]:
 def _restore(trainer: Any, files: CheckpointFiles) -> None:
     if "state.json" not in files.manifest["files"]:
         raise files.refusal("it is an export, which holds only policies. Use load_policy")
-    saved, is_format_1 = SavedPolicies(files), files.manifest["version"] == 1
-    described = {name: saved.read(name)[0] for name in saved.entries}
+    described = {name: saved_policy(files, name).data for name in files.manifest["policies"]}
     if misfit := _misfit(described, _policies(trainer)):
         raise files.refusal(misfit)
     config = {key: shortened(value) for key, value in files.manifest["config"].items()}
-    decoder = Decoder("state", files.read, files.trust, _workers(trainer))
-    data = migrations.state_from_format_1(decoder.data()) if is_format_1 else decoder.data()
+    decoder = files.part("state", _workers(trainer))
     own_config = describe_config(trainer.config)
     with state_set_aside(trainer) as before:
-        state = decoder.decode(data, before)
+        state = decoder.decode(decoder.data, before)
         for name, policy in _policies(trainer).items():
-            weights = state["workers"][0]["policies"][name]["weights"] = saved.weights(name)
+            weights = state["workers"][0]["policies"][name]["weights"] = saved_weights(files, name)
             fitting_weights(weights, policy.get_weights(), np.asarray)
         try:
             _adopt_action_scaling(trainer, described, config.get("normalize_actions"))
@@ -174,12 +180,7 @@ def _adopt_action_scaling(trainer: Any, saved: Mapping[str, Any], setting: bool 
     """
 
     def differs() -> bool:
-        for name, policy in _policies(trainer).items():
-            enabled = saved[name]["config"]["normalize_actions"] and policy.rescales_actions
-            scaling = ActionScaling(policy.action_layout, enabled)
-            if scaling.is_identity != policy.action_scaling.is_identity:
-                return True
-        return False
+        return not all(scales_actions_alike(p, saved[n]) for n, p in _policies(trainer).items())
 
     if differs() and (setting is None or "normalize_actions" not in trainer._given):
         trainer._adopt_settings({"normalize_actions": bool(setting)})
@@ -190,6 +191,7 @@ def _adopt_action_scaling(trainer: Any, saved: Mapping[str, Any], setting: bool 
 
 
 def _misfit(saved: Mapping[str, Any], policies: Mapping[str, Policy]) -> str | None:
+    """Returns why the saved policies do not fit these ones, or None if they do."""
     if saved.keys() != policies.keys():
         return f"it has the policies {sorted(saved)}, but this trainer has {sorted(policies)}"
     for name, policy in policies.items():
@@ -208,7 +210,7 @@ def _misfit(saved: Mapping[str, Any], policies: Mapping[str, Policy]) -> str | N
 def set_trainer_state(
     trainer: Any, state: dict[str, Any], saved_config: Mapping[str, Any]
 ) -> list[str]:
-    """Returns what a user should be told. `saved_config` describes the config of `state`."""
+    """Sets a state, and returns notices for the user. `saved_config` describes its config."""
     workers, local = trainer.workers, trainer.workers.local_worker()
     states, notices = _adapted(state["workers"], saved_config, trainer.config)
     statistics = pooled(one.get("env_statistics") or {} for one in states)
@@ -233,7 +235,7 @@ def set_trainer_state(
 def _adapted(
     states: list[dict[str, Any]], saved: Mapping[str, Any], config: Mapping[str, Any]
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """The workers' states, less whatever would override a setting of the new config."""
+    """Returns the workers' states less whatever would override the new config, and notices."""
     notices = []
     if saved["num_workers"] != config["num_workers"]:
         notices.append(
