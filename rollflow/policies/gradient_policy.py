@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import Space
 
 from rollflow.backends.backend import FEWEST_WEIGHTS_FOR_THREADS, load_backend
+from rollflow.batches.columns import take_rows
 from rollflow.batches.sample_batch import SampleBatch
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.locks import locked
@@ -44,7 +45,7 @@ from rollflow.policies.model_runner import ModelRunner
 from rollflow.policies.policy import Policy
 from rollflow.policies.randomness import generators_kept
 from rollflow.policies.running_statistics import RunningStatistics
-from rollflow.tensors.ops import Tensor, take_rows
+from rollflow.tensors.ops import Tensor
 
 # For `learn_on_batch` and `compute_gradients`, so that they leave loaded batches alone.
 _OWN_BUFFER = -1

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import Space
 
 from rollflow.backends.backend import Backend, Runner
+from rollflow.batches.columns import take_rows
 from rollflow.batches.sample_batch import SampleBatch
 from rollflow.core.errors import ConfigError, check_same_arrays, describe
 from rollflow.core.nests import Arrays, Nest, leaves, map_leaves
@@ -21,7 +22,7 @@ from rollflow.models.buffers import ModelBuffers
 from rollflow.models.calls import run_once
 from rollflow.models.normalizers import Normalizers
 from rollflow.models.recurrence import Recurrence, run_step
-from rollflow.tensors.ops import Tensor, take_rows
+from rollflow.tensors.ops import Tensor
 
 _TRIAL_ROWS = 3
 # With more, OpenBLAS wakes its threads for a small network, and they then spin on a core each.

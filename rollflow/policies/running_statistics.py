@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
+from rollflow.batches.columns import take_rows
 from rollflow.batches.sample_batch import SampleBatch
 from rollflow.policies.model_runner import ModelRunner
-from rollflow.tensors.ops import take_rows
 
 
 class RunningStatistics:

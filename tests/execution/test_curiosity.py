@@ -27,15 +27,20 @@ def curious(kind, env="CartPole-v1", config=None, **settings):
     return operator, operator.modules[P], worker
 
 
+def gradients_of(module, observed):
+    module.learner.load(observed, 0)
+    return module.learner.gradients(0)
+
+
 def change(module, function):
-    weights = module.get_weights()
-    module.set_weights({name: function(name, weights) for name in weights})
+    weights = module.runner.get_weights()
+    module.runner.set_weights({name: function(name, weights) for name in weights})
 
 
 @pytest.mark.parametrize("kind", TYPES)
 def test_the_bonus_reaches_the_advantages_of_a_copy(kind):
     operator, module, worker = curious(kind)
-    batch, weights = worker.sample(), flat(module.get_weights())
+    batch, weights = worker.sample(), flat(module.runner.get_weights())
     before, result = batch.copy(), operator(batch)
     assert_same(dict(batch), dict(before))
     assert result["intrinsic_rewards"].any()
@@ -43,7 +48,7 @@ def test_the_bonus_reaches_the_advantages_of_a_copy(kind):
     assert_same(
         (result["advantages"], result["value_targets"]), compute_advantages(result, 0.99, 0.95)
     )
-    assert (flat(module.get_weights()) != weights).any()
+    assert (flat(module.runner.get_weights()) != weights).any()
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -57,9 +62,7 @@ def test_both_frameworks_and_two_towers_give_the_same_bonus_and_gradient(kind):
     for config in ({}, {"framework": "tf2"}, {"num_gpus": 2, "_fake_gpus": True}):
         _, module, worker = curious(kind, env[0], {**config, "env_config": env[1]}, **settings)
         observed = module.observe(batch := batch or worker.sample())
-        results.append(
-            np.append(module.bonuses(observed), flat(module.compute_gradients(observed)[0]))
-        )
+        results.append(np.append(module.bonuses(observed), flat(gradients_of(module, observed)[0])))
     assert max(relative_error(other, results[0]) for other in results[1:]) < 1e-4
 
 
@@ -88,12 +91,12 @@ def test_dropout_is_the_share_that_is_left_out():
 
 def test_icms_loss_has_its_shares_and_only_the_inverse_model_moves_the_features():
     _, module, worker = curious("icm")
-    statistics = module.compute_gradients(observed := module.observe(worker.sample()))[1][
+    statistics = gradients_of(module, observed := module.observe(worker.sample()))[1][
         "learner_stats"
     ]
     expected = 0.8 * statistics["inverse_loss"] + 0.2 * statistics["forward_loss"]
     assert statistics["total_loss"] == pytest.approx(expected)
-    assert flat(module.compute_gradients(observed)[0], "encoder").any()
+    assert flat(gradients_of(module, observed)[0], "encoder").any()
     assert not flat(
         curious("icm", forward_share=1)[1].compute_gradients(observed)[0], "encoder"
     ).any()
@@ -112,9 +115,9 @@ def test_the_models_see_standardised_observations(kind):
 
 def test_rnd_pays_nothing_at_an_end_or_once_it_predicts_and_its_target_never_moves():
     operator, module, worker = curious("rnd", CountingEnv)
-    target, batch = flat(module.get_weights(), "target"), operator(worker.sample())
+    target, batch = flat(module.runner.get_weights(), "target"), operator(worker.sample())
     assert_same(batch["intrinsic_rewards"] == 0, batch["dones"])
-    assert_same(flat(module.get_weights(), "target"), target)
+    assert_same(flat(module.runner.get_weights(), "target"), target)
     change(module, lambda n, w: w[n.replace("predictor", "target")])
     assert not operator(worker.sample())["intrinsic_rewards"].any()
 

@@ -1,5 +1,7 @@
 import json
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from rollflow.algorithms import (
 from rollflow.cli.commands import app
 from rollflow.policies import A2CPolicy, IMPALAPolicy, PPOPolicy
 from rollflow.policies.random_policy import RandomPolicy
-from tests.helpers import assert_same, flat
+from tests.helpers import ROOT, assert_same, flat
 from tests.many_agents import Relay, Unlike, Visitors, by_name, tic_tac_toe
 
 SMALL = {"seed": 0, "train_batch_size": 42, "num_envs_per_worker": 2, "num_sgd_iter": 1}
@@ -123,14 +125,18 @@ def test_a_run_resumes_bit_for_bit(case, tmp_path):
 
 
 def test_a_checkpoints_policies_load_and_evaluate(tmp_path):
-    config = SMALL | two({"a": None, "b": A2CPolicy}, policy_mapping_fn=lambda agent: agent)
+    of_a_script = eval("lambda agent: agent", {"__name__": "__main__"})
+    config = SMALL | two({"a": None, "b": A2CPolicy}, policy_mapping_fn=of_a_script)
     with PPOTrainer(config, Unlike) as trainer:
         trainer.save(tmp_path)
         assert_same(load_policy(tmp_path, "b").get_weights(), trainer.get_weights()["b"])
     assert type(load_policy(tmp_path, "a")) is PPOPolicy
     flags = "evaluate", str(tmp_path), "--episodes", "2", "--seed", "0"
-    assert "--policy-mapping-fn" in CliRunner().invoke(app, flags).stderr
     done = CliRunner().invoke(app, [*flags, "--policy-mapping-fn", "tests.many_agents:by_name"])
+    assert CliRunner().invoke(app, flags).stdout == done.stdout  # This process has the lambda.
+    elsewhere = [sys.executable, "-m", "rollflow", *flags, "--trust", "tests.many_agents"]
+    refusal = subprocess.run(elsewhere, capture_output=True, text=True, cwd=ROOT).stderr
+    assert "--policy-mapping-fn" in refusal
     assert json.loads(done.stdout)["policy_reward_mean"].keys() == {"a", "b"}
 
 
