@@ -10,20 +10,20 @@ from gymnasium.spaces import Box
 from rollflow.core.errors import ConfigError
 from rollflow.envs.multi_agent import AgentEnv, AgentID, declared_agents
 from rollflow.envs.spaces import ACTION_MASK, SpaceLayout, as_gymnasium_space, has_action_mask
-from rollflow.envs.wrappers import flat_mask
+from rollflow.envs.wrappers import flat_mask, mask_space
 
 _UNMASKED = "observations"
 
 
 class AgentSpaces(NamedTuple):
-    """Either is None if the environment does not say."""
+    """An agent's spaces. Either is None if the environment does not declare it."""
 
     observation_space: Space | None
     action_space: Space | None
 
 
 class AgentSpacesInfo(NamedTuple):
-    """The agents that are declared or are there at the start."""
+    """The spaces of the agents that are declared or present after a reset, and how they act."""
 
     agents: dict[AgentID, AgentSpaces]
     masks_in_info: bool
@@ -31,16 +31,15 @@ class AgentSpacesInfo(NamedTuple):
 
 
 def inspect_agents(adapted: AgentEnv, seed: int | None) -> AgentSpacesInfo:
-    """Resets the environment, since only then do some show their agents and masks."""
+    """Resets the environment and reads its agents' spaces. Some show them only then."""
     env, turn = adapted.env, adapted.reset(seed)
-    agents = dict.fromkeys([*declared_agents(env), *turn.obs])
+    agents = {agent: spaces_of(env, agent) for agent in [*declared_agents(env), *turn.obs]}
     masked = any(mask_in(info) is not None for info in turn.infos.values())
-    return AgentSpacesInfo(
-        {agent: spaces_of(env, agent) for agent in agents}, masked, len(turn.obs)
-    )
+    return AgentSpacesInfo(agents, masked, len(turn.obs))
 
 
 def spaces_of(env: Any, agent: AgentID) -> AgentSpaces:
+    """Returns an agent's spaces, in whichever way the environment declares them."""
     return AgentSpaces(*(_space_of(env, agent, name) for name in AgentSpaces._fields))
 
 
@@ -64,24 +63,20 @@ def _space_of(env: Any, agent: AgentID, name: str) -> Space | None:
 
 
 def mask_in(info: Any) -> Any:
+    """Returns the action mask in an agent's info, or None."""
     return info.get(ACTION_MASK) if isinstance(info, dict | Mapping) else None
 
 
 def with_mask(observation_space: Space, action_space: Space) -> Space:
-    """The observation space with room for a mask, if it has none and the actions can take one."""
-    if isinstance(action_space, spaces.Discrete):
-        size = int(action_space.n)
-    elif isinstance(action_space, spaces.MultiDiscrete):
-        size = int(action_space.nvec.sum())
-    else:
+    """Adds room for a mask to the observation space, if it has none and the actions allow it."""
+    mask = mask_space(action_space)
+    if mask is None or has_action_mask(observation_space):
         return observation_space
-    if has_action_mask(observation_space):
-        return observation_space
-    return spaces.Dict({_UNMASKED: observation_space, ACTION_MASK: spaces.MultiBinary(size)})
+    return spaces.Dict({_UNMASKED: observation_space, ACTION_MASK: mask})
 
 
 def masked_observation(obs: Any, info: Any, space: Any) -> Any:
-    """`obs` as a value of `with_mask`'s space. Without a mask, every action is legal."""
+    """Returns `obs` as a value of `with_mask`'s space. Without a mask, every action is legal."""
     if isinstance(obs, dict | Mapping) and ACTION_MASK in obs:
         return obs
     mask, room = mask_in(info), space[ACTION_MASK]
@@ -90,32 +85,30 @@ def masked_observation(obs: Any, info: Any, space: Any) -> Any:
 
 
 def _unmasked_key(space: Any) -> str:
-    """The one beside the mask. PettingZoo's name for it is not RLlib's."""
+    """Returns the key beside the mask, which PettingZoo and RLlib name differently."""
     return "observation" if "observation" in space.spaces else _UNMASKED
 
 
-def fits(own: Space | None, policys: Space) -> bool:
-    """Whether values of an agent's space are laid out as the policy's are. Bounds may differ."""
-    if own is None or own is policys:
+def fits(own: Space | None, wanted: Space) -> bool:
+    """Returns whether an agent's space has the layout that a policy wants. Bounds may differ."""
+    if own is None or own is wanted:
         return True
-    if has_action_mask(policys) and not has_action_mask(own):
-        policys = getattr(policys, "spaces", {}).get(_unmasked_key(policys), policys)
-    return _outline(own) == _outline(policys)
+    if has_action_mask(wanted) and not has_action_mask(own):
+        wanted = getattr(wanted, "spaces", {}).get(_unmasked_key(wanted), wanted)
+    return _outline(own) == _outline(wanted)
 
 
 def _outline(space: Space) -> list[Any]:
-    layout = SpaceLayout(as_gymnasium_space(space))
-    return [
-        (
-            path,
-            leaf.shape,
-            *(np.ravel(getattr(leaf, n, ())).tolist() for n in ("n", "nvec", "start")),
-        )
-        for path, leaf in zip(layout.paths, layout.leaves, strict=True)
-    ]
+    """Returns each leaf's path, shape and categories."""
+    layout, outline = SpaceLayout(as_gymnasium_space(space)), []
+    for path, leaf in zip(layout.paths, layout.leaves, strict=True):
+        categories = [np.ravel(getattr(leaf, name, ())).tolist() for name in ("n", "nvec", "start")]
+        outline.append((path, leaf.shape, categories))
+    return outline
 
 
 def check_agent_fits(agent: AgentID, spaces: AgentSpaces, name: str, policy: Any) -> None:
+    """Raises `ConfigError` unless the agent's spaces fit those of the policy called `name`."""
     for key, own in spaces._asdict().items():
         if not fits(own, getattr(policy, key)):
             raise ConfigError(
@@ -125,16 +118,19 @@ def check_agent_fits(agent: AgentID, spaces: AgentSpaces, name: str, policy: Any
 
 
 def check_actions_within(agent: AgentID, spaces: AgentSpaces, name: str, policy: Any) -> None:
-    """With many agents, actions are clipped to the policy's bounds alone."""
+    """Raises `ConfigError` if the policy's action bounds are wider than the agent's.
+
+    With many agents, actions are clipped to the policy's bounds alone.
+    """
     if spaces.action_space is None:
         return
     own_leaves = SpaceLayout(spaces.action_space, "actions").leaves
-    for own, policys in zip(own_leaves, policy.action_layout.leaves, strict=True):
-        if not (isinstance(own, Box) and isinstance(policys, Box)):
+    for own, wanted in zip(own_leaves, policy.action_layout.leaves, strict=True):
+        if not (isinstance(own, Box) and isinstance(wanted, Box)):
             continue
-        low, high = policys.low.astype(own.dtype), policys.high.astype(own.dtype)
+        low, high = wanted.low.astype(own.dtype), wanted.high.astype(own.dtype)
         if np.any(low < own.low) or np.any(high > own.high):
             raise ConfigError(
-                f"The agent {agent!r} is mapped to policy {name!r}, whose actions in {policys} "
+                f"The agent {agent!r} is mapped to policy {name!r}, whose actions in {wanted} "
                 f"may lie outside its own {own}. Give it a policy with its bounds."
             )

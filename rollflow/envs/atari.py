@@ -17,7 +17,7 @@ _USUAL_STACK = 4
 
 
 def is_ale_id(name: str) -> bool:
-    """Whether ale-py registers it. Importing ale-py is the only way to learn its classic ids."""
+    """Returns whether ale-py registers `name`. This may import ale-py, to learn its classic ids."""
     if (classic := _CLASSIC_ID.fullmatch(name)) is None:
         return name.startswith("ALE/")
     if name not in gymnasium.registry:
@@ -30,7 +30,7 @@ def is_ale_id(name: str) -> bool:
 
 
 def make_atari(spec: EnvSpec, num_envs: int, /, **changes: Any) -> Any:
-    """A vector environment, or a single one if the frame skip is random."""
+    """Returns a vector environment for the game, or a single one if the frame skip is random."""
     from ale_py import AtariVectorEnv
 
     # Rewards are clipped later, by `clip_rewards`, so that reported returns are the game's score.

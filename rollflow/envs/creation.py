@@ -1,4 +1,4 @@
-"""From the `env` setting to a function that makes environments, on any worker."""
+"""Turning the `env` setting into a function that makes environments on any worker."""
 
 import copy
 import functools
@@ -43,6 +43,7 @@ class EnvContext(dict[str, Any]):
         self.seed = seed
 
     def at(self, vector_index: int) -> "EnvContext":
+        """Returns a copy for the worker's environment number `vector_index`."""
         context = copy.copy(self)
         context.vector_index = vector_index
         return context
@@ -52,11 +53,12 @@ EnvCreator = Callable[[EnvContext], Any]
 
 
 def register_env(name: str, creator: EnvCreator) -> None:
-    """Lets `name` be used as `env`. `creator` is a class, or a function of `env_config`."""
+    """Registers `creator`, a class or a function of `env_config`, so that `env` may be `name`."""
     ENVS.register(name, creator)
 
 
 def is_atari(env: Any) -> bool:
+    """Returns whether `env` is an id of ale-py's that no registered name overrides."""
     if not isinstance(env, str):
         return False
     name = env.rpartition(":")[2]
@@ -64,7 +66,10 @@ def is_atari(env: Any) -> bool:
 
 
 def env_creator_for(env: Any) -> EnvCreator:
-    """Names are looked up here, so that a worker needs none of this process's registrations."""
+    """Returns a function that makes `env` from an `EnvContext`.
+
+    Names are looked up here, so that a worker needs none of this process's registrations.
+    """
     if env is None:
         raise ConfigError("No environment is given. Set 'env', for example to 'CartPole-v1'.")
     if isinstance(env, str):
@@ -139,6 +144,7 @@ def _call_users_creator(creator: Callable[..., Any], context: EnvContext) -> Any
 
 
 def _made_by(make: Callable[..., Any], name: str, context: EnvContext, **defaults: Any) -> Any:
+    """Calls `make` with `env_config` as keywords, and turns its errors into `ConfigError`."""
     try:
         return make(**{**defaults, **context})
     except (gymnasium.error.Error, ImportError) as error:

@@ -12,7 +12,7 @@ from rollflow.envs.spaces import SpaceLayout
 
 
 class CountingEnv(gymnasium.Env):
-    """Observes `[episode number, step number]` and pays the step number.
+    """An environment that observes `[episode number, step number]` and pays the step number.
 
     Episodes last `length` steps (3). They terminate, or with `truncate` hit a time limit.
     """
@@ -28,11 +28,13 @@ class CountingEnv(gymnasium.Env):
         self._step = 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Starts an episode, and returns `(obs, info)`."""
         self._episode += 1
         self._step = 0
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Takes `action`, and returns `(obs, reward, terminated, truncated, info)`."""
         self._step += 1
         over = self._step >= self._length
         ends = (over and not self._truncate, over and self._truncate)
@@ -58,10 +60,12 @@ class SparseGridEnv(gymnasium.Env):
         self._at, self._step = np.zeros(2, np.int64), 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Starts an episode, and returns `(obs, info)`."""
         self._at, self._step = np.zeros(2, np.int64), 0
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Takes `action`, and returns `(obs, reward, terminated, truncated, info)`."""
         self._at = (self._at + self._MOVES[action]).clip(0, self._size - 1)
         self._step += 1
         arrived = bool(self._at.min() == self._size - 1)
@@ -76,9 +80,9 @@ class SparseGridEnv(gymnasium.Env):
 
 
 class MatchingEnv(gymnasium.Env):
-    """Shows a random value of `space` (`Discrete(4)`) and pays up to 1 for acting the same.
+    """An environment that shows a random value of `space`, and pays up to 1 for acting the same.
 
-    Episodes last one step. An action outside the space raises.
+    `space` is `Discrete(4)` by default. Episodes last one step. An action outside the space raises.
     """
 
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
@@ -88,12 +92,14 @@ class MatchingEnv(gymnasium.Env):
         self._shown: Any = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Starts an episode, and returns `(obs, info)`."""
         if seed is not None:
             self.observation_space.seed(seed)
         self._shown = self.observation_space.sample()
         return self._shown, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Takes `action`, and returns `(obs, reward, terminated, truncated, info)`."""
         if not self.action_space.contains(action):
             raise ValueError(f"The action {action!r} is outside {self.action_space}.")
         pairs = zip(self._layout.flatten(self._shown), self._layout.flatten(action), strict=True)

@@ -2,15 +2,15 @@
 
 import copy
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium import Space
 
 from rollflow.core.errors import ConfigError, describe
-from rollflow.envs.snapshots import Snapshots
-from rollflow.envs.wrappers import seeded_reset
+from rollflow.envs.group import EnvGroup
+from rollflow.envs.wrappers import check_is_env, seeded_reset
 
 AgentID = Hashable
 ALL = "__all__"
@@ -19,7 +19,7 @@ _LISTS_OF_AGENTS = ("possible_agents", "get_agent_ids", "_agent_ids")
 
 
 class MultiAgentEnv:
-    """An environment whose values are dictionaries by agent id.
+    """The base class for environments whose values are dictionaries by agent id.
 
     The agents that are given an observation, and have not ended, act in the next step. Any agent
     may be rewarded in any step. Set `observation_space` and `action_space` if all agents have the
@@ -35,11 +35,11 @@ class MultiAgentEnv:
     def reset(
         self, *, seed: int | None = None, options: Any = None
     ) -> tuple[dict[Any, Any], dict[Any, Any]]:
-        """`(observations, infos)`."""
+        """Starts an episode, and returns `(observations, infos)`."""
         raise NotImplementedError(f"{type(self).__name__} must define reset.")
 
     def step(self, actions: dict[Any, Any]) -> tuple[dict[Any, Any], ...]:
-        """`(observations, rewards, terminateds, truncateds, infos)`.
+        """Applies `actions`, and returns `(observations, rewards, terminateds, truncateds, infos)`.
 
         `"__all__"` in `terminateds` or `truncateds` says whether the episode is over.
         """
@@ -50,6 +50,8 @@ class MultiAgentEnv:
 
 
 class Ending(NamedTuple):
+    """How an agent's episode ended."""
+
     terminated: bool
     truncated: bool
     obs: Any = None
@@ -57,10 +59,10 @@ class Ending(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """What a reset or a step brought. The environment may overwrite it in its next call."""
+    """The outcome of a reset or a step. The environment may overwrite it in its next call."""
 
     obs: Mapping[AgentID, Any]
-    """Of the agents that act next."""
+    """The observations of the agents that act next."""
     rewards: Mapping[AgentID, Any]
     ended: Mapping[AgentID, Ending]
     infos: Mapping[AgentID, Any]
@@ -68,15 +70,8 @@ class Turn(NamedTuple):
     """If the episode is over, how it ends for the agents that are not in `ended`."""
 
 
-class AgentEnv(Protocol):
-    env: Any
-
-    def reset(self, seed: int | None) -> Turn: ...
-
-    def step(self, actions: dict[AgentID, Any]) -> Turn: ...
-
-
 def is_multi_agent(env: Any) -> bool:
+    """Returns whether `env` has one of the interfaces for many agents."""
     if _is_pettingzoo(env):
         return True
     layers = (env, getattr(env, "unwrapped", env))
@@ -97,6 +92,7 @@ def _is_pettingzoo(env: Any) -> bool:
 
 
 def declared_agents(env: Any) -> list[AgentID]:
+    """Returns the agents that the environment lists in advance, which may be none."""
     for name in _LISTS_OF_AGENTS:
         listed = getattr(env, name, None)
         if agents := listed() if callable(listed) else listed:
@@ -105,35 +101,8 @@ def declared_agents(env: Any) -> list[AgentID]:
     return list(by_agent or ())
 
 
-def as_agent_env(env: Any) -> AgentEnv:
-    if missing := [name for name in ("reset", "step") if not hasattr(env, name)]:
-        raise ConfigError(f"{describe(env)} is not an environment: it has no {', '.join(missing)}.")
-    if not _is_pettingzoo(env):
-        return DictionaryEnv(env)
-    turns = _converted_turns(env)
-    if not hasattr(env, "last"):
-        return ParallelEnv(env) if turns is None else TurnBasedParallelEnv(env, turns)
-    if turns is not None:
-        raise ConfigError(
-            f"{env} is a turn-based environment that was made parallel and then AEC again, so it "
-            "asks for actions that it ignores. Give the AEC environment as it was."
-        )
-    return TurnBasedEnv(env)
-
-
-def _converted_turns(env: Any) -> Any:
-    """The AEC environment inside PettingZoo's `turn_based_aec_to_parallel`, under any wrappers."""
-    while env is not None:
-        if any(cls.__name__ == "turn_based_aec_to_parallel_wrapper" for cls in type(env).__mro__):
-            return env.aec_env
-        own = getattr(env, "__dict__", {})
-        inner = own.get("env", own.get("aec_env"))
-        env = None if inner is env else inner
-    return None
-
-
 class DictionaryEnv:
-    """RLlib's interface, with four values from `step` or five."""
+    """Adapts RLlib's interface, with four values from `step` or five."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -170,7 +139,7 @@ class DictionaryEnv:
         return Turn(acting, rewards, ended, infos, over)
 
     def _without_total(self, rewards: Mapping[Any, Any]) -> dict[AgentID, Any]:
-        """Some environments add the agents' sum or mean. Any other team reward would be lost."""
+        """Drops the reward for `"__all__"`, which must be the agents' sum or mean."""
         own = {agent: reward for agent, reward in rewards.items() if agent != ALL}
         total, team = sum(own.values()), rewards[ALL]
         if team and not np.isclose(team, [total, total / max(len(own), 1)], 1e-4, 1e-6).any():
@@ -204,7 +173,7 @@ class DictionaryEnv:
 
 
 def _with_truncateds(obs: Any, rewards: Any, dones: Any, infos: Any) -> tuple[Any, ...]:
-    """Old Gym marks a time limit in the info."""
+    """Converts old Gym's four values to five. It marks a time limit in the info."""
     cut = {
         agent: True
         for agent, info in infos.items()
@@ -217,7 +186,7 @@ def _with_truncateds(obs: Any, rewards: Any, dones: Any, infos: Any) -> tuple[An
 
 
 class ParallelEnv(DictionaryEnv):
-    """PettingZoo's parallel interface. `agents` says who is there."""
+    """Adapts PettingZoo's parallel interface, in which `env.agents` lists who is present."""
 
     def _acting(self, obs: Mapping[Any, Any], ended: Mapping[Any, Ending]) -> dict[AgentID, Any]:
         try:
@@ -234,7 +203,7 @@ class ParallelEnv(DictionaryEnv):
 
 
 class TurnBasedParallelEnv(ParallelEnv):
-    """`turn_based_aec_to_parallel` observes all agents, but uses only the selected one's action."""
+    """Adapts `turn_based_aec_to_parallel`, which observes all agents though only one acts."""
 
     def __init__(self, env: Any, turns: Any) -> None:
         super().__init__(env)
@@ -246,7 +215,7 @@ class TurnBasedParallelEnv(ParallelEnv):
 
 
 class TurnBasedEnv:
-    """PettingZoo's AEC interface. A step is one move; the turns that retire agents are not."""
+    """Adapts PettingZoo's AEC interface. A step is one move; retiring an agent is no step."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -291,24 +260,41 @@ def _last_ending(ended: Mapping[Any, Ending]) -> Ending:
     return Ending(not truncated, truncated)
 
 
-class AgentEnvs:
-    """A worker's copies of an environment with many agents."""
+AgentEnv = DictionaryEnv | TurnBasedEnv
+"""An adapter whose `reset(seed)` and `step(actions)` each return a `Turn`."""
 
-    spends_rows_on_resets = False
+
+def as_agent_env(env: Any) -> AgentEnv:
+    """Returns the adapter for this environment's interface."""
+    check_is_env(env, "reset", "step")
+    if not _is_pettingzoo(env):
+        return DictionaryEnv(env)
+    turns = _converted_turns(env)
+    if not hasattr(env, "last"):
+        return ParallelEnv(env) if turns is None else TurnBasedParallelEnv(env, turns)
+    if turns is not None:
+        raise ConfigError(
+            f"{env} is a turn-based environment that was made parallel and then AEC again, so it "
+            "asks for actions that it ignores. Give the AEC environment as it was."
+        )
+    return TurnBasedEnv(env)
+
+
+def _converted_turns(env: Any) -> Any:
+    """Returns the AEC environment inside a `turn_based_aec_to_parallel` wrapper, or None."""
+    while env is not None:
+        if any(cls.__name__ == "turn_based_aec_to_parallel_wrapper" for cls in type(env).__mro__):
+            return env.aec_env
+        own = getattr(env, "__dict__", {})
+        inner = own.get("env", own.get("aec_env"))
+        env = None if inner is env else inner
+    return None
+
+
+class AgentEnvs(EnvGroup):
+    """A worker's copies of an environment with many agents. `each` holds their adapters."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
-        self.members = list(envs)
-        self.num_envs = len(envs)
         self.each = [as_agent_env(env) for env in envs]
         self.declared_agents = declared_agents(envs[0])
-        self.snapshots = Snapshots(self.members)
-
-    def close(self) -> None:
-        for env in self.members:
-            getattr(env, "close", lambda: None)()
-
-    def get_state(self) -> dict[str, Any]:
-        return {"snapshot": self.snapshots.take()}
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        self.snapshots.restore(state["snapshot"])
+        super().__init__(envs)

@@ -17,11 +17,14 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 class CannotResume(Exception):
-    """The episodes under way cannot go on. The message completes "... because"."""
+    """Raised when the episodes under way cannot go on. The message completes "... because"."""
 
 
 class Snapshots:
-    """It must be made while the environments are new, to tell their data from their state."""
+    """Saves and restores the state of environments and their wrappers.
+
+    Make it while they are new, so that it can tell their fixed data from their state.
+    """
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self._layers = _layers(envs)
@@ -49,7 +52,7 @@ class Snapshots:
         return None
 
     def _restore_format_1(self, snapshot: Mapping[str, Any]) -> None:
-        """It holds every attribute of each layer. `settings` names those that had not changed."""
+        """Restores a snapshot that holds every attribute, and names the unchanged in `settings`."""
         pickled = snapshot["pickled"]
         builder = Builder(self._state.trust_for(pickled), self._layers.__getitem__)
         numbers = {id(layer): number for number, layer in enumerate(self._layers)}
@@ -61,7 +64,8 @@ class Snapshots:
                     raise Unloadable(f"{type(layer).__name__} no longer has {method}")
                 updates.append((getattr(layer, method), builder.build(state)))
                 continue
-            changed = {n: builder.build(v) for n, v in state.items() if _is_state(n, settings)}
+            unchanged = settings.keys() | _BOOKKEEPING
+            changed = {n: builder.build(v) for n, v in state.items() if n not in unchanged}
             for name in settings.keys() & state.keys() & vars(layer).keys() - _BOOKKEEPING:
                 live = vars(layer)[name]
                 try:
@@ -73,7 +77,7 @@ class Snapshots:
                     live
                 ):
                     edited.append(f"{type(layer).__name__}.{name}")
-                elif has_generator:  # Where one stood was not counted as a change.
+                elif has_generator:  # Its state was not counted as a change.
                     changed[name] = value
             updates.append((vars(layer).update, changed))
         for update, state in updates:
@@ -82,38 +86,28 @@ class Snapshots:
             raise CannotResume(f"{edited[0]} is not what it was")
 
 
-def _is_state(name: str, settings: Mapping[str, str]) -> bool:
-    return name not in settings and name not in _BOOKKEEPING
-
-
 def _without_generators(value: Any, layers: Mapping[int, int]) -> tuple[str, bool]:
-    """A digest that ignores where random generators stand, and whether there are any."""
+    """Returns a digest that ignores random generators' states, and whether there are any."""
     generators = []
 
     def reference(part: Any) -> Any:
         if isinstance(part, _GENERATORS):
-            return generators.append(part) or "generator"  # type: ignore[func-returns-value]
+            generators.append(part)
+            return "generator"
         # Equal texts and dtypes may be one object or several, which a pickle would show.
-        return (
-            repr(part)
-            if isinstance(part, str | tuple | np.dtype) and _is_flat(part)
-            else layers.get(id(part))
-        )
+        is_flat = isinstance(part, tuple) and all(isinstance(x, attributes.SCALARS) for x in part)
+        return repr(part) if is_flat or isinstance(part, str | np.dtype) else layers.get(id(part))
 
     return pickling.digest(value, reference)[0], bool(generators)
 
 
-def _is_flat(value: Any) -> bool:
-    return not isinstance(value, tuple) or all(isinstance(x, attributes.SCALARS) for x in value)
-
-
 def why_not_exact(snapshot: Mapping[str, Any]) -> str | None:
-    """Why the episodes of this snapshot will not go on when it is restored, if they will not."""
+    """Returns why this snapshot's episodes will not go on when it is restored, or None."""
     return next((f"{path}: {why}" for path, why in snapshot.get("unsaved", {}).items()), None)
 
 
 def _layers(envs: Sequence[Any]) -> list[Any]:
-    """Each environment, what it wraps, and the members of a vector environment."""
+    """Returns each environment, what it wraps, and the members of a vector environment."""
     found: dict[int, Any] = {}
     waiting = list(reversed(envs))
     while waiting:

@@ -24,7 +24,10 @@ _NEAREST_SUPPORTED = {
 
 
 class SpaceLayout:
-    """A space's leaves, in the order that dm-tree flattens its values: keys are sorted."""
+    """Converts between a space's values and flat lists of arrays, one for each leaf space.
+
+    Leaves are in dm-tree's order, in which keys are sorted. `name` is used in error messages.
+    """
 
     def __init__(self, space: Space, name: str = "obs") -> None:
         self.space = space
@@ -38,6 +41,7 @@ class SpaceLayout:
         self.names = [".".join([name, *map(str, path)]) for path in self.paths]
 
     def flatten(self, value: Nest) -> list[Any]:
+        """Returns the leaves of `value`. Raises `ConfigError` if one is missing."""
         if not self.nested:
             return [value]
         try:
@@ -49,18 +53,20 @@ class SpaceLayout:
             ) from None
 
     def unflatten(self, leaves: list[Any]) -> Nest:
+        """Returns `leaves` in the space's structure."""
         return with_leaves(self.nest, leaves) if self.nested else leaves[0]
 
     def empty(self, *rows: int) -> list[np.ndarray]:
+        """Returns an uninitialised array for each leaf, with these leading dimensions."""
         return [np.empty(rows + shape, dtype) for shape, dtype in self.kinds]
 
     def stack(self, values: Sequence[Nest]) -> list[np.ndarray]:
-        """New arrays, one per leaf, with a row for each value."""
+        """Returns new arrays, one for each leaf, with a row for each value."""
         parts = zip(*map(self.flatten, values), strict=True) if self.nested else [values]
         return self.cast(list(parts))
 
     def cast(self, leaves: Sequence[Any], copy: bool = True) -> list[np.ndarray]:
-        """Each leaf's rows as an array of its space's dtype.
+        """Returns each leaf's rows as an array of its space's dtype.
 
         Raises `ConfigError` for a wrong shape, or for a value that the dtype cannot hold. A float
         may be rounded to a narrower one.
@@ -68,6 +74,7 @@ class SpaceLayout:
         return [self.cast_leaf(index, rows, copy) for index, rows in enumerate(leaves)]
 
     def cast_leaf(self, index: int, rows: Any, copy: bool = True) -> np.ndarray:
+        """Does `cast` for the one leaf at `index`."""
         name, leaf, (shape, dtype) = self.names[index], self.leaves[index], self.kinds[index]
         try:
             array = np.array(rows) if copy else np.asarray(rows)
@@ -79,29 +86,28 @@ class SpaceLayout:
             raise ConfigError(f"{name} has shape {array.shape[1:]}, but its space is {leaf}.")
         return array
 
-    def check_categories(self, leaves: Sequence[np.ndarray]) -> None:
-        """A category outside its space would be one-hot in no column, and go unnoticed."""
+    def check_categories(self, leaves: Sequence[np.ndarray], binary: bool = False) -> None:
+        """Raises `ConfigError` for a category outside its space, and with `binary` for a bit.
+
+        Otherwise it would be one-hot in no column, and go unnoticed.
+        """
         for name, leaf, array in zip(self.names, self.leaves, leaves, strict=True):
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
                 size: Any = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
-                if (outside := (array < leaf.start) | (array >= leaf.start + size)).any():
-                    raise ConfigError(f"{name} holds {array[outside][0]}, which is outside {leaf}.")
-
-    def check_choices(self, leaves: Sequence[np.ndarray]) -> None:
-        """For actions. Only a Box can be clipped into its space."""
-        self.check_categories(leaves)
-        for name, leaf, array in zip(self.names, self.leaves, leaves, strict=True):
-            if (
-                isinstance(leaf, spaces.MultiBinary)
-                and (outside := (array < 0) | (array > 1)).any()
-            ):
+                outside = (array < leaf.start) | (array >= leaf.start + size)
+            elif binary and isinstance(leaf, spaces.MultiBinary):
+                outside = (array < 0) | (array > 1)
+            else:
+                continue
+            if outside.any():
                 raise ConfigError(f"{name} holds {array[outside][0]}, which is outside {leaf}.")
 
     def row(self, leaves: Sequence[np.ndarray], index: int) -> Nest:
+        """Returns row `index` of the leaves, as a value of the space."""
         return self.unflatten([leaf[index] for leaf in leaves])
 
     def clipped(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Copies for an environment, which is free to change them. Each Box is within bounds."""
+        """Returns copies that an environment is free to change, with each Box within bounds."""
         return [
             np.minimum(np.maximum(array, bounds[0]), bounds[1]).astype(dtype, copy=False)
             if bounds
@@ -148,7 +154,7 @@ def has_action_mask(observation_space: Space) -> bool:
 
 
 def as_gymnasium_space(space: Any) -> Any:
-    """The Gymnasium twin of an old Gym space. Anything else is returned as it is."""
+    """Converts a space of old Gym's to Gymnasium's. Anything else is returned as it is."""
     if isinstance(space, Space):
         return space
     kinds = {cls.__name__ for cls in type(space).__mro__}

@@ -1,7 +1,7 @@
-"""One way to step many environments, whatever they do at the end of an episode."""
+"""One way to step environments with one agent each, whatever their autoreset mode."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -10,20 +10,21 @@ from gymnasium.vector import AutoresetMode
 from rollflow.core.errors import ConfigError
 from rollflow.core.seeding import derive_seed
 from rollflow.envs.creation import EnvContext, EnvCreator
+from rollflow.envs.group import EnvGroup
 from rollflow.envs.multi_agent import AgentEnvs, is_multi_agent
-from rollflow.envs.snapshots import Snapshots
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.envs.wrappers import as_gymnasium_env
 
 Leaves = list[np.ndarray]
+"""Values of a space, as an array for each of its leaves."""
 _ENDING_KEYS = ("final_obs", "final_info")
 
 
 class Steps(NamedTuple):
-    """One step of every environment. Its arrays may be overwritten by the next step."""
+    """The outcome of one step of every environment. The next step may overwrite its arrays."""
 
     obs: Leaves
-    """What to act on next."""
+    """The observations to act on next."""
     rewards: Any
     terminateds: Any
     truncateds: Any
@@ -34,55 +35,12 @@ class Steps(NamedTuple):
     """The environments that spent this step on a reset, and ignored their action."""
 
 
-class Envs(Protocol):
-    """Observations and actions are lists of arrays: one per leaf, with a row per environment."""
-
-    num_envs: int
-    observations: SpaceLayout
-    actions: SpaceLayout
-    members: list[Any]
-    spends_rows_on_resets: bool
-    copies_infos: bool
-    """Set it before `infos_by_env` is used: an environment may reuse what is in its info."""
-
-    def reset(self, seed: int | None) -> Leaves: ...
-
-    def step(self, actions: Leaves, resetting: bool = True) -> Steps:
-        """Without `resetting`, those that allow it stay as they ended until `reset_ended`."""
-
-    def reset_ended(self, steps: Steps) -> None: ...
-
-    def get_state(self) -> dict[str, Any]: ...
-
-    def set_state(self, state: dict[str, Any]) -> None: ...
-
-    def infos_by_env(self, steps: Steps) -> list[dict[str, Any]]: ...
-
-    def close(self) -> None: ...
-
-
-def open_envs(
-    creator: EnvCreator, context: EnvContext, *, only_first: bool = False
-) -> Envs | AgentEnvs:
-    """`context.num_envs` environments, or the vector environment that `creator` returns."""
-    first = creator(context.at(0))
-    if hasattr(first, "num_envs") and hasattr(first, "single_observation_space"):
-        return NativeEnvs(first)
-    others = [] if only_first else [creator(context.at(i)) for i in range(1, context.num_envs)]
-    return (AgentEnvs if is_multi_agent(first) else SerialEnvs)([first, *others])
-
-
-class SerialEnvs:
+class SerialEnvs(EnvGroup):
     """Steps single environments one after another, and resets them in the step that ends them."""
 
-    spends_rows_on_resets = False
-    copies_infos = False
-
     def __init__(self, envs: Sequence[Any]) -> None:
-        self.members = list(envs)
         self._envs = [as_gymnasium_env(env) for env in envs]
-        self._snapshots = Snapshots(self.members)
-        self.num_envs = len(envs)
+        super().__init__(envs)
         self.observations = SpaceLayout(self._envs[0].observation_space, "obs")
         self.actions = SpaceLayout(self._envs[0].action_space, "actions")
         self._discrete = isinstance(self.actions.space, gymnasium.spaces.Discrete)
@@ -95,6 +53,7 @@ class SerialEnvs:
         return obs
 
     def step(self, actions: Leaves, resetting: bool = True) -> Steps:
+        """Steps each environment. Without `resetting`, ended ones wait for `reset_ended`."""
         count = self.num_envs
         each_action: Any
         if self.actions.nested:
@@ -127,14 +86,9 @@ class SerialEnvs:
         return Steps(obs, rewards, terminateds, truncateds, last_obs, infos)
 
     def reset_ended(self, steps: Steps) -> None:
+        """Resets the environments that ended in `steps`, and stores their first observations."""
         for index in steps.last_obs:
             self._store(steps.obs, index, _first_obs(self._envs[index], None))
-
-    def get_state(self) -> dict[str, Any]:
-        return {"snapshot": self._snapshots.take()}
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        self._snapshots.restore(state["snapshot"])
 
     def _store(self, obs: Leaves, index: int, value: Any) -> None:
         for leaf, row in zip(obs, self.observations.stack([value]), strict=True):
@@ -143,13 +97,9 @@ class SerialEnvs:
     def infos_by_env(self, steps: Steps) -> list[dict[str, Any]]:
         return steps.infos
 
-    def close(self) -> None:
-        for env in self._envs:
-            env.close()
-
 
 def _plain_dtypes(layout: SpaceLayout) -> tuple[np.dtype, ...]:
-    """Those in which an observation is stored unchecked. An overflow shows as an infinity."""
+    """Returns the dtypes that are stored without a check. An overflow shows as an infinity."""
     if layout.nested:
         return ()
     dtype = layout.leaves[0].dtype
@@ -157,6 +107,7 @@ def _plain_dtypes(layout: SpaceLayout) -> tuple[np.dtype, ...]:
 
 
 def copied(info: Any) -> Any:
+    """Returns a copy of nested dictionaries, lists and arrays. Other objects are shared."""
     if isinstance(info, dict):
         return {key: copied(value) for key, value in info.items()}
     if type(info) is list:
@@ -171,14 +122,12 @@ def _first_obs(env: gymnasium.Env, seed: int | None) -> Any:
     return result[0]
 
 
-class NativeEnvs:
-    """A vector environment of Gymnasium's, ale-py's or EnvPool's, in any autoreset mode."""
-
-    copies_infos = False
+class NativeEnvs(EnvGroup):
+    """Steps a vector environment of Gymnasium's, ale-py's or EnvPool's, in any autoreset mode."""
 
     def __init__(self, env: Any) -> None:
+        super().__init__([env])
         self._env = env
-        self._snapshots = Snapshots([env])
         self.members = list(getattr(getattr(env, "unwrapped", env), "envs", [env]))
         self.num_envs = int(env.num_envs)
         self.observations = SpaceLayout(env.single_observation_space, "obs")
@@ -196,6 +145,7 @@ class NativeEnvs:
         return self._leaves(obs)
 
     def step(self, actions: Leaves, resetting: bool = True) -> Steps:
+        """Steps the vector environment. It resets by itself, whatever `resetting` says."""
         value, rewards, terminateds, truncateds, infos = self._env.step(
             self.actions.unflatten(actions)
         )
@@ -214,17 +164,14 @@ class NativeEnvs:
         return Steps(obs, rewards, terminateds, truncateds, last_obs, infos, resets)
 
     def reset_ended(self, steps: Steps) -> None:
-        """A vector environment does not let its resets be put off."""
+        """Does nothing, since a vector environment's resets cannot be put off."""
 
     def get_state(self) -> dict[str, Any]:
-        return {
-            "snapshot": self._snapshots.take(),
-            "ended": self._ended.copy(),
-            "reset_keys": sorted(self._reset_keys, key=str),
-        }
+        own = {"ended": self._ended.copy(), "reset_keys": sorted(self._reset_keys, key=str)}
+        return super().get_state() | own
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._snapshots.restore(state["snapshot"])
+        super().set_state(state)
         self._ended = state["ended"].copy()
         self._reset_keys = set(state.get("reset_keys", ()))
 
@@ -248,6 +195,7 @@ class NativeEnvs:
         )
 
     def _last_obs(self, obs: Leaves, infos: Any, index: int) -> Leaves:
+        """Returns the real last observation of the episode that ended in member `index`."""
         if self._mode is not AutoresetMode.SAME_STEP:
             return [leaf[index : index + 1].copy() for leaf in obs]
         try:
@@ -262,6 +210,7 @@ class NativeEnvs:
         return self.observations.stack([last])
 
     def _reset_only(self, ended: np.ndarray, obs: Leaves) -> Leaves:
+        """Resets the members that have `ended`, for a vector environment without autoreset."""
         going_on = [leaf[~ended] for leaf in obs]
         value, _ = self._env.reset(options={"reset_mask": ended.copy()})
         obs = self._leaves(value)
@@ -274,6 +223,7 @@ class NativeEnvs:
         return obs
 
     def infos_by_env(self, steps: Steps) -> list[dict[str, Any]]:
+        """Returns each member's info. For an episode's last step, that is its `final_info`."""
         rows = self._rows(steps.infos)
         if self._mode is not AutoresetMode.SAME_STEP:
             return rows
@@ -285,7 +235,7 @@ class NativeEnvs:
         return list(infos)  # As Gymnasium's DictInfoToList gives them.
 
     def _own_info(self, row: dict[str, Any], ended: bool) -> dict[str, Any]:
-        """Beside `final_info` stand the next episode's first info, and what wrappers added."""
+        """Returns `final_info` and what wrappers added, without the next episode's first info."""
         others = {key: value for key, value in row.items() if key not in _ENDING_KEYS}
         if not ended or "final_info" not in row:
             return others
@@ -294,12 +244,9 @@ class NativeEnvs:
         added = {key: value for key, value in others.items() if key not in self._reset_keys}
         return added | row["final_info"]
 
-    def close(self) -> None:
-        self._env.close()
-
 
 def _info_row(infos: dict[Any, Any], index: int) -> dict[Any, Any]:
-    """A vector environment's info has an array per key, and under `_key` which rows have it."""
+    """Returns one member's part of an info with an array per key, and masks under `_key`."""
     row, masks = {}, {f"_{key}" for key in infos}
     for key, value in infos.items():
         if key in masks or (f"_{key}" in infos and not infos[f"_{key}"][index]):
@@ -324,3 +271,18 @@ def _autoreset_mode(env: Any) -> AutoresetMode:
             "gymnasium.vector.AutoresetMode."
         )
     return AutoresetMode(metadata["autoreset_mode"])
+
+
+Envs = SerialEnvs | NativeEnvs
+"""Environments with one agent each. Observations and actions have a row for each of them."""
+
+
+def open_envs(
+    creator: EnvCreator, context: EnvContext, *, only_first: bool = False
+) -> Envs | AgentEnvs:
+    """Makes `context.num_envs` environments, or the one vector environment that `creator` gives."""
+    first = creator(context.at(0))
+    if hasattr(first, "num_envs") and hasattr(first, "single_observation_space"):
+        return NativeEnvs(first)
+    others = [] if only_first else [creator(context.at(i)) for i in range(1, context.num_envs)]
+    return (AgentEnvs if is_multi_agent(first) else SerialEnvs)([first, *others])

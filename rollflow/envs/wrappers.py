@@ -1,4 +1,4 @@
-"""Adapters that make an environment speak Gymnasium as Rollflow reads it."""
+"""Adapters for environments with one agent: old Gym's interfaces, and action masks."""
 
 import inspect
 from typing import Any
@@ -12,10 +12,15 @@ from rollflow.core.errors import ConfigError, NonFiniteError, describe
 from rollflow.envs.spaces import ACTION_MASK, as_gymnasium_space
 
 
-def as_gymnasium_env(env: Any) -> gymnasium.Env:
-    needed = ("reset", "step", "observation_space", "action_space")
+def check_is_env(env: Any, *needed: str) -> None:
+    """Raises `ConfigError` if `env` lacks any of these attributes."""
     if missing := [name for name in needed if getattr(env, name, None) is None]:
         raise ConfigError(f"{describe(env)} is not an environment: it has no {', '.join(missing)}.")
+
+
+def as_gymnasium_env(env: Any) -> gymnasium.Env:
+    """Returns `env`, in an adapter if it has an interface of old Gym's."""
+    check_is_env(env, "reset", "step", "observation_space", "action_space")
     if isinstance(env, gymnasium.Env) and _takes(env.reset, "seed"):
         return env
     return OldGymEnv(env)
@@ -27,6 +32,7 @@ def _takes(function: Any, name: str) -> bool:
 
 
 def seeded_reset(env: Any, seed: int | None) -> Any:
+    """Resets `env` with `seed`, through `reset(seed=...)` or old Gym's `seed()`."""
     if seed is None:
         return env.reset()
     # Old wrappers pass any keyword on, so it is the innermost signature that counts.
@@ -38,7 +44,7 @@ def seeded_reset(env: Any, seed: int | None) -> Any:
 
 
 class OldGymEnv(gymnasium.Env):
-    """An environment with any of old Gym's interfaces: four or five values, `seed()` or not."""
+    """Adapts any of old Gym's interfaces: four or five values from `step`, `seed()` or not."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -54,6 +60,7 @@ class OldGymEnv(gymnasium.Env):
         return result if self._has_info(result) else (result, {})
 
     def _has_info(self, result: Any) -> bool:
+        """Returns whether `reset` gave `(obs, info)`, and not an observation that is a pair."""
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             return False
         space = self.observation_space
@@ -70,9 +77,6 @@ class OldGymEnv(gymnasium.Env):
         truncated = bool(done and info.get("TimeLimit.truncated", False))
         return obs, reward, bool(done) and not truncated, truncated, info
 
-    def close(self) -> None:
-        getattr(self.env, "close", lambda: None)()
-
 
 class WithActionMask(gymnasium.Wrapper):
     """Moves a mask from `info["action_mask"]`, or an `action_masks()` method, into the observation.
@@ -88,18 +92,18 @@ class WithActionMask(gymnasium.Wrapper):
             )
         super().__init__(env)
         actions = env.action_space
-        if not isinstance(actions, spaces.Discrete | spaces.MultiDiscrete):
+        if (mask := mask_space(actions)) is None:
             raise ConfigError(f"Masks need Discrete or MultiDiscrete actions, not {actions}.")
-        size = actions.n if isinstance(actions, spaces.Discrete) else actions.nvec.sum()
-        self.observation_space = spaces.Dict(
-            {"observations": env.observation_space, ACTION_MASK: spaces.MultiBinary(int(size))}
-        )
+        parts = {"observations": env.observation_space, ACTION_MASK: mask}
+        self.observation_space = spaces.Dict(parts)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Resets the environment, and returns the observation with its mask, and the info."""
         obs, info = self.env.reset(seed=seed, options=options)
         return self._masked(obs, info), info
 
     def step(self, action: Any) -> Any:
+        """Steps the environment, and adds the mask to its observation."""
         obs, reward, terminated, truncated, info = self.env.step(action)
         return self._masked(obs, info), reward, terminated, truncated, info
 
@@ -113,9 +117,18 @@ class WithActionMask(gymnasium.Wrapper):
 
 
 def flat_mask(mask: Any) -> np.ndarray:
-    """A mask's parts end to end, with 1 for each positive entry, as policies read a mask."""
+    """Returns a mask's parts end to end, with 1 for each positive entry."""
     if not isinstance(mask, np.ndarray) or mask.dtype == object:
         mask = np.concatenate([np.ravel(part) for part in tree.flatten(list(mask))])
     if mask.dtype.kind == "f" and np.isnan(mask).any():
         raise NonFiniteError(f"The environment gave a NaN in {ACTION_MASK!r}.")
     return (mask.ravel() > 0).astype(np.int8)
+
+
+def mask_space(action_space: spaces.Space) -> spaces.Space | None:
+    """Returns the space of masks for these actions, or None if they cannot be masked."""
+    if isinstance(action_space, spaces.Discrete):
+        return spaces.MultiBinary(int(action_space.n))
+    if isinstance(action_space, spaces.MultiDiscrete):
+        return spaces.MultiBinary(int(action_space.nvec.sum()))
+    return None

@@ -20,7 +20,7 @@ from rollflow.execution.common import (
     get_shared_metrics,
     steps_so_far,
 )
-from rollflow.sampling.episodes import Summary, summary_from
+from rollflow.sampling.episodes import EpisodeSummary
 from rollflow.workers import WorkerSet
 
 _ITEMS_BEFORE_A_NOTICE = 1000
@@ -83,7 +83,7 @@ class CollectMetrics:
         self.min_history = check_count("min_history", min_history)
         self.selected_workers = selected_workers
         self._counter = STEPS_TRAINED_COUNTER if by_steps_trained else STEPS_SAMPLED_COUNTER
-        self._history: list[Summary] = []
+        self._history: list[EpisodeSummary] = []
         self._custom_keys: list[str] = []
         self._episodes_total = 0
         self._steps_reported = 0
@@ -125,14 +125,14 @@ class CollectMetrics:
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._history = [summary_from(episode) for episode in state["history"]]
+        self._history = [EpisodeSummary(*episode) for episode in state["history"]]
         self._custom_keys = list(state.get("custom_keys", ()))
         self._episodes_total = state["episodes_total"]
         self._steps_reported = state["steps_reported"]
 
 
 def summarize_episodes(
-    episodes: Sequence[Summary], policy_ids: Collection[str] = (DEFAULT_POLICY_ID,)
+    episodes: Sequence[EpisodeSummary], policy_ids: Collection[str] = (DEFAULT_POLICY_ID,)
 ) -> dict[str, Any]:
     """Returns the episode keys of a result. Without episodes they are NaN."""
     rewards = _spread("episode_reward", [episode.reward for episode in episodes])
@@ -152,7 +152,7 @@ def summarize_episodes(
     }
 
 
-def _policy_means(episodes: Sequence[Summary], ids: Collection[str]) -> dict[str, float]:
+def _policy_means(episodes: Sequence[EpisodeSummary], ids: Collection[str]) -> dict[str, float]:
     """Returns the mean return of an agent that each policy played."""
     played: dict[str, list[tuple[float, int]]] = {name: [] for name in ids}
     for episode in episodes:

@@ -13,7 +13,7 @@ from rollflow.core.imports import import_extra
 from rollflow.envs.multi_agent import is_multi_agent
 from rollflow.rllib.policy import RLlibPolicy
 from rollflow.sampling.callbacks import Hooks
-from rollflow.sampling.episodes import AgentsSummary, FinishedEpisodes
+from rollflow.sampling.episodes import EpisodeSummary, FinishedEpisodes
 from rollflow.workers import WorkerSet
 from rollflow.workers.policy_holder import PolicyHolder
 
@@ -108,11 +108,11 @@ class _RemoteCopy(RLlibWorker):
         super().__init__(_rllib_worker_class()(**arguments))
 
 
-def _summary(episode: Any) -> AgentsSummary:
+def _summary(episode: Any) -> EpisodeSummary:
     by_policy: dict[str, tuple[float, int]] = {}
     for (_, policy_id), reward in episode.agent_rewards.items():
         total, agents = by_policy.get(policy_id, (0.0, 0))
         by_policy[policy_id] = total + reward, agents + 1
-    return AgentsSummary(
+    return EpisodeSummary(
         episode.episode_reward, episode.episode_length, 0, episode.custom_metrics, by_policy
     )

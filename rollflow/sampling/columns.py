@@ -25,7 +25,7 @@ def complete_policy_columns(
     """
     obs = observations.flatten(columns[SampleBatch.OBS])
     observations.check_categories(obs)
-    actions.check_choices(actions.flatten(columns[SampleBatch.ACTIONS]))
+    actions.check_categories(actions.flatten(columns[SampleBatch.ACTIONS]), binary=True)
     columns[SampleBatch.WEIGHTS_VERSION] = np.full(len(obs[0]), policy.weights_version)
     if len(obs[0]):
         if actor is not None:

@@ -21,6 +21,8 @@ _GYMNASIUMS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward
 
 
 class Tracker(NamedTuple):
+    """One set of running statistics inside an environment."""
+
     name: str
     """The wrapper's class and attribute."""
     moments: Any
@@ -30,7 +32,7 @@ class Tracker(NamedTuple):
 
 
 def trackers_in(env: Any) -> list[Tracker]:
-    """Those of each wrapper and member. One that its owner has frozen is a fixed transform."""
+    """Returns the trackers of each wrapper and member, except those whose updates are off."""
     return list(_trackers(env, Counter()))
 
 
@@ -59,7 +61,7 @@ def _running_moments(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]
 
 
 def _has(moments: Any, field: str) -> bool:
-    """A table's `mean` is a method, and no statistic."""
+    """Returns whether `field` is data. A data frame's `mean` is a method, and no statistic."""
     return hasattr(moments, field) and not callable(getattr(moments, field))
 
 
@@ -75,6 +77,7 @@ def _in_other_processes(env: AsyncVectorEnv) -> Iterator[Tracker]:
 
 
 def read_statistics(envs: Iterable[Any]) -> Statistics:
+    """Returns the pooled statistics of these environments."""
     return pooled(
         {tracker.name: {field: getattr(tracker.moments, field) for field in _FIELDS}}
         for env in envs
@@ -83,7 +86,7 @@ def read_statistics(envs: Iterable[Any]) -> Statistics:
 
 
 def pooled(each: Iterable[Statistics]) -> Statistics:
-    """The moments of all that was seen. `count` is the mean count, which suits one environment."""
+    """Combines statistics by name. `count` is their mean count, which suits one environment."""
     by_name: dict[str, list[dict[str, Any]]] = {}
     for statistics in each:
         for name, moments in statistics.items():
@@ -100,6 +103,7 @@ def _pooled(each: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def fits(tracker: Tracker, statistics: Statistics) -> bool:
+    """Returns whether `statistics` has an entry of this tracker's name and shape."""
     if tracker.name not in statistics:
         return False
     # Some start as scalars, and take the observations' shape from the first one.
@@ -115,7 +119,7 @@ def write_statistics(tracker: Tracker, statistics: Statistics) -> None:
 
 
 def restore_statistics(envs: Iterable[Any], statistics: Statistics) -> None:
-    """For environments that start anew in the middle of a run."""
+    """Writes `statistics` into environments that start anew in the middle of a run."""
     for env in envs:
         for tracker in trackers_in(env):
             if fits(tracker, statistics):
@@ -123,7 +127,8 @@ def restore_statistics(envs: Iterable[Any], statistics: Statistics) -> None:
 
 
 def freeze(tracker: Tracker) -> None:
-    tracker.moments.update = _ignore
+    """Stops the tracker from updating."""
+    tracker.moments.update = _ignore  # Not a lambda, which another process could not unpickle.
     tracker.store()
 
 
@@ -136,6 +141,6 @@ def is_of_rewards(name: str) -> bool:
 
 
 def observation_normalizers(each: Iterable[Statistics | None]) -> list[str]:
-    """The wrappers whose running statistics a policy's observations go through."""
+    """Returns the wrappers whose running statistics a policy's observations go through."""
     names = {name for statistics in each for name in statistics or () if not is_of_rewards(name)}
     return sorted({name.partition(".")[0] for name in names})

@@ -11,7 +11,7 @@ from rollflow.envs.multi_agent import AgentID, Ending, Turn
 from rollflow.sampling.agent_mapping import AgentPolicyMapper
 from rollflow.sampling.agents import Agent
 from rollflow.sampling.episode_ends import close_last_row
-from rollflow.sampling.episodes import AgentsSummary, MultiAgentEpisode
+from rollflow.sampling.episodes import EpisodeSummary, MultiAgentEpisode
 from rollflow.sampling.rewards import as_reward
 
 
@@ -157,11 +157,11 @@ class EpisodeCollector:
         for agent in self.agents:
             agent.drop_closed_rows()
 
-    def summary(self) -> AgentsSummary:
+    def summary(self) -> EpisodeSummary:
         episode = self.episode
         by_policy = {name: (total, int(count)) for name, (total, count) in self._by_policy.items()}
         reward, metrics = episode.total_reward, episode.custom_metrics
-        return AgentsSummary(reward, episode.length, episode.env_index, metrics, by_policy)
+        return EpisodeSummary(reward, episode.length, episode.env_index, metrics, by_policy)
 
     def get_state(self) -> dict[str, Any]:
         episode = {key: value for key, value in vars(self.episode).items() if key != "policy_for"}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rollflow.sampling.episodes import EpisodeSummary, FinishedEpisodes, Summary, summary_from
+from rollflow.sampling.episodes import EpisodeSummary, FinishedEpisodes
 
 # If nobody collects, the oldest summaries are dropped. They are still counted.
 _MOST_SUMMARIES_KEPT = 10_000
@@ -24,7 +24,7 @@ class EpisodeTracker:
         self._numbers = np.zeros(num_envs, np.int64)
         self._rewards = np.zeros(num_envs)
         self._lengths = np.zeros(num_envs, np.int64)
-        self._finished: deque[Summary] = deque(maxlen=_MOST_SUMMARIES_KEPT)
+        self._finished: deque[EpisodeSummary] = deque(maxlen=_MOST_SUMMARIES_KEPT)
         self._total = 0
 
     def abandon(self) -> None:
@@ -71,7 +71,7 @@ class EpisodeTracker:
         self._total += len(in_order)
         return ids
 
-    def add_finished(self, summary: Summary) -> None:
+    def add_finished(self, summary: EpisodeSummary) -> None:
         """Records an episode whose collector has added it up itself."""
         self._numbers[summary.env_index] += 1
         self._finished.append(summary)
@@ -94,7 +94,7 @@ class EpisodeTracker:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._finished.clear()
-        self._finished.extend(map(summary_from, state["finished"]))
+        self._finished.extend(EpisodeSummary(*fields) for fields in state["finished"])
         self._total = state["total"]
         if len(state["numbers"]) == len(self._numbers):
             self._numbers[:], self._rewards[:] = state["numbers"], state["rewards"]

@@ -1,6 +1,6 @@
 """Episodes as users see them: under way in callbacks, and summarised once they end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -86,36 +86,17 @@ class EpisodeSummary(NamedTuple):
     length: int
     env_index: int = 0
     custom_metrics: Mapping[str, float] | None = None
+    by_policy: Mapping[str, tuple[float, int]] | None = None
+    """The `policy_rewards` of an episode with many agents."""
 
     @property
     def policy_rewards(self) -> Mapping[str, tuple[float, int]]:
         """The summed return of each policy's agents, and their number."""
-        return {DEFAULT_POLICY_ID: (self.reward, 1)}
-
-
-class AgentsSummary(NamedTuple):
-    """A finished episode with many agents.
-
-    It is a type of its own, because programs unpack the four fields of an `EpisodeSummary`.
-    """
-
-    reward: float
-    length: int
-    env_index: int
-    custom_metrics: Mapping[str, float] | None
-    policy_rewards: Mapping[str, tuple[float, int]]
-
-
-Summary = EpisodeSummary | AgentsSummary
-
-
-def summary_from(fields: Sequence[Any]) -> Summary:
-    """Rebuilds either kind of summary from its saved fields."""
-    return (AgentsSummary if len(fields) == len(AgentsSummary._fields) else EpisodeSummary)(*fields)
+        return {DEFAULT_POLICY_ID: (self.reward, 1)} if self.by_policy is None else self.by_policy
 
 
 class FinishedEpisodes(NamedTuple):
     """The number of episodes that have ended, and summaries of the latest of them."""
 
     total: int
-    latest: list[Summary]
+    latest: list[EpisodeSummary]

@@ -73,7 +73,7 @@ class PolicyCollector:
         chosen = [leaf.copy() for leaf in cast_actions(layout, actions, count)]
         extras = copied_extras(extras, count)
         if self._is_scripted:
-            layout.check_choices(chosen)
+            layout.check_categories(chosen, binary=True)
         check_finite("The policy", layout.names, chosen, functools.partial(self._place, refs))
         check_legal(observations, layout, extras)
         self._calls.append((obs, chosen, extras | states))

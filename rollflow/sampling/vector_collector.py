@@ -67,7 +67,7 @@ class VectorCollector:
             fragment.store_obs(step, obs)
             chosen = fragment.store_actions(step, *act(envs.observations.unflatten(obs)))
             if scripted:
-                envs.actions.check_choices(chosen)
+                envs.actions.check_categories(chosen, binary=True)
             rescaled = policy.action_scaling.rescaled(chosen)
             steps = envs.step(envs.actions.clipped(rescaled), observer is None)
             fragment.store_outcome(step, steps)

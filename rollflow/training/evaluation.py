@@ -20,7 +20,7 @@ from rollflow.policies.randomness import generators_kept
 from rollflow.sampling import env_statistics
 from rollflow.sampling.callbacks import Hooks
 from rollflow.sampling.env_statistics import Statistics
-from rollflow.sampling.episodes import Summary
+from rollflow.sampling.episodes import EpisodeSummary
 from rollflow.training.evaluation_episodes import Show, StopSampling, Tally, spare_idle_members
 from rollflow.workers import PolicySpec, RolloutWorker
 from rollflow.workers.config import SamplingConfig
@@ -94,7 +94,7 @@ def evaluate_policies(
 
 
 def summarize_evaluation(
-    played: Sequence[Summary], policy_ids: Collection[str], cut_short: int = 0
+    played: Sequence[EpisodeSummary], policy_ids: Collection[str], cut_short: int = 0
 ) -> dict[str, Any]:
     counts = {"episodes_this_iter": len(played), "episodes_cut_short": cut_short}
     return summarize_episodes(played, policy_ids) | counts

@@ -7,7 +7,7 @@ import gymnasium
 from gymnasium.vector import SyncVectorEnv
 
 from rollflow.sampling.callbacks import Callbacks, Hooks
-from rollflow.sampling.episodes import AgentsSummary, EpisodeSummary, Summary
+from rollflow.sampling.episodes import EpisodeSummary
 
 Show = Callable[[Any, Any], None]
 
@@ -33,7 +33,7 @@ class Tally(Callbacks):
         """By environment."""
         self.playing: dict[int, dict[tuple[Any, str], float]] = {}
         """By environment, the returns of its episode's agents. An episode forgets old ones."""
-        self.played: list[Summary] = []
+        self.played: list[EpisodeSummary] = []
         self.cut_short = 0
 
     def share_out(self, episodes: int, num_envs: int) -> None:
@@ -81,7 +81,7 @@ class Tally(Callbacks):
             self._show(given["env"], given["episode"])
 
 
-def _summary(episode: Any, agent_rewards: dict[tuple[Any, str], float]) -> Summary:
+def _summary(episode: Any, agent_rewards: dict[tuple[Any, str], float]) -> EpisodeSummary:
     fields = episode.total_reward, episode.length, episode.env_index, episode.custom_metrics
     if not hasattr(episode, "agent_rewards"):
         return EpisodeSummary(*fields)
@@ -89,7 +89,7 @@ def _summary(episode: Any, agent_rewards: dict[tuple[Any, str], float]) -> Summa
     for (_, policy_id), reward in agent_rewards.items():
         total, agents = by_policy.get(policy_id, (0.0, 0))
         by_policy[policy_id] = total + reward, agents + 1
-    return AgentsSummary(*fields, by_policy)
+    return EpisodeSummary(*fields, by_policy)
 
 
 def spare_idle_members(env: Any, tally: Tally) -> None:
