@@ -32,9 +32,9 @@ def gradients_of(module, observed):
     return module.learner.gradients(0)
 
 
-def change(module, function):
-    weights = module.runner.get_weights()
-    module.runner.set_weights({name: function(name, weights) for name in weights})
+def change(holder, function):
+    weights = holder.get_weights()
+    holder.set_weights({name: function(name, weights) for name in weights})
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -68,9 +68,9 @@ def test_both_frameworks_and_two_towers_give_the_same_bonus_and_gradient(kind):
 
 def test_identical_members_give_no_bonus_and_one_to_five_give_2_5():
     operator, module, worker = curious("disagreement", lr=0)
-    change(module, lambda n, w: w[f"member.0{n[8:]}"] if n.startswith("member") else w[n])
+    change(module.runner, lambda n, w: w[f"member.0{n[8:]}"] if n.startswith("member") else w[n])
     assert operator(worker.sample())["intrinsic_rewards"] == pytest.approx(0, abs=1e-10)
-    change(module, lambda n, w: 0 * w[n] + (int(n[7]) + 1 if n[8:] == ".head.bias" else 0))
+    change(module.runner, lambda n, w: 0 * w[n] + (int(n[7]) + 1 if n[8:] == ".head.bias" else 0))
     assert operator(worker.sample())["intrinsic_rewards"] == pytest.approx(2.5)
 
 
@@ -79,7 +79,7 @@ def test_identical_members_give_no_bonus_and_one_to_five_give_2_5():
 )
 def test_micm_combines_its_members_errors(combine, expected):
     operator, module, worker = curious("micm", combine=combine)
-    change(module, lambda n, w: 0 * w[n] + (int(n[7]) + 1 if n[8:] == ".head.bias" else 0))
+    change(module.runner, lambda n, w: 0 * w[n] + (int(n[7]) + 1 if n[8:] == ".head.bias" else 0))
     assert set(operator(worker.sample())["intrinsic_rewards"].tolist()) == expected
 
 
@@ -97,9 +97,7 @@ def test_icms_loss_has_its_shares_and_only_the_inverse_model_moves_the_features(
     expected = 0.8 * statistics["inverse_loss"] + 0.2 * statistics["forward_loss"]
     assert statistics["total_loss"] == pytest.approx(expected)
     assert flat(gradients_of(module, observed)[0], "encoder").any()
-    assert not flat(
-        curious("icm", forward_share=1)[1].compute_gradients(observed)[0], "encoder"
-    ).any()
+    assert not flat(gradients_of(curious("icm", forward_share=1)[1], observed)[0], "encoder").any()
 
 
 @pytest.mark.parametrize("kind", ["icm", "rnd"])
@@ -118,7 +116,7 @@ def test_rnd_pays_nothing_at_an_end_or_once_it_predicts_and_its_target_never_mov
     target, batch = flat(module.runner.get_weights(), "target"), operator(worker.sample())
     assert_same(batch["intrinsic_rewards"] == 0, batch["dones"])
     assert_same(flat(module.runner.get_weights(), "target"), target)
-    change(module, lambda n, w: w[n.replace("predictor", "target")])
+    change(module.runner, lambda n, w: w[n.replace("predictor", "target")])
     assert not operator(worker.sample())["intrinsic_rewards"].any()
 
 
@@ -136,7 +134,9 @@ def test_ndigo_scores_both_beliefs_on_the_observation_that_the_row_reaches(horiz
         "ndigo", CountingEnv, {"env_config": {"length": 6}}, horizon=horizon
     )
     older = f"ahead.{horizon + 1}.head.bias"
-    change(module, lambda n, w: 0 * w[n] + (n == older))  # It predicts 1, and the newer belief 0.
+    change(
+        module.runner, lambda n, w: 0 * w[n] + (n == older)
+    )  # It predicts 1, and the newer belief 0.
     batch = worker.sample()
     reached = (observed := module.observe(batch))["next_inputs"][0]
     expected = ((reached - 1) ** 2 - reached**2).mean(1) * (batch["obs"][:, 1] >= horizon)
