@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rollflow.core.errors import check_count, suggest
+from rollflow.core.errors import check_count
 from rollflow.core.nests import Nest, map_leaves
 from rollflow.tensors import ops
 from rollflow.tensors.ops import Tensor
@@ -50,11 +50,6 @@ def tensor_dtype(dtype: np.dtype) -> Any:
 def capacity_for(rows: int) -> int:
     """Rounds up to a power of two, so that a compiled step fits batches of varying size."""
     return 1 << (rows - 1).bit_length()
-
-
-def missing_column(name: str, names: frozenset[str]) -> KeyError:
-    hint = suggest(name, sorted(names))
-    return KeyError(f"The loss reads {name!r}, but the batch has no such column. {hint}")
 
 
 class Minibatch(Mapping[str, Any]):

@@ -1,63 +1,141 @@
-"""What a backend implements to update a model."""
+"""The base class of each backend's updater."""
 
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 
 from rollflow.core.nests import Arrays, Nest
 from rollflow.core.notices import warn_once
+from rollflow.core.settings import Config
+from rollflow.learning.compile_schedule import CompileSchedule
+from rollflow.learning.device_buffer import DeviceBuffer
+from rollflow.learning.hyper import Hyper
 from rollflow.learning.placement import Placement
 from rollflow.learning.statistics import Updates
+from rollflow.learning.trace_cache import TraceCache
+from rollflow.learning.update_rules import built_in_optimizer
+from rollflow.learning.weight_groups import Groups, WeightGroup
 from rollflow.tensors.ops import Tensor
 
 Objective = Callable[[Mapping[str, Any]], tuple[Tensor, dict[str, Any]]]
+"""Takes a minibatch. Returns the loss and its statistics."""
 
 
 class NonFiniteGradient(Exception):
-    """A learner met one, and has put everything back. These statistics were not finite either."""
+    """An update met a NaN or infinite gradient and was undone. `statistics` were not finite."""
 
     def __init__(self, statistics: Sequence[str] = ()) -> None:
         self.statistics = statistics
 
 
 class PeerLost(RuntimeError):
-    """Another process that this learner averages its gradients with has failed."""
+    """Another process that this one averages its gradients with has failed."""
 
 
-def restore_optimizer(optimizer: Any, saved: Mapping[str, Any]) -> None:
-    if saved["kind"] == optimizer.kind:
-        optimizer.set_state(saved)
-    else:
-        warn_once(f"The saved optimizer is {saved['kind']}, so {optimizer.kind} starts fresh.")
+class Updater(ABC):
+    """Holds batches on each tower's device, and takes gradient steps on rows of them.
 
+    `untraceable` is the reason why `objective` must not be compiled, or None. `optimizer` is one
+    of the framework's, or None for the built-in one that the config names.
+    """
 
-class Updater(Protocol):
-    """Holds batches on each tower's device, and updates a model on rows of them."""
+    buffer_class: ClassVar[type[DeviceBuffer]]
+    users_optimizer_class: ClassVar[type]
+    devices_for: Callable[[Placement], Sequence[Any]]
+
+    def __init__(
+        self,
+        model: Any,
+        objective: Objective,
+        untraceable: str | None,
+        hyper: Hyper,
+        config: Config,
+        optimizer: Any,
+        groups: Sequence[WeightGroup] = (),
+    ) -> None:
+        self.peers: Any = None
+        """The updaters in other processes that every gradient is averaged with, if any."""
+        self._model, self._objective, self._hyper, self._config = model, objective, hyper, config
+        self._grouping = groups, config["grad_clip"]
+        self._devices = self.devices_for(Placement.for_policy(config))
+        self._buffers: dict[int, DeviceBuffer] = defaultdict(self._new_buffer)
+        self._schedule = CompileSchedule(config)
+        self._compiled: TraceCache[Any] = TraceCache("The learner runs", untraceable)
+        self._is_built_in = optimizer is None
+        self._optimizer: Any = (
+            built_in_optimizer(config)
+            if self._is_built_in
+            else self.users_optimizer_class(optimizer, hyper, config["lr"])
+        )
+        self._adopt_weights()
 
     @property
-    def compilations(self) -> int: ...
+    def compilations(self) -> int:
+        """How many steps have been compiled."""
+        return self._compiled.compilations
+
+    @property
+    def device(self) -> Any:
+        """The first tower's device."""
+        return self._devices[0]
 
     def place(self, placement: Placement) -> None:
-        """Moves to these devices, and keeps what it has learned."""
+        """Moves to other devices. Keeps the weights and the optimizer, and drops the batches."""
+        self._devices = self.devices_for(placement)
+        self._buffers.clear()
+        self._adopt_weights()
 
-    def load(
-        self, names: frozenset[str], read: Callable[[str], Nest], buffer_index: int
-    ) -> None: ...
+    def load(self, names: frozenset[str], read: Callable[[str], Nest], buffer_index: int) -> None:
+        """Puts a batch with these columns into a buffer. `read` returns a column's arrays."""
+        self._buffers[buffer_index].load(names, read)
 
     def add_columns(self, names: Sequence[str], buffer_index: int) -> None:
-        """Loads these too, or again."""
+        """Adds columns to a buffer's batch, or reads them again."""
+        self._buffers[buffer_index].add(names)
 
     def loaded(self, name: str, buffer_index: int) -> Nest:
-        """A column on the first device. It may have rows to spare."""
+        """Returns a column on the first device. It may have spare rows."""
+        self._buffers[buffer_index].before_reading()
+        return self._buffers[buffer_index].column(name, 0)
 
+    @abstractmethod
     def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> Updates:
-        """One update per minibatch. If any fails, all are undone."""
+        """Takes one step for each array of row indices. If any step fails, all are undone."""
 
-    def host_gradients(self, rows: np.ndarray, buffer_index: int) -> tuple[Arrays, Updates]: ...
+    @abstractmethod
+    def host_gradients(self, rows: np.ndarray, buffer_index: int) -> tuple[Arrays, Updates]:
+        """Returns the unclipped gradient of each trained weight on these rows, and statistics."""
 
-    def apply_host_gradients(self, gradients: Mapping[str, np.ndarray]) -> None: ...
+    @abstractmethod
+    def apply_host_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
+        """Clips the gradients and takes one step, or raises `NonFiniteGradient`."""
 
-    def get_state(self) -> dict[str, Any]: ...
+    def get_state(self) -> dict[str, Any]:
+        """Returns the state of the optimizer and of the compile schedule."""
+        optimizer = {"kind": self._optimizer.kind, **self._optimizer.get_state()}
+        return {"optimizer": optimizer, "compile": self._schedule.get_state()}
 
-    def set_state(self, state: Mapping[str, Any]) -> None: ...
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned. Another kind of optimizer's state is left out."""
+        saved, own = state["optimizer"]["kind"], self._optimizer.kind
+        if saved == own:
+            self._optimizer.set_state(state["optimizer"])
+        else:
+            warn_once(f"The saved optimizer is {saved}, so {own} starts fresh.")
+        self._schedule.set_state(state["compile"])
+
+    @abstractmethod
+    def _adopt_weights(self) -> None:
+        """Flattens the model's trained weights as they are now, and passes them to `_train_on`."""
+
+    def _train_on(self, weights: Any) -> None:
+        self._weights = weights
+        self._groups = Groups(weights.layout, *self._grouping)
+        self._optimizer.attach(weights)
+        self._compiled.traces.clear()
+
+    def _new_buffer(self) -> DeviceBuffer:
+        return self.buffer_class(self._devices)

@@ -131,6 +131,6 @@ def test_on_tensorflow_a_batch_crosses_once_and_each_tower_keeps_to_its_device(
         assert [device for device, shape in uploads if shape == (64, 4)] == ["CPU:0", "CPU:1"]
     assert counts[0] == counts[1]
     if compile:
-        [program] = policy.learner.updater._compiler._programs.values()
+        [program] = policy.learner.updater._compiled.traces.values()
         calls = [op for op in program.call.graph.get_operations() if "PartitionedCall" in op.type]
         assert [op.device[-5:] for op in calls] == ["CPU:0", "CPU:1", "CPU:0"]

@@ -570,5 +570,5 @@ def test_convolutions_are_compiled_a_step_at_a_time_and_train_as_they_do_eagerly
         return worker.get_policy()
 
     compiled, eager = trained(True), trained(False)
-    assert [key[0].__name__ for key in compiled.learner.updater._compiler._programs] == ["one_step"]
+    assert [key[0] for key in compiled.learner.updater._compiled.traces] == ["step"]
     assert relative_error(flat(compiled.get_weights()), flat(eager.get_weights())) < 1e-4

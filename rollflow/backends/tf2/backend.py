@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from rollflow.backends.tf2 import (
+    compat,
     devices,
     extra_weights,
     models,
@@ -56,6 +57,7 @@ training_mode = state.training_mode
 def start(config: Config, model_is_small: bool) -> None:
     devices.configure(config)
     devices.choose_threads(config, model_is_small)
+    compat.check_keras()
     devices.for_towers(Placement.for_policy(config))
 
 

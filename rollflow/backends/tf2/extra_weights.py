@@ -14,7 +14,7 @@ from rollflow.models.calls import run_once
 
 
 def add_weights(model: PolicyModel, weights: Mapping[str, np.ndarray], trained: bool) -> None:
-    own = {name.partition(".")[0] for name in model.named_weights().keys() - model._added.keys()}
+    own = {n.partition(".")[0] for n in model.named_weights() if n not in model.added_by_name}
     for name in weights:
         if (first := name.partition(".")[0]) in own:
             raise ConfigError(
@@ -27,7 +27,7 @@ def add_weights(model: PolicyModel, weights: Mapping[str, np.ndarray], trained: 
 
 
 def added_weights(model: PolicyModel) -> dict[str, tf.Tensor]:
-    return {name: tf.convert_to_tensor(variable) for name, variable in model._added.items()}
+    return {name: tf.convert_to_tensor(variable) for name, variable in model.added_by_name.items()}
 
 
 def run_with(model: PolicyModel, weights: Mapping[str, tf.Tensor], obs: Nest) -> Any:

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rollflow.backends.tf2 import devices
+from rollflow.backends.tf2 import compat, devices
 from rollflow.backends.tf2.naming import NamedWeight, name_weights, refuse_untracked_variables
 from rollflow.core.errors import ConfigError, describe
 from rollflow.envs.spaces import SpaceLayout
@@ -66,7 +66,23 @@ class PolicyModel(keras.Model):
         self.__dict__["_training_read_losses"] = True
         return super().losses
 
+    def with_regularizers(self, objective: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
+        """Runs a loss and adds the layers' own losses, unless it has read them itself."""
+        self.__dict__["_training_read_losses"] = False
+        loss, statistics = objective()
+        if self._training_read_losses or not (terms := self.losses):
+            return loss, statistics
+        penalty = tf.add_n([tf.cast(tf.reduce_sum(term), tf.float32) for term in terms])
+        total = {"total_loss": loss + penalty, "regularization_loss": penalty}
+        return loss + penalty, statistics | total
+
+    @property
+    def added_by_name(self) -> dict[str, keras.Variable]:
+        """The variables that `add_named` added, by name."""
+        return self._added
+
     def named_weights(self) -> dict[str, NamedWeight]:
+        """Returns every weight under the name that it has in `get_weights`."""
         added = {id(variable) for variable in self._added.values()}
         own = {n: w for n, w in self._own_weights().items() if id(w.variable) not in added}
         return own | {name: NamedWeight(variable) for name, variable in self._added.items()}
@@ -75,7 +91,7 @@ class PolicyModel(keras.Model):
         return name_weights(self)
 
     def add_named(self, variables: Mapping[str, keras.Variable]) -> None:
-        self._tracker.unlock()
+        compat.allow_new_variables(self)
         self._added.update(variables)
 
     def learned(self, weights: Mapping[str, np.ndarray]) -> None:
@@ -121,14 +137,12 @@ class WatchedVariable(keras.Variable):
 class DefaultModel(PolicyModel):
     """Holds the weights of a `Network`. `model.by_name` has each variable."""
 
+    by_name = PolicyModel.added_by_name
+
     def __init__(self, network: Network, weights: Mapping[str, np.ndarray]) -> None:
         super().__init__()
         self.__dict__.update(network=network, _arrays={})
         self.add_named({name: WatchedVariable(w, name=name) for name, w in weights.items()})
-
-    @property
-    def by_name(self) -> dict[str, keras.Variable]:
-        return self._added
 
     def add_named(self, variables: Mapping[str, keras.Variable]) -> None:
         super().add_named(variables)

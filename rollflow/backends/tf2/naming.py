@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from rollflow.backends.tf2 import compat
 from rollflow.core.errors import ConfigError
 
 _NAMES = {
@@ -36,6 +37,10 @@ class NamedWeight(NamedTuple):
         own = tuple(self.variable.shape)
         return own if self.axes is None else tuple(own[axis] for axis in self.axes)
 
+    @property
+    def dtype(self) -> str:
+        return self.variable.dtype
+
     def to_shared(self, value: Any) -> tf.Tensor:
         return tf.convert_to_tensor(value) if self.axes is None else tf.transpose(value, self.axes)
 
@@ -49,7 +54,7 @@ def name_weights(model: keras.Layer) -> dict[str, NamedWeight]:
     seen: set[int] = set()
     for path, layer in layers_of(model):
         attributes = {id(value): name for name, value in _members(layer)}
-        below = {id(weight) for child in layer._layers for weight in child.weights}
+        below = {id(weight) for child in compat.sublayers(layer) for weight in child.weights}
         for weight in layer.weights:
             if id(weight) in seen or id(weight) in below:
                 continue
@@ -67,7 +72,7 @@ def name_weights(model: keras.Layer) -> dict[str, NamedWeight]:
 
 def _is_stock(layer: keras.Layer) -> bool:
     bases = (cls for cls in type(layer).__mro__ if cls is not keras.Layer)
-    return any(cls.__module__.startswith("keras.src.layers.") for cls in bases)
+    return any(cls.__module__.startswith(compat.STOCK_LAYERS) for cls in bases)
 
 
 def layers_of(model: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
@@ -84,7 +89,7 @@ def layers_of(model: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
             children = [(str(index), child) for index, child in enumerate(inner)]
         else:
             children = [(n, v) for n, v in _members(layer) if isinstance(v, keras.Layer)]
-            children += [(str(index), child) for index, child in enumerate(layer._layers)]
+            children += [(str(index), child) for index, child in enumerate(compat.sublayers(layer))]
         for name, child in children:
             yield from walk(f"{path}{name}.", child)
 

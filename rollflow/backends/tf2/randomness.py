@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
+
+from rollflow.backends.tf2 import compat
 
 _generator = np.random.default_rng()
 _DRAWING: ContextVar[tuple[tf.Tensor, Iterator[int]] | None] = ContextVar("draws", default=None)
@@ -21,7 +22,7 @@ def new_seed() -> np.ndarray:
 
 @contextlib.contextmanager
 def drawing_from(seed: tf.Tensor) -> Iterator[None]:
-    """For traced code, in which a seed that was drawn in Python would be frozen."""
+    """Derives the block's seeds from a tensor. A trace would freeze one drawn in Python."""
     token = _DRAWING.set((seed, itertools.count()))
     try:
         yield
@@ -30,6 +31,7 @@ def drawing_from(seed: tf.Tensor) -> Iterator[None]:
 
 
 def next_seed() -> Any:
+    """Returns the seed for one stateless random operation."""
     if (drawing := _DRAWING.get()) is None:
         return new_seed()
     seed, draws = drawing
@@ -43,15 +45,15 @@ def seed_generator(seed: int | None) -> None:
 
 
 def get_random_state() -> dict[str, Any]:
-    """Once seeded, `tf.random` gives each eager call a seed from a generator of its context's."""
-    seed = context.global_seed()
-    eager = None if seed is None else [seed, context.context()._rng.getstate()]
+    found = compat.eager_generator()
+    eager = None if found is None else [found[0], found[1].getstate()]
     return {"ops": _generator.bit_generator.state, "eager": eager}
 
 
 def set_random_state(state: dict[str, Any]) -> None:
     _generator.bit_generator.state = state["ops"]
     seed, eager = state["eager"] or (None, None)
-    tf.random.set_seed(seed)
-    if seed is not None:
-        context.context()._rng.setstate(eager)
+    if seed is not None or compat.eager_generator():
+        tf.random.set_seed(seed)
+    if eager and (found := compat.eager_generator()):
+        found[1].setstate(eager)

@@ -1,6 +1,6 @@
 """Running a Keras model to choose actions."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,8 @@ from rollflow.backends.tf2.models import DefaultModel, PolicyModel
 from rollflow.backends.tf2.naming import Tables
 from rollflow.backends.tf2.state import traced_values
 from rollflow.core.nests import Nest, leaves, map_leaves
-from rollflow.core.notices import warn_once
-from rollflow.learning.compile_schedule import why_compiling_failed
 from rollflow.learning.minibatches import capacity_for, tensor_dtype
+from rollflow.learning.trace_cache import TraceCache
 from rollflow.models.python_values import PythonValues
 
 
@@ -37,7 +36,7 @@ def _to_array(tensor: tf.Tensor) -> np.ndarray:
 
 
 def watch_values(model: PolicyModel, run: Callable[[], Any]) -> PythonValues:
-    """The Python values that tracing `run` would freeze. Trying it changes no variable."""
+    """Calls `run` with no lasting effect, and returns the Python values that a trace freezes."""
     if isinstance(model, DefaultModel):
         return PythonValues(lambda: ([], []), run)
     untrained = [(v, tf.convert_to_tensor(v)) for v in model.non_trainable_variables]
@@ -50,23 +49,21 @@ def watch_values(model: PolicyModel, run: Callable[[], Any]) -> PythonValues:
 
 
 class Runner:
-    """A model that may be traced runs as a graph, since an eager Keras call takes milliseconds."""
+    """Runs a model on arrays, as a graph if `may_trace`. An eager Keras call takes milliseconds."""
 
     def __init__(self, model: PolicyModel, may_trace: bool, run: Callable[..., Any]) -> None:
-        self._run = run
-        self._model = model
-        self._traces = may_trace
-        self._graphs: dict[Hashable, Any] = {}
-        self._python_state: PythonValues | None = None
+        self._model, self._run = model, run
+        self._graphs: TraceCache[Any] = TraceCache(
+            "The model chooses actions", None if may_trace else "tracing is off"
+        )
         self._tables = Tables(model)
 
     def __call__(self, obs: Nest) -> tuple[Any, ...]:
-        if self._traces and self._python_state and (changed := self._python_state.changed()):
-            self._stop_tracing(f"its {changed} changes; keep it in a variable")
-        if self._graphs and self._tables.have_changed():
-            self._graphs.clear()
+        self._graphs.drop_if_stale()
+        if self._graphs.traces and self._tables.have_changed():
+            self._graphs.traces.clear()
         with acting(self._model):
-            if self._traces and (outputs := self._run_graph(obs)) is not None:
+            if not self._graphs.untraceable and (outputs := self._run_graph(obs)) is not None:
                 return outputs
             return tuple(map(to_arrays, self._run(self._model, to_tensors(obs, self._model))))
 
@@ -77,24 +74,15 @@ class Runner:
         padded = map_leaves(lambda a: tf.constant(np.asarray(a[kept], tensor_dtype(a.dtype))), obs)
         given = padded, tf.constant(randomness.new_seed())
         key = tuple((*leaf.shape, leaf.dtype) for leaf in leaves(padded))
-        if key not in self._graphs:
-            self._python_state = watch_values(self._model, lambda: self._seeded(*given))
+        if (graph := self._graphs.traces.get(key)) is None:
+            graph = self._graphs.add(
+                lambda: key,
+                lambda: watch_values(self._model, lambda: self._seeded(*given)),
+                lambda: tf.function(self._seeded, autograph=False).get_concrete_function(*given),
+            )
             self._tables = Tables(self._model)
-            if changed := self._python_state.changed():
-                self._stop_tracing(f"its {changed} changes; keep it in a variable")
-                return None
-            try:
-                function = tf.function(self._seeded, autograph=False)
-                self._graphs[key] = function.get_concrete_function(*given)
-            except Exception as error:
-                self._stop_tracing(why_compiling_failed(error))
-                return None
-        return tuple(t if t is None else t.numpy()[:rows] for t in self._graphs[key](*given))
+        return graph and tuple(t if t is None else t.numpy()[:rows] for t in graph(*given))
 
     def _seeded(self, obs: Nest, seed: tf.Tensor) -> Any:
         with randomness.drawing_from(seed):
             return self._run(self._model, obs)
-
-    def _stop_tracing(self, reason: str) -> None:
-        self._traces = False
-        warn_once(f"The model chooses actions eagerly, which is slower: {reason}.")

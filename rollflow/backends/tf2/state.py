@@ -27,12 +27,12 @@ def as_weights(given: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _buffers(model: PolicyModel) -> dict[str, NamedWeight]:
     trained = {id(variable) for variable in model.trainable_variables}
-    named = model.named_weights().items()
-    return {n: w for n, w in named if id(w.variable) not in trained and n not in model._added}
+    named, added = model.named_weights().items(), model.added_by_name
+    return {n: w for n, w in named if id(w.variable) not in trained and n not in added}
 
 
 def has_buffers(model: PolicyModel) -> bool:
-    added = {id(variable) for variable in model._added.values()}
+    added = {id(variable) for variable in model.added_by_name.values()}
     return any(id(variable) not in added for variable in model.non_trainable_weights)
 
 

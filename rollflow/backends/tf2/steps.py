@@ -1,5 +1,6 @@
-"""The learner's three parts, `gradients`, `reduce` and `apply`, as pure functions of tensors."""
+"""A gradient step as pure functions of tensors, and the XLA programs that are made of them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rollflow.backends.tf2.optimizers import BuiltInOptimizer, UsersOptimizer
 from rollflow.backends.tf2.randomness import drawing_from
 from rollflow.backends.tf2.weights import FlatWeights
 from rollflow.core.errors import ConfigError
@@ -47,24 +47,18 @@ class Report(NamedTuple):
     td_error: tf.Tensor
 
 
-class Parts:
-    def __init__(
-        self,
-        weights: FlatWeights,
-        optimizer: BuiltInOptimizer | UsersOptimizer,
-        objective: Objective,
-        hyper: Hyper,
-        groups: Groups,
-        devices: Sequence[str],
-    ) -> None:
-        self.devices = devices
-        self._weights = weights
-        self.optimizer = optimizer
-        self._objective = objective
-        self._hyper = hyper
-        self.groups = groups
-        self.layouts: dict[int, Layout] = {}
-        """Of each tower's statistics, when its loss last ran or was traced."""
+@dataclasses.dataclass
+class Steps:
+    """The parts of a step: `gradients` on each tower, then their weighted mean, then `apply`."""
+
+    weights: FlatWeights
+    optimizer: Any
+    objective: Objective
+    hyper: Hyper
+    groups: Groups
+    devices: Sequence[str]
+    layouts: dict[int, Layout] = dataclasses.field(default_factory=dict)
+    """The layout of each tower's statistics, when its loss last ran or was traced."""
 
     def gradients(
         self,
@@ -76,19 +70,19 @@ class Parts:
         step: tf.Tensor,
         column: Callable[[str], Nest] | None = None,
     ) -> tuple[tf.Tensor, list[tf.Tensor], Report]:
-        """The flat gradient of the loss on one tower, and the new untrained variables."""
-        weights, untrained = self._weights.split(flat), list(untrained)
+        """Returns one tower's flat gradient, its new untrained variables and its statistics."""
+        weights, untrained = self.weights.split(flat), list(untrained)
         minibatch = Minibatch(names, column or work.columns.__getitem__, tf.gather(work.rows, step))
-        scalars = dict(zip(self._hyper, tf.unstack(work.scalars), strict=True))
+        scalars = dict(zip(self.hyper, tf.unstack(work.scalars), strict=True))
         offset = tf.stack([tf.constant(tower * _MOST_DRAWS_PER_STEP, tf.int64), step])
         with (
             tf.GradientTape(watch_accessed_variables=False) as tape,
-            self._hyper.reading(scalars, tracing=not tf.executing_eagerly()),
+            self.hyper.reading(scalars, tracing=not tf.executing_eagerly()),
             drawing_from(work.seed + offset),
         ):
             tape.watch(weights)
-            loss, statistics = self._weights.train_on(
-                weights, untrained, tower, lambda: self._objective(minibatch)
+            loss, statistics = self.weights.train_on(
+                weights, untrained, tower, lambda: self.objective(minibatch)
             )
         parts = tape.gradient(loss, weights) if tf.is_tensor(loss) else []
         if all(part is None for part in parts):
@@ -97,11 +91,11 @@ class Parts:
         packed = pack(statistics, minibatch.count, len(self.devices) == 1, _stack_means)
         self.layouts[tower] = packed.layout
         errors = tf.zeros(0) if packed.td_error is None else tf.cast(packed.td_error, tf.float32)
-        return self._weights.join(filled), untrained, Report(packed.values, errors)
+        return self.weights.join(filled), untrained, Report(packed.values, errors)
 
     @staticmethod
     def reduce(gradients: Sequence[tf.Tensor], rows: Sequence[int]) -> tf.Tensor:
-        """The gradient of the mean loss over all towers' rows."""
+        """Returns the gradient of the mean loss over all towers' rows."""
         if len(gradients) == 1:
             return gradients[0]
         return tf.add_n([g * (n / sum(rows)) for g, n in zip(gradients, rows, strict=True)])
@@ -113,9 +107,9 @@ class Parts:
         norm = self.groups.norms(gradient)
         go = tf.reduce_all(tf.math.is_finite(norm)) & ~state.halted
         gradient = tf.where(go, self.groups.clipped(state.flat, gradient, norm), 0.0)
-        rates = self.groups.rates(dict(zip(self._hyper, tf.unstack(scalars), strict=True)))
+        rates = self.groups.rates(dict(zip(self.hyper, tf.unstack(scalars), strict=True)))
         stepped = self.optimizer.step(state.flat, state.moments, gradient, rates)
-        stepped[0] = self._weights.constrained(self.groups.bounded(stepped[0]))
+        stepped[0] = self.weights.constrained(self.groups.bounded(stepped[0]))
         pairs = zip(stepped, (state.flat, *state.moments), strict=True)
         flat, *moments = (tf.where(go, new, old) for new, old in pairs)
         return State(flat, state.untrained, moments, ~go), norm
@@ -128,9 +122,10 @@ class Parts:
         works: Sequence[Work],
         step: tf.Tensor,
     ) -> tuple[Any, tf.Tensor, list[Report]]:
-        """The new state, or without `apply` the gradient; its norm; and each tower's report.
+        """Takes one step. Returns the new state, the gradient's norms and each tower's report.
 
-        `towers` are `gradients` for each. Nothing ties one to another, so a graph overlaps them.
+        Without `apply` it returns the gradient and the untrained variables in place of the state.
+        `towers` holds `gradients` for each tower. They are independent, so a graph overlaps them.
         """
         results = []
         for gradients, device, work in zip(towers, self.devices, works, strict=False):
@@ -148,22 +143,36 @@ class Parts:
             return state, norm, list(reports)
 
     def loop(
-        self, names: frozenset[str], state: State, work: Work, steps: tf.Tensor
-    ) -> tuple[State, tf.Tensor, Report]:
-        """Many fused steps on one tower. Each result has a row per step, and some to spare."""
+        self, names: frozenset[str], state: State, works: Sequence[Work], steps: tf.Tensor
+    ) -> tuple[State, tf.Tensor, list[Report]]:
+        """Takes many steps on one tower. Each result has a row per step, and spare rows."""
         towers = [functools.partial(self.gradients, 0, names)]
 
         def body(step: tf.Tensor, state: State, tables: list[tf.TensorArray]) -> Any:
-            state, norm, [report] = self.step(towers, self.apply, state, [work], step)
+            state, norm, [report] = self.step(towers, self.apply, state, works, step)
             at = tf.cast(step, tf.int32)
             written = zip(tables, (norm, *report), strict=True)
             return step + 1, state, [table.write(at, row) for table, row in written]
 
-        empty = [tf.TensorArray(tf.float32, work.rows.shape[0]) for _ in range(3)]
+        empty = [tf.TensorArray(tf.float32, works[0].rows.shape[0]) for _ in range(3)]
         start = tf.zeros((), tf.int64), state, empty
         _, state, tables = tf.while_loop(lambda step, *_: step < steps, body, start)
         norms, values, errors = (table.stack() for table in tables)
-        return state, norms, Report(values, errors)
+        return state, norms, [Report(values, errors)]
+
+    def program(self, kind: str, names: frozenset[str], towers: int) -> Any:
+        """Returns a `tf.function` of `(state, works, step)`: a "loop", "step" or "gradient"."""
+        if kind == "loop":
+            return xla(functools.partial(self.loop, names))
+        # XLA keeps to one device, so each part is a program of its own, within one graph.
+        each = [xla(functools.partial(self.gradients, tower, names)) for tower in range(towers)]
+        apply = xla(self.apply) if kind == "step" else None
+        return tf.function(lambda *given: self.step(each, apply, *given), autograph=False)
+
+
+def xla(function: Callable[..., Any]) -> Any:
+    """Returns `function`, to be compiled by XLA when it is first called."""
+    return tf.function(lambda *arguments: function(*arguments), jit_compile=True, autograph=False)
 
 
 def _stack_means(values: list[Any]) -> tf.Tensor:

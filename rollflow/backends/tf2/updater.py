@@ -1,242 +1,176 @@
-"""The TensorFlow learner. Compiled and on one tower, all of a call's steps are one XLA program."""
+"""The TensorFlow updater. Compiled and on one tower, all of a call's steps are one XLA program."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from rollflow.backends.tf2 import compiler, devices, randomness
-from rollflow.backends.tf2.buffers import DeviceBuffer
-from rollflow.backends.tf2.models import PolicyModel
-from rollflow.backends.tf2.optimizers import BuiltInOptimizer, UsersOptimizer
-from rollflow.backends.tf2.steps import Parts, Report, State, Work
+from rollflow.backends.tf2 import devices, randomness
+from rollflow.backends.tf2.buffers import TFBuffer
+from rollflow.backends.tf2.optimizers import UsersOptimizer
+from rollflow.backends.tf2.running import watch_values
+from rollflow.backends.tf2.steps import Report, State, Steps, Work, xla
 from rollflow.backends.tf2.weights import FlatWeights
 from rollflow.core.errors import ConfigError
-from rollflow.core.nests import Arrays, Nest
-from rollflow.core.settings import Config
-from rollflow.learning.compile_schedule import CompileSchedule
-from rollflow.learning.hyper import Hyper
+from rollflow.core.nests import Arrays
+from rollflow.core.notices import logger
+from rollflow.learning.compile_schedule import MOST_COMPILATIONS
+from rollflow.learning.device_buffer import DeviceBuffer
 from rollflow.learning.minibatches import capacity_for
 from rollflow.learning.placement import Placement, shard_sizes
 from rollflow.learning.statistics import Layout, Packed, Updates
-from rollflow.learning.update_rules import update_rule
-from rollflow.learning.updater import NonFiniteGradient, Objective, restore_optimizer
-from rollflow.learning.weight_groups import Groups, WeightGroup
+from rollflow.learning.updater import NonFiniteGradient, Updater
 
 _FEWEST_STEPS_PER_PROGRAM = 64
 
 
-class _Steps(NamedTuple):
-    """What some updates leave on the devices. Each tensor has at least a row for each."""
+class _Outcome(NamedTuple):
+    """What some steps leave on the devices. Each tensor has at least a row for each step."""
 
     steps: int
     rows: list[int]
-    layouts: list[Layout]
+    layouts: dict[int, Layout]
     norms: tf.Tensor
     reports: list[Report]
 
 
-class TFUpdater:
-    """It works on copies of the variables, and assigns them once a whole call has succeeded."""
+class _Program(NamedTuple):
+    """An eager or compiled function of `(state, works, step)`, and its statistics' layouts."""
 
-    def __init__(
-        self,
-        model: PolicyModel,
-        objective: Objective,
-        untraceable: str | None,
-        hyper: Hyper,
-        config: Config,
-        optimizer: Any,
-        groups: Sequence[WeightGroup] = (),
-    ) -> None:
-        self._model = model
-        self._objective = objective
-        self._hyper = hyper
-        self._grouping = groups, config["grad_clip"]
-        self._compiles = config["compile"] is not False
-        self._devices = devices.for_towers(Placement.for_policy(config))
-        self._weights = FlatWeights(model)
-        with tf.device(self._devices[0]):
-            self._optimizer: BuiltInOptimizer | UsersOptimizer = (
-                BuiltInOptimizer(self._weights, update_rule(config), self._devices[0])
-                if optimizer is None
-                else UsersOptimizer(self._weights, hyper, optimizer, config["lr"])
-            )
-        self._buffers: dict[int, DeviceBuffer] = {}
-        self._schedule = CompileSchedule(config)
-        self._compiler = compiler.Compiler(model, untraceable)
-        self._build_parts()
+    call: Callable[..., Any]
+    layouts: dict[int, Layout]
 
-    @property
-    def compilations(self) -> int:
-        return self._compiler.compilations
+    def run(self, state: State, works: list[Work], at: int, steps: int = 1) -> tuple[Any, _Outcome]:
+        result, norms, reports = self.call(state, works, tf.constant(at, tf.int64))
+        rows = [work.rows.shape[1] for work in works]
+        return result, _Outcome(steps, rows, dict(self.layouts), norms, reports)
+
+
+class TFUpdater(Updater):
+    """Works on copies of the variables, and assigns them once a whole call has succeeded."""
+
+    buffer_class = TFBuffer
+    users_optimizer_class = UsersOptimizer
+    devices_for = staticmethod(devices.for_towers)
 
     def place(self, placement: Placement) -> None:
-        """Variables cannot move, so the model goes on acting where it was made."""
-        towers = devices.for_towers(placement)
-        if isinstance(self._optimizer, UsersOptimizer) and towers[0] != self._devices[0]:
+        """Moves the updates. Variables cannot move, so the model still acts where it was made."""
+        if not self._is_built_in and devices.for_towers(placement)[0] != self.device:
             raise ConfigError("A Keras optimizer cannot move. Set 'num_gpus' in the config.")
-        self._devices = towers
-        self._buffers.clear()
-        self._adopt_weights()
+        super().place(placement)
 
     def _adopt_weights(self) -> None:
-        self._weights = FlatWeights(self._model)
-        self._optimizer = self._optimizer.over(self._weights, self._devices[0])
-        self._build_parts()
-
-    def _build_parts(self) -> None:
-        self.parts = Parts(
-            self._weights,
-            self._optimizer,
-            self._objective,
-            self._hyper,
-            Groups(self._weights.layout, *self._grouping),
-            self._devices,
+        self._train_on(weights := FlatWeights(self._model, self.device))
+        self._steps = Steps(
+            weights, self._optimizer, self._objective, self._hyper, self._groups, self._devices
         )
+        self._apply = xla(self._steps.apply) if self._schedule.setting else self._steps.apply
         # Within a loop, XLA's convolutions are many times slower on a CPU.
-        self._has_convolutions = any(len(w.shape) > 2 for w in self._weights.trained.values())
-        self._going = devices.upload(False, self._devices[0])
-        self._compiler.start_over(self.parts)
-
-    def load(self, names: frozenset[str], read: Callable[[str], Nest], buffer_index: int) -> None:
-        if buffer_index not in self._buffers:
-            self._buffers[buffer_index] = DeviceBuffer(self._devices)
-        self._buffers[buffer_index].load(names, read)
-
-    def add_columns(self, names: Sequence[str], buffer_index: int) -> None:
-        self._buffers[buffer_index].add(names)
-
-    def loaded(self, name: str, buffer_index: int) -> Nest:
-        return self._buffers[buffer_index].column(name, 0)
+        has_convolutions = any(len(shape) > 2 for shape in weights.layout.shapes.values())
+        self._kind = "loop" if len(self._devices) == 1 and not has_convolutions else "step"
+        self._not_halted = devices.upload(False, self.device)
 
     def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> Updates:
         buffer, full_size = self._buffers[buffer_index], len(minibatches[0])
 
-        def kind(rows: np.ndarray) -> tuple[int, bool]:
-            return len(rows), self._schedule.is_due(len(rows), len(rows) < full_size)
+        def size_and_mode(rows: np.ndarray) -> tuple[int, bool]:
+            return len(rows), self._schedule.is_due(len(rows), full_size)
 
-        done: list[_Steps] = []
+        outcomes = []
         with self._training() as state:
-            for (_, compiled), alike in itertools.groupby(minibatches, kind):
-                state = self._run(state, buffer, np.stack(list(alike)), compiled, done)
-            updates = _on_host(done, self.parts.groups)
+            for (_, is_due), alike in itertools.groupby(minibatches, size_and_mode):
+                works = self._works(buffer, rows := np.stack(list(alike)))
+                compiled = self._program(self._kind, state, buffer, works) if is_due else None
+                if compiled and self._kind == "loop":
+                    state, outcome = compiled.run(state, works, len(rows), steps=len(rows))
+                    outcomes.append(outcome)
+                    continue
+                program = compiled or self._eager(buffer, self._steps.apply)
+                for step in range(len(rows)):
+                    state, outcome = program.run(state, works, step)
+                    outcomes.append(outcome)
+            updates = self._on_host(outcomes)
             self._commit(state, updates)
         return updates
 
-    def _run(
-        self,
-        state: State,
-        buffer: DeviceBuffer,
-        rows: np.ndarray,
-        compiled: bool,
-        done: list[_Steps],
-    ) -> State:
-        """One step for each line of `rows`."""
-        works, sizes = self._works(buffer, rows)
-        fuses = len(self._devices) == 1 and not self._has_convolutions
-        kind = compiler.fused_loop if fuses else compiler.one_step
-        program = self._program(kind, state, buffer, works) if compiled else None
-        if program is not None and fuses:
-            state, norms, report = program.call(state, works, tf.constant(len(rows), tf.int64))
-            done.append(_Steps(len(rows), sizes, program.layouts, norms, [report]))
-            return state
-        for step in range(len(rows)):
-            state = self._step(program, self.parts.apply, state, buffer, works, step, done)
-        return state
-
-    def _step(
-        self,
-        program: compiler.Program | None,
-        apply: Callable[..., Any] | None,
-        state: State,
-        buffer: DeviceBuffer,
-        works: list[Work],
-        step: int,
-        done: list[_Steps],
-    ) -> Any:
-        given = state, works, tf.constant(step, tf.int64)
-        if program is not None:
-            (result, norm, reports), layouts = program.call(*given), program.layouts
-        else:
-            towers = [
-                functools.partial(
-                    self.parts.gradients,
-                    tower,
-                    buffer.names,
-                    column=functools.partial(buffer.column, tower=tower),
-                )
-                for tower in range(len(works))
-            ]
-            result, norm, reports = self.parts.step(towers, apply, *given)
-            layouts = [self.parts.layouts[tower] for tower in range(len(works))]
-        done.append(_Steps(1, [work.rows.shape[1] for work in works], layouts, norm, reports))
-        return result
-
-    def _works(self, buffer: DeviceBuffer, rows: np.ndarray) -> tuple[list[Work], list[int]]:
-        """Each tower's share of each minibatch. It crosses to the device in one copy."""
+    def _works(self, buffer: DeviceBuffer, rows: np.ndarray) -> list[Work]:
+        """Returns each tower's share of the minibatches. It crosses to the device in one copy."""
         sizes = shard_sizes(rows.shape[1], len(self._devices))
         room = 1 if len(rows) == 1 else max(capacity_for(len(rows)), _FEWEST_STEPS_PER_PROGRAM)
         padded = np.zeros((room, rows.shape[1]), np.int64)
         padded[: len(rows)] = rows
         shares = np.split(padded, np.cumsum(sizes)[:-1], axis=1)
         shared = np.array([*self._hyper.numbers().values()], np.float32), randomness.new_seed()
-        works = [
+        return [
             Work(columns, *(devices.upload(array, device) for array in (share, *shared)))
             for share, device, columns in zip(shares, self._devices, buffer.columns, strict=False)
         ]
-        return works, sizes
+
+    def _eager(self, buffer: DeviceBuffer, apply: Callable[..., Any] | None) -> _Program:
+        """Returns one eager step, which loads a column when the loss first reads it."""
+        towers = [
+            partial(self._steps.gradients, t, buffer.names, column=partial(buffer.column, tower=t))
+            for t in range(len(self._devices))
+        ]
+        return _Program(partial(self._steps.step, towers, apply), self._steps.layouts)
 
     def _program(
-        self, kind: Callable[..., Any], state: State, buffer: DeviceBuffer, works: list[Work]
-    ) -> compiler.Program | None:
+        self, kind: str, state: State, buffer: DeviceBuffer, works: list[Work]
+    ) -> _Program | None:
+        """Returns a compiled program, compiling it if need be, or None to run eagerly."""
+
         def key() -> Any:
             shapes = tuple(tuple(work.rows.shape) for work in works)
-            return kind, shapes, buffer.signature(), tuple(self._hyper)
+            return kind, shapes, buffer.signature, tuple(self._hyper)
 
-        if (found := self._compiler.find(key())) is not None or not self._compiler.may_compile():
-            return found
-        # It also loads the columns that the loss reads.
-        if not self._compiler.watch(lambda: self._step(None, None, state, buffer, works, 0, [])):
-            return None
-        found = self._compiler.find(key())
-        return found or self._compiler.compile(key(), kind, buffer.names, state, works)
+        def watch() -> Any:
+            return watch_values(self._model, lambda: self._eager(buffer, None).run(state, works, 0))
+
+        def build() -> _Program:
+            rows = sum(work.rows.shape[1] for work in works)
+            logger.info("Compiling the learner for minibatches of %d rows.", rows)
+            examples = state, works, tf.zeros((), tf.int64)
+            function = self._steps.program(kind, buffer.names, len(works))
+            call = function.get_concrete_function(*examples)
+            # XLA compiles on the first call, and only then refuses an operation that it lacks.
+            with self._optimizer.transaction(keep=False):
+                call(*examples)
+            return _Program(call, dict(self._steps.layouts))
+
+        found = self._compiled.traces.get(key())
+        return found or self._compiled.add(key, watch, build, MOST_COMPILATIONS)
 
     def host_gradients(self, rows: np.ndarray, buffer_index: int) -> tuple[Arrays, Updates]:
-        buffer, done = self._buffers[buffer_index], list[_Steps]()
+        buffer = self._buffers[buffer_index]
         with self._training() as state:
-            works, _ = self._works(buffer, rows[None])
-            program = None
-            if self._schedule.is_due(len(rows), False):
-                program = self._program(compiler.gradient_alone, state, buffer, works)
-            gradient, untrained = self._step(program, None, state, buffer, works, 0, done)
+            works = self._works(buffer, rows[None])
+            is_due = self._schedule.is_due(len(rows), len(rows))
+            compiled = self._program("gradient", state, buffer, works) if is_due else None
+            program = compiled or self._eager(buffer, None)
+            (gradient, untrained), outcome = program.run(state, works, 0)
             if untrained:
                 self._weights.write(state.flat, untrained)
-        return self._weights.layout.split(gradient.numpy()), _on_host(done, self.parts.groups)
+        return self._weights.layout.split(gradient.numpy()), self._on_host([outcome])
 
     def apply_host_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
         with self._training() as state:
-            given = (
-                self._weights.layout.join(gradients, "gradients"),
-                [*self._hyper.numbers().values()],
-            )
-            gradient, scalars = (
-                devices.upload(np.asarray(x, np.float32), self._devices[0]) for x in given
-            )
-            apply = self._compiler.apply if self._compiles else self.parts.apply
-            self._commit(apply(state, gradient, scalars)[0], Updates())
+            gradient = self._weights.upload(self._weights.layout.join(gradients, "gradients"))
+            scalars = self._weights.upload(np.array([*self._hyper.numbers().values()], np.float32))
+            self._commit(self._apply(state, gradient, scalars)[0], Updates())
 
     @contextlib.contextmanager
     def _training(self) -> Iterator[State]:
+        """Catches up with changes to the model, and yields the state to start from."""
         if not self._weights.are_current():
             self._adopt_weights()
-        self._compiler.follow_model()
-        with tf.device(self._devices[0]), self._optimizer.updating():
-            yield State(*self._weights.read(), self._optimizer.tensors, self._going)
+        self._compiled.drop_if_stale()
+        with tf.device(self.device), self._optimizer.transaction():
+            flat, untrained = self._weights.read()
+            yield State(flat, untrained, list(self._optimizer.tensors), self._not_halted)
 
     def _commit(self, state: State, updates: Updates) -> None:
         if state.halted:
@@ -244,26 +178,20 @@ class TFUpdater:
         self._weights.write(state.flat, state.untrained)
         self._optimizer.tensors = state.moments
 
+    def _on_host(self, outcomes: Sequence[_Outcome]) -> Updates:
+        updates = Updates(self._groups.norm_names)
+        for steps, rows, layouts, norms, reports in outcomes:
+            towers = []
+            for tower, report in enumerate(reports):
+                values, errors = (np.atleast_2d(tensor.numpy())[:steps] for tensor in report)
+                towers.append(Packed(layouts[tower], values, errors if errors.size else None))
+            updates.add(towers, rows, np.atleast_2d(norms.numpy())[:steps])
+        return updates
+
     def get_state(self) -> dict[str, Any]:
-        return {
-            "optimizer": {"kind": self._optimizer.kind, **self._optimizer.get_state()},
-            "compile": self._schedule.get_state(),
-            "seeds": [np.array(variable) for variable in self._weights.seeds],
-        }
+        return {**super().get_state(), "seeds": [np.array(seed) for seed in self._weights.seeds]}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        restore_optimizer(self._optimizer, state["optimizer"])
-        self._schedule.set_state(state["compile"])
+        super().set_state(state)
         for variable, saved in zip(self._weights.seeds, state.get("seeds", ()), strict=False):
             variable.assign(saved)
-
-
-def _on_host(done: Sequence[_Steps], groups: Groups) -> Updates:
-    updates = Updates(groups.norm_names)
-    for steps, rows, layouts, norms, reports in done:
-        towers = []
-        for layout, report in zip(layouts, reports, strict=True):
-            values, errors = (np.atleast_2d(tensor.numpy())[:steps] for tensor in report)
-            towers.append(Packed(layout, values, errors if errors.size else None))
-        updates.add(towers, rows, np.atleast_2d(norms.numpy())[:steps])
-    return updates

@@ -8,14 +8,14 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.random.seed_generator import global_seed_generator
 
+from rollflow.backends.tf2 import compat, devices
 from rollflow.backends.tf2.constraints import constrained, constraints_of
 from rollflow.backends.tf2.models import DefaultModel, PolicyModel
 from rollflow.backends.tf2.naming import Tables, refuse_untracked_variables
 from rollflow.backends.tf2.state import as_array
 from rollflow.core.errors import ConfigError
-from rollflow.learning.update_rules import FlatLayout
+from rollflow.learning.update_rules import trained_layout
 
 
 def variables_of(model: PolicyModel) -> list[tuple[int, bool]]:
@@ -27,8 +27,8 @@ def variables_of(model: PolicyModel) -> list[tuple[int, bool]]:
 class FlatWeights:
     """The trained weights as one flat tensor in the shared layout, and the rest as they are."""
 
-    def __init__(self, model: PolicyModel) -> None:
-        self._model = model
+    def __init__(self, model: PolicyModel, device: str) -> None:
+        self._model, self.device = model, device
         refuse_untracked_variables(model)  # Again, now that its layers have been built.
         self._variables = variables_of(model)
         self._tables = Tables(model)
@@ -36,12 +36,7 @@ class FlatWeights:
         self._around = model if isinstance(model, DefaultModel) else PolicyModel("loss")
         is_trained, named = dict(self._variables), model.named_weights()
         self.trained = {n: weight for n, weight in named.items() if is_trained[id(weight.variable)]}
-        if not self.trained:
-            raise ConfigError(f"{type(model).__name__} has no weights to train.")
-        for name, weight in self.trained.items():
-            if weight.variable.dtype != "float32":
-                raise ConfigError(f"The weight {name} is {weight.variable.dtype}. Use float32.")
-        self.layout = FlatLayout({name: weight.shape for name, weight in self.trained.items()})
+        self.layout = trained_layout(model, self.trained)
         self.untrained = [v for v in model.variables if not is_trained[id(v)]]
         weights = {id(weight.variable) for weight in named.values()}
         self.seeds = [variable for variable in self.untrained if id(variable) not in weights]
@@ -64,6 +59,12 @@ class FlatWeights:
     def join(self, tensors: Sequence[Any]) -> tf.Tensor:
         parts = zip(self.trained.values(), tensors, strict=True)
         return tf.concat([tf.reshape(weight.to_shared(part), [-1]) for weight, part in parts], 0)
+
+    def upload(self, array: np.ndarray) -> tf.Tensor:
+        return devices.upload(array, self.device)
+
+    def download(self, tensor: tf.Tensor) -> np.ndarray:
+        return tensor.numpy()
 
     def constrained(self, flat: tf.Tensor) -> tf.Tensor:
         if not self._constraints:
@@ -100,26 +101,15 @@ class FlatWeights:
             if tower and id(variable) in seeds:  # Or every tower would drop out the same units.
                 value += tf.constant([tower, 0], value.dtype)
             mapping.append((variable, value))
-        with tf.init_scope():
-            global_seed_generator()  # Made within the scope, it would have no value.
+        compat.make_global_seed_generator()  # Made within the scope, it would have no value.
         scope = _ScopeOfOneModel(mapping, collect_losses=True)
         with scope, _functions_inlined():
-            self._model._clear_losses()
-            result = self._around.in_keras(lambda: self._regularized(function))
+            compat.clear_losses(self._model)
+            result = self._around.in_keras(lambda: self._model.with_regularizers(function))
         if len(self._model.variables) != len(self._variables):
             self._refuse_new_weights()
         untrained[:] = [scope.get_current_value(variable) for variable in self.untrained]
         return result
-
-    def _regularized(self, function: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
-        """Adds the layers' own losses, unless the function has read them itself."""
-        self._model.__dict__["_training_read_losses"] = False
-        loss, statistics = function()
-        if self._model._training_read_losses or not (terms := self._model.losses):
-            return loss, statistics
-        penalty = tf.add_n([tf.cast(tf.reduce_sum(term), tf.float32) for term in terms])
-        total = {"total_loss": loss + penalty, "regularization_loss": penalty}
-        return loss + penalty, statistics | total
 
     def _refuse_new_weights(self) -> None:
         known, named = dict(self._variables), self._model.named_weights()
@@ -152,7 +142,7 @@ class _ScopeOfOneModel(keras.StatelessScope):
         if id(variable) in self.state_mapping:
             super().add_update(update)
         else:
-            variable._direct_assign(value)
+            compat.assign_directly(variable, value)
 
 
 def _graph(function: Callable[..., Any], *examples: Any) -> Any:

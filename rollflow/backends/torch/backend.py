@@ -13,7 +13,7 @@ from rollflow.backends.torch import devices, extra_weights, state
 from rollflow.backends.torch.models import DefaultModel as DefaultModel
 from rollflow.backends.torch.models import make_model as make_model
 from rollflow.backends.torch.peers import Peers as Peers
-from rollflow.backends.torch.recording import Recorder
+from rollflow.backends.torch.recording import make_recorder as make_recorder
 from rollflow.backends.torch.updater import TorchUpdater, scalar_on
 from rollflow.core.nests import Nest, map_leaves
 from rollflow.core.settings import Config
@@ -22,7 +22,6 @@ from rollflow.learning.minibatches import tensor_dtype
 from rollflow.learning.placement import Placement
 
 make_updater = TorchUpdater
-make_recorder = Recorder
 
 add_weights = extra_weights.add_weights
 added_weights = extra_weights.added_weights

@@ -1,30 +1,32 @@
-"""Noticing what a user has changed on a model between updates, in a few microseconds."""
+"""Detects what a user has changed on a model between updates."""
 
 from typing import Any
 
 from torch import nn
 
+from rollflow.backends.torch import compat
 
-class Structure:
-    """A model's modules and tensors as they are now. Walking the model anew would be slower."""
+
+class ModelSnapshot:
+    """A model's modules and tensors as they are now. Checking it takes a few microseconds."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
-        self._holders = [d for m in modules for d in (m._modules, m._parameters, m._buffers)]
+        self._tables = [compat.table(m, kind) for m in model.modules() for kind in compat.TABLES]
         self._members = self._find_members()  # Held, so that no id can be used again.
         self._ids = [*map(id, self._members)]
-        self._parameters = list(model.parameters())
-        self._places = self._find_places()
+        self._parameters = dict(model.named_parameters())
+        self._memory = self._find_memory()
+        pairs = zip(self._parameters.items(), self._memory, strict=True)
+        self.trained = {name: (id(weight), memory) for (name, weight), memory in pairs if memory}
+        """Equal for two snapshots if the same flat weights serve both."""
 
     def _find_members(self) -> list[Any]:
-        return [member for holder in self._holders if holder for member in holder.values()]
+        return [member for table in self._tables if table for member in table.values()]
 
-    def _find_places(self) -> list[Any]:
-        return [
-            p.requires_grad and (p.data_ptr(), *(p._backward_hooks or {}).values())
-            for p in self._parameters
-        ]
+    def _find_memory(self) -> list[Any]:
+        weights = self._parameters.values()
+        return [w.requires_grad and (w.data_ptr(), compat.gradient_hooks(w)) for w in weights]
 
     def has_changed(self) -> bool:
         """Whether anything was added, replaced, frozen, thawed, hooked or given other memory."""
-        return [*map(id, self._find_members())] != self._ids or self._find_places() != self._places
+        return [*map(id, self._find_members())] != self._ids or self._find_memory() != self._memory

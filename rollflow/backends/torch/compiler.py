@@ -1,35 +1,37 @@
-"""A learner's compiled steps: one for each part, tower and shape, made when first asked for."""
+"""Compiles a gradient step, backward pass included, into one call."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
 
-from rollflow.backends.torch import devices, state, tracing
-from rollflow.backends.torch.buffers import DeviceBuffer
-from rollflow.backends.torch.towers import FlatWeights, Tower
+from rollflow.backends.torch import compat, devices, ops, state
+from rollflow.backends.torch.towers import Tower
 from rollflow.core.nests import leaves, with_leaves
 from rollflow.core.notices import logger
-from rollflow.learning.compile_schedule import (
-    MOST_COMPILATIONS,
-    say_it_runs_eagerly,
-    why_compiling_failed,
-)
-from rollflow.learning.hyper import Hyper
+from rollflow.core.seeding import global_generators_kept
+from rollflow.learning.device_buffer import DeviceBuffer
 from rollflow.learning.minibatches import Minibatch
 from rollflow.learning.statistics import Layout, Packed
 from rollflow.learning.updater import Objective
 from rollflow.models.python_values import PythonValues
 
-Part = Callable[[Sequence[Tensor], Sequence[Tensor], Minibatch], tuple[Tensor, Packed]]
-"""Takes the tensors that it updates (the flat weights first), the weights, and a minibatch."""
+# So that users' models get the faster tanh too.
+_DECOMPOSITIONS = {torch.ops.aten.tanh.default: ops.tanh}
 
 
 class Job(NamedTuple):
-    """A part of a step, to be run on some rows on one tower."""
+    """One call of `function` on some rows of a buffer, on one tower.
 
-    part: Part
+    `function` takes `updated`, the trained weights and a minibatch, and returns a tensor and
+    statistics. `updated` holds the tensors that it may write to, starting with the flat weights.
+    """
+
+    function: Callable[[Sequence[Tensor], Sequence[Tensor], Minibatch], tuple[Tensor, Packed]]
     tower: Tower
     updated: Sequence[Tensor]
     buffer: DeviceBuffer
@@ -40,111 +42,97 @@ class Job(NamedTuple):
         return Minibatch(buffer.names, lambda name: buffer.column(name, index), self.rows)
 
     def inputs(self) -> list[Tensor]:
+        """Returns the arguments of the compiled call."""
         columns = self.buffer.tensors[self.tower.index]
         return [self.rows, *self.updated, *self.tower.untrained.values(), *columns]
 
     def key(self) -> Hashable:
-        return self.part, self.tower.index, self.rows.shape, self.buffer.signature
+        """Equal for two jobs if one compiled step serves both."""
+        return self.function, self.tower.index, self.rows.shape, self.buffer.signature
 
 
-class CompiledStep(NamedTuple):
-    function: tracing.Compiled
-    layout: Layout
+def watch_loss(job: Job, objective: Objective) -> PythonValues:
+    """Runs the loss with no lasting effect, and returns the Python values that a trace freezes."""
+    model = job.tower.source.model
+    buffers = state.get_buffers(model)
+    with devices.generators_kept(job.tower.device):
+        values = PythonValues(
+            lambda: state.traced_values(model),
+            lambda: job.tower.run(lambda: objective(job.minibatch())),
+        )
+    state.set_weights(model, buffers)
+    return values
 
-    def run(self, job: Job) -> tuple[Tensor, Packed]:
-        result, values, *td_error = self.function.call(*job.inputs())
-        return result, Packed(self.layout, values, td_error[0] if td_error else None)
 
+class CompiledStep:
+    """A job's function, compiled for every job with the same key."""
 
-class Compiler:
-    def __init__(
-        self, model: nn.Module, objective: Objective, hyper: Hyper, untraceable: str | None
-    ) -> None:
-        self._model = model
-        self._objective = objective
-        self._hyper = hyper
-        self._untraceable = untraceable
-        self._steps: dict[Hashable, CompiledStep] = {}
-        self._compiled_per_tower: dict[int, int] = {}
-
-    @property
-    def compilations(self) -> int:
-        return sum(self._compiled_per_tower.values())
-
-    def start_over(self, weights: FlatWeights) -> None:
-        self._weights = weights
-        self._steps.clear()
-
-    def follow_model(self) -> None:
-        """Users change a model between updates, and a compiled step would not notice."""
-        if self._steps:
-            self._check_values()
-
-    def _check_values(self) -> None:
-        if changed := self._traced_values.changed():
-            self._untraceable = f"the model's {changed} changes; keep it in a buffer"
-            self._steps.clear()
-
-    def step_for(self, job: Job) -> CompiledStep | None:
-        """None if it has to run eagerly."""
-        if (found := self._steps.get(job.key())) is not None:
-            return found
-        done = self._compiled_per_tower.get(job.tower.index, 0)
-        if self._untraceable is None:
-            self._try_the_loss(job)
-            if job.key() in self._steps:
-                return self._steps[job.key()]
-            if not tracing.has_cpp_compiler():
-                self._untraceable = "no C++ compiler was found (install g++, or set CXX)"
-            elif done >= MOST_COMPILATIONS:
-                self._untraceable = "its weights or the shapes of its batches keep changing"
-        if self._untraceable is None:
-            logger.info("Compiling the learner for minibatches of %d rows.", len(job.rows))
-            try:
-                self._steps[job.key()] = self._compile(job)
-                self._compiled_per_tower[job.tower.index] = done + 1
-                return self._steps[job.key()]
-            except Exception as error:
-                self._untraceable = why_compiling_failed(error)
-        say_it_runs_eagerly(self._untraceable)
-        return None
-
-    def _try_the_loss(self, job: Job) -> None:
-        """Loads the columns that it reads, and finds the Python values that a trace freezes."""
-
-        def run() -> None:
-            job.tower.run(lambda: self._objective(job.minibatch()))
-
-        buffers = state.get_buffers(self._model)
-        with devices.generators_kept([job.tower.device]):
-            self._traced_values = PythonValues(lambda: state.traced_values(self._model), run)
-        state.set_weights(self._model, buffers)
-        self._check_values()
-
-    def _compile(self, job: Job) -> CompiledStep:
-        layouts: list[Layout] = []
-
-        def traced(rows: Tensor, *tensors: Tensor) -> list[Tensor]:
-            inputs = iter(tensors)
-            updated = list(itertools.islice(inputs, len(job.updated)))
-            weights = self._weights.leaves_of(updated[0])
-            stand_ins = weights | {name: next(inputs) for name in job.tower.untrained}
-            columns = {
-                name: with_leaves(column, [next(inputs) for _ in leaves(column)])
-                for name, column in job.buffer.columns[job.tower.index].items()
-            }
-            minibatch = Minibatch(job.buffer.names, columns.__getitem__, rows)
-            (result, statistics), replaced = tracing.call_with(
-                self._model, stand_ins, lambda: job.part(updated, list(weights.values()), minibatch)
-            )
-            if replaced:
-                raise RuntimeError("the model replaces a buffer instead of changing it in place")
-            layouts.append(statistics.layout)
-            td_error = [] if statistics.td_error is None else [statistics.td_error]
-            return [result, statistics.values, *td_error]
-
+    def __init__(self, job: Job) -> None:
+        logger.info("Compiling the learner for minibatches of %d rows.", len(job.rows))
         # The rows are a slice, whose offset must not become part of the code.
         examples = job._replace(rows=job.rows.clone()).inputs()
-        with self._hyper.reading(job.tower.scalars, tracing=True):
-            function = tracing.compile_function(traced, examples)
-        return CompiledStep(function, layouts[0])
+        with (
+            job.tower.hyper.reading(job.tower.scalars, tracing=True),
+            global_generators_kept(),  # When compiling happens must not change what a seed gives.
+            devices.generators_kept(job.tower.device),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            traced = compat.trace(lambda *x: self._traced(job, *x), _DECOMPOSITIONS, examples)
+            graph, self._captured = _with_captured_tensors_as_inputs(traced)
+            storages = {example.untyped_storage().data_ptr() for example in examples}
+            if any(tensor.untyped_storage().data_ptr() in storages for tensor in self._captured):
+                raise RuntimeError("it reaches a weight through a reference kept outside the model")
+            tags = {tag for node in graph.graph.nodes for tag in getattr(node.target, "tags", ())}
+            self.draws_random_numbers = torch.Tag.nondeterministic_seeded in tags
+            self._call = compat.compile_graph(graph, [*examples, *self._captured])
+
+    def run(self, job: Job) -> tuple[Tensor, Packed]:
+        """Returns what the job's function would."""
+        result, values, *td_error = self._call(*job.inputs(), *self._captured)
+        return result, Packed(self._layout, values, td_error[0] if td_error else None)
+
+    def _traced(self, job: Job, rows: Tensor, *tensors: Tensor) -> list[Tensor]:
+        """Runs the job's function on stand-ins for `job.inputs()`."""
+        inputs, source = iter(tensors), job.tower.source
+        updated = list(itertools.islice(inputs, len(job.updated)))
+        weights = source.leaves_of(updated[0])
+        stand_ins = weights | {name: next(inputs) for name in job.tower.untrained}
+        columns = {
+            name: with_leaves(column, [next(inputs) for _ in leaves(column)])
+            for name, column in job.buffer.columns[job.tower.index].items()
+        }
+        minibatch = Minibatch(job.buffer.names, columns.__getitem__, rows)
+        (result, statistics), replaced = state.call_with(
+            source.model, stand_ins, lambda: job.function(updated, [*weights.values()], minibatch)
+        )
+        if replaced:
+            raise RuntimeError("the model replaces a buffer instead of changing it in place")
+        self._layout: Layout = statistics.layout
+        td_error = [] if statistics.td_error is None else [statistics.td_error]
+        return [result, statistics.values, *td_error]
+
+
+def _with_captured_tensors_as_inputs(module: GraphModule) -> tuple[GraphModule, list[Tensor]]:
+    """Turns the tensors that a graph captured into further inputs, and returns them too.
+
+    Left as constants, `policy.hyper` or a target network would be folded into the code.
+    """
+    graph = module.graph
+    last_input = graph.find_nodes(op="placeholder")[-1]
+    fake_mode = last_input.meta["val"].fake_mode
+    inputs: dict[int, tuple[Node, Tensor]] = {}
+    for node in graph.find_nodes(op="get_attr"):
+        tensor = getattr(module, str(node.target))
+        if not isinstance(tensor, Tensor):
+            continue
+        if id(tensor) not in inputs:
+            with graph.inserting_after(last_input):
+                last_input = graph.placeholder(f"captured_{len(inputs)}")
+            last_input.meta["val"] = fake_mode.from_tensor(tensor.detach(), static_shapes=True)
+            inputs[id(tensor)] = last_input, tensor.detach()
+        for user in node.users:
+            if user.target is torch.ops.aten.lift_fresh_copy.default:
+                user.target = torch.ops.aten.clone.default
+        node.replace_all_uses_with(inputs[id(tensor)][0])
+        graph.erase_node(node)
+    return GraphModule(module, graph), [tensor for _, tensor in inputs.values()]

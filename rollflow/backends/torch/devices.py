@@ -1,7 +1,7 @@
 """The devices of a placement, and getting data onto them without making the host wait."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from rollflow.learning.placement import Placement
 
 
 def for_towers(placement: Placement) -> list[torch.device]:
+    """Returns each tower's device. Raises `ConfigError` if there are too few GPUs."""
     if not placement.real_gpus:
         return [torch.device("cpu")] * placement.towers
     placement.check_available(torch.cuda.device_count(), "PyTorch")
@@ -22,16 +23,17 @@ def is_accelerator(device: torch.device) -> bool:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy from pageable memory would wait for all that the device has queued."""
+    """Copies a tensor to `device` through pinned memory, without blocking the host."""
     return tensor.pin_memory().to(device, non_blocking=True) if is_accelerator(device) else tensor
 
 
-def generators_kept(devices: Sequence[torch.device]) -> contextlib.AbstractContextManager[Any]:
-    return torch.random.fork_rng([device for device in devices if is_accelerator(device)])
+def generators_kept(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Restores the CPU's and the device's random generators when the block ends."""
+    return torch.random.fork_rng([device] if is_accelerator(device) else [])
 
 
 class CopyStream:
-    """Copies to a device beside its computing. On the CPU, PyTorch's streams do nothing."""
+    """A stream that copies to a device while the device computes. On the CPU it does nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -41,6 +43,7 @@ class CopyStream:
 
     @contextlib.contextmanager
     def copying(self, into_new_memory: bool) -> Iterator[None]:
+        """Runs the block's copies on this stream."""
         if into_new_memory and self._stream is not None:
             # The allocator may have taken it from a tensor that queued work still uses.
             self._stream.wait_stream(self._module.current_stream(self._device))
@@ -49,8 +52,9 @@ class CopyStream:
             self._copied.record(self._stream)
 
     def before_reading(self) -> None:
-        """Has the device, not the host, wait for the copies."""
+        """Makes the device wait for the copies. The host goes on."""
         self._copied.wait(self._module.current_stream(self._device))
 
     def before_reusing_the_source(self) -> None:
+        """Makes the host wait for the copies."""
         self._copied.synchronize()

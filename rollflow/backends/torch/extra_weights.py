@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollflow.backends.torch import tracing
+from rollflow.backends.torch import compat, state
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
 from rollflow.models.calls import run_once
 
 
 class _Holder(nn.Module):
-    """A step on the way to a weight. It computes nothing."""
+    """A module that only holds added weights, so that they have dotted names."""
 
 
 def holders(model: nn.Module) -> dict[str, tuple[Any, str]]:
-    """For each added weight, the dictionary that has it and its key there."""
+    """Returns, for each added weight, the table that holds it and its key there."""
     return vars(model).setdefault("_rollflow_added", {})
 
 
@@ -37,7 +37,7 @@ def add_weights(model: nn.Module, weights: Mapping[str, np.ndarray], trained: bo
                 )
         tensor = torch.from_numpy(np.array(array, np.float32, order="C")).to(device)
         holder.register_parameter(attribute, nn.Parameter(tensor, trained))
-        holders(model)[name] = holder._parameters, attribute
+        holders(model)[name] = compat.table(holder, "parameters"), attribute
 
 
 def added_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -46,7 +46,7 @@ def added_weights(model: nn.Module) -> dict[str, Tensor]:
 
 def run_with(model: nn.Module, weights: Mapping[str, Tensor], obs: Nest) -> Any:
     with torch.no_grad():
-        return tracing.call_with(model, weights, lambda: run_once(model, obs))[0]
+        return state.call_with(model, weights, lambda: run_once(model, obs))[0]
 
 
 def make_polyak_update(model: nn.Module, sources: Mapping[str, str]) -> Callable[[float], None]:
@@ -57,11 +57,8 @@ def make_polyak_update(model: nn.Module, sources: Mapping[str, str]) -> Callable
         return getattr(model.get_submodule(path), attribute)
 
     @torch.no_grad()
-    def blend(share: float) -> None:
-        targets, goals = [*map(tensor, sources)], [tensor(n).float() for n in sources.values()]
-        if share == 1:
-            torch._foreach_copy_(targets, goals)
-        else:
-            torch._foreach_lerp_(targets, goals, share)
+    def update(share: float) -> None:
+        goals = [tensor(name).float() for name in sources.values()]
+        compat.lerp_all([*map(tensor, sources)], goals, share)
 
-    return blend
+    return update

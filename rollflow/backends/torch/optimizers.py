@@ -1,113 +1,70 @@
-"""The optimizers that step a model's flat weights."""
+"""Runs a user's `torch.optim.Optimizer` on flat gradients."""
 
+import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollflow.backends.torch.towers import FlatWeights, to_host
+from rollflow.backends.torch.towers import FlatWeights
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.nests import map_leaves
 from rollflow.learning.hyper import Hyper
-from rollflow.learning.update_rules import UpdateRule, restored_state, saved_state
-from rollflow.learning.weight_groups import Groups
-
-
-class BuiltInOptimizer:
-    """An update rule with its state. It is plain tensor operations, so it can be traced."""
-
-    traceable = True
-
-    def __init__(self, weights: FlatWeights, rule: UpdateRule) -> None:
-        self._weights = weights
-        self._rule = rule
-        self.kind = rule.kind
-        fresh = restored_state(rule, weights.layout)
-        self.tensors = [torch.from_numpy(array).to(weights.flat.device) for array in fresh]
-
-    def step(
-        self,
-        flat: Tensor,
-        tensors: Sequence[Tensor],
-        gradient: Tensor,
-        go: Tensor,
-        groups: Groups,
-        hyper: Hyper,
-    ) -> None:
-        updated = self._rule.step(flat, tensors, gradient, groups.rates(hyper))
-        updated[0] = groups.bounded(updated[0])
-        for old, new in zip((flat, *tensors), updated, strict=True):
-            old.copy_(torch.where(go, new, old))
-
-    def over(self, weights: FlatWeights) -> "BuiltInOptimizer":
-        moved = BuiltInOptimizer(weights, self._rule)
-        moved.set_state(self.get_state())
-        return moved
-
-    def get_state(self) -> dict[str, Any]:
-        return saved_state(self._rule, self._weights.layout, [to_host(t) for t in self.tensors])
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        self.restore(map(torch.from_numpy, restored_state(self._rule, self._weights.layout, state)))
-
-    def snapshot(self) -> Any:
-        return [tensor.clone() for tensor in self.tensors]
-
-    def restore(self, snapshot: Any) -> None:
-        for tensor, saved in zip(self.tensors, snapshot, strict=True):
-            tensor.copy_(saved)
 
 
 class UsersOptimizer:
-    """Any `torch.optim.Optimizer`. When `hyper["lr"]` moves, each group's rate moves in step."""
+    """Wraps any `torch.optim.Optimizer`. Each group's rate is scaled as `hyper["lr"]` changes."""
 
-    traceable = False
+    tensors: Sequence[Tensor] = ()
 
-    def __init__(self, weights: FlatWeights, hyper: Hyper, optimizer: Any, lr: float) -> None:
+    def __init__(self, optimizer: Any, hyper: Hyper, lr: float) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise ConfigError(f"Wanted one torch.optim.Optimizer, not {describe(optimizer)}.")
-        self._weights = weights
-        self._hyper = hyper
-        self._optimizer = optimizer
+        self._optimizer, self._hyper, self._lr = optimizer, hyper, lr
         self.kind = f"torch.optim.{type(optimizer).__name__}"
         self._shares = [group["lr"] / lr if lr else 1.0 for group in optimizer.param_groups]
-        self._lr = lr
-        self.tensors: list[Tensor] = []
 
-    def step(
-        self, flat: Tensor, tensors: Sequence[Tensor], gradient: Tensor, go: Tensor, *_: Any
-    ) -> None:
-        """Reading `go` would make the host wait, so it steps anyway, and the learner undoes it."""
+    def attach(self, weights: FlatWeights) -> None:
+        """Steps these weights from now on."""
+        self._weights = weights
+        if self._optimizer.state:  # Loading puts each moment on its weight's device.
+            self._load(self._moments())
+
+    def step(self, gradient: Tensor) -> None:
+        """Takes one step, in place."""
         if self._lr != self._hyper.value("lr"):
             self._lr = self._hyper.value("lr")
             for group, share in zip(self._optimizer.param_groups, self._shares, strict=True):
                 group["lr"] = share * self._lr
         self._optimizer.zero_grad()
-        for name, part in self._weights.split(torch.where(go, gradient, 0)).items():
+        for name, part in self._weights.split(gradient).items():
             self._weights.parameters[name].grad = part
         self._optimizer.step()
 
-    def over(self, weights: FlatWeights) -> "UsersOptimizer":
-        self._weights = weights
-        self.restore(self.snapshot())  # Loading puts each moment on its weight's device.
-        return self
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Restores the moments if the block raises."""
+        before = self._moments()
+        try:
+            yield
+        except BaseException:
+            self._load(before)
+            raise
 
     def get_state(self) -> dict[str, Any]:
-        """Its moments. Its settings are left out, since those come from the config."""
-        state = {str(index): part for index, part in self.snapshot().items()}
-        return {"own": map_leaves(lambda x: to_host(x) if isinstance(x, Tensor) else x, state)}
+        """Returns the moments. The settings are left out, since they come from the config."""
+        own = {str(index): part for index, part in self._moments().items()}
+        return {"own": map_leaves(lambda x: x.numpy(force=True) if torch.is_tensor(x) else x, own)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        own = map_leaves(
-            lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, state["own"]
-        )
-        self.restore({int(index): part for index, part in own.items()})
+        own = {int(index): part for index, part in state["own"].items()}
+        self._load(map_leaves(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, own))
 
-    def snapshot(self) -> Any:
+    def _moments(self) -> Any:
         return copy.deepcopy(self._optimizer.state_dict()["state"])
 
-    def restore(self, snapshot: Any) -> None:
-        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": snapshot})
+    def _load(self, moments: Any) -> None:
+        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": moments})

@@ -1,14 +1,14 @@
-"""Learners in several processes that average every gradient, through `torch.distributed`."""
+"""Averages every gradient over several processes, through `torch.distributed`."""
 
-import contextlib
 import datetime
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
+from rollflow.backends.torch import compat
 from rollflow.backends.torch.devices import is_accelerator
 from rollflow.learning.updater import PeerLost
 
@@ -16,7 +16,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 class _Store(distributed.Store):
-    """Where peers leave their addresses. PyTorch's own store would listen on every interface."""
+    """Passes the peers' addresses between them. PyTorch's own store listens on any interface."""
 
     def __init__(self, put: Callable[[str, bytes], None], get: Callable[[str], bytes]) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class _Store(distributed.Store):
         return self._get(key)
 
     def check(self, keys: Sequence[str]) -> bool:
-        """NCCL's monitor keeps asking whether a peer wants a debug dump."""
+        """Returns False. Only NCCL's monitor calls it, to ask if a peer wants a debug dump."""
         return False
 
     def wait(self, keys: Sequence[str], timeout: Any = None) -> None:
@@ -38,7 +38,7 @@ class _Store(distributed.Store):
 
 
 class Peers:
-    """A process group of its own, so that a user's default group is left alone.
+    """This process's membership of a process group, apart from a user's default group.
 
     It is Gloo on CPUs and NCCL on GPUs, bound to `address` or else to loopback. `get` waits for
     what a peer has `put`.
@@ -56,57 +56,41 @@ class Peers:
     ) -> None:
         self.rank, self.size, self._device = rank, size, device
         self._store = _Store(put, get)
+        on_gpus, address = is_accelerator(device), address or _LOOPBACK
+        if on_gpus and address == _LOOPBACK:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         timeout = datetime.timedelta(seconds=timeout_s)
-        make = _nccl_group if is_accelerator(device) else _gloo_group
-        self._group: Any = make(self._store, rank, size, address or _LOOPBACK, timeout)
+        self._group = compat.process_group(on_gpus, address, timeout, self._store, rank, size)
         self._own_were_finite = torch.ones((), dtype=torch.bool, device=device)
         self.gather(0)  # NCCL meets on first use, and the store will be gone by then.
 
     def gather(self, number: int) -> list[int]:
-        """Each peer's number, by rank. It also starts a new round for `own_were_finite`."""
+        """Returns each peer's number, by rank, and resets `own_were_finite`."""
         self._own_were_finite.fill_(True)
         numbers = torch.zeros(self.size, dtype=torch.int64, device=self._device)
         numbers[self.rank] = number
-        with self._talking():
-            self._group.allreduce([numbers]).wait()
+        self._sum(numbers)
         return numbers.tolist()
 
     def mean(self, gradient: Tensor, rows: int) -> Tensor:
-        """Weighted by each peer's rows. Every peer gets the same bits."""
+        """Returns the peers' mean gradient, weighted by rows. Every peer gets the same bits."""
         self._own_were_finite &= gradient.isfinite().all()
         weighted = torch.cat([gradient * rows, gradient.new_full((1,), rows)])
-        with self._talking():
-            self._group.allreduce([weighted]).wait()
+        self._sum(weighted)
         return weighted[:-1] / weighted[-1]
 
     def own_were_finite(self) -> bool:
+        """Whether all of this process's gradients since `gather` were finite."""
         return bool(self._own_were_finite)
 
     def leave(self) -> None:
-        """A peer that is waiting for this one gets `PeerLost`, instead of waiting on."""
+        """Leaves the group. A peer that is waiting for this one gets `PeerLost`."""
         if self._group is not None:
             self._group.abort()
             self._group = None
 
-    @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _sum(self, tensor: Tensor) -> None:
         try:
-            yield
+            self._group.allreduce([tensor]).wait()
         except RuntimeError as error:
             raise PeerLost(str(error)) from error
-
-
-def _gloo_group(store: _Store, rank: int, size: int, address: str, timeout: Any) -> Any:
-    gloo: Any = distributed.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
-    return gloo(store, rank, size, options)
-
-
-def _nccl_group(store: _Store, rank: int, size: int, address: str, timeout: Any) -> Any:
-    if address == _LOOPBACK:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    nccl: Any = distributed.ProcessGroupNCCL
-    options = nccl.Options()
-    options._timeout = timeout
-    return nccl(store, rank, size, options)

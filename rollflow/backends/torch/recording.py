@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from rollflow.backends.torch import compat
 from rollflow.backends.torch.numpy_kernels import KERNELS
 from rollflow.core.nests import Nest, leaves, with_leaves
 from rollflow.core.notices import logger
@@ -27,26 +27,22 @@ class _Call(NamedTuple):
     writes: int
 
 
-class _Tape(TorchDispatchMode):
-    """Every value has a slot: the inputs, then constants, weights and results as they come."""
+class _Tape:
+    """Records operators as NumPy calls. Each input, weight, constant and result has a slot."""
 
     def __init__(self, inputs: list[Tensor], weights: list[Tensor]) -> None:
-        super().__init__()
         self.slots: list[Any] = [t.numpy() for t in inputs] + [w.detach().numpy() for w in weights]
         self.calls: list[_Call] = []
         self._of_weights = range(len(inputs), len(self.slots))
         self._tensors = [*inputs, *weights]  # Held, so that no id can be used again.
         self._places = {id(tensor): place for place, tensor in enumerate(self._tensors)}
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or the first recording would import Dynamo, which takes a second.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def record(self, func: Any, args: Any, keywords: dict[str, Any]) -> Any:
+        """Runs one of PyTorch's operators, and records its NumPy kernel."""
         name = func.__name__.removesuffix(".default")
         if name not in KERNELS:
             raise NotImplementedError(f"it uses {name}")
-        kernel, keywords = KERNELS[name], kwargs or {}
+        kernel = KERNELS[name]
         call = (lambda *given: kernel(*given, **keywords)) if keywords else kernel
         place = self._add(call, [self.place_of(argument) for argument in args])
         if name == "t" and self._places[id(args[0])] in self._of_weights:
@@ -80,10 +76,11 @@ class _Tape(TorchDispatchMode):
 
 
 def _record(model: nn.Module, obs: Nest, modules: list[nn.Module]) -> Callable[[list[Any]], Any]:
+    """Runs the model once, and returns a function that repeats that on other observations."""
     inputs = [torch.tensor(leaf) for leaf in leaves(obs)]
-    held = (t for m in modules for t in (*m._parameters.values(), *m._buffers.values()))
-    tape = _Tape(inputs, [tensor for tensor in held if tensor is not None])
-    with torch.no_grad(), tape:
+    tables = (compat.table(m, kind) for m in modules for kind in ("parameters", "buffers"))
+    tape = _Tape(inputs, [t for table in tables for t in table.values() if t is not None])
+    with torch.no_grad(), compat.dispatch_mode()(tape.record):
         outputs, _ = model({"obs": with_leaves(obs, inputs)})
     last, slots = tape.place_of(outputs), tape.slots
     if not np.allclose(slots[last], outputs.numpy(force=True), 1e-3, 1e-4, equal_nan=True):
@@ -103,19 +100,23 @@ def _record(model: nn.Module, obs: Nest, modules: list[nn.Module]) -> Callable[[
     return replay
 
 
+def make_recorder(model: nn.Module) -> "Recorder | None":
+    return Recorder(model) if compat.dispatch_mode() and compat.has_hook_tables() else None
+
+
 class Recorder:
-    """Records anew for each fragment, so whatever changed between them is followed."""
+    """Replays a model in NumPy. It records anew for each fragment, to follow any changes."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._reason: str | None = None
 
     def for_a_fragment(self) -> Callable[[Nest], np.ndarray | None]:
-        """Observations → the model's outputs, or None if it has to be run itself."""
+        """Returns a function from observations to outputs. That gives None if it cannot replay."""
         replays: dict[int, Any] = {}
 
         def outputs(obs: Nest) -> np.ndarray | None:
-            arrays = [_as_model_takes(leaf) for leaf in leaves(obs)]
+            arrays = [np.asarray(leaf, tensor_dtype(leaf.dtype)) for leaf in leaves(obs)]
             if (rows := len(arrays[0])) not in replays:
                 replays[rows] = self._replay_of(with_leaves(obs, arrays))
             return replays[rows] and replays[rows](arrays)
@@ -124,7 +125,7 @@ class Recorder:
 
     def _replay_of(self, obs: Nest) -> Callable[[list[Any]], Any] | None:
         try:
-            with _left_as_it_was(modules := list(self._model.modules())):
+            with _changes_undone(modules := list(self._model.modules())):
                 if _has_users_hooks(modules):
                     raise NotImplementedError("it has forward hooks")
                 return _record(self._model, obs, modules)
@@ -136,10 +137,10 @@ class Recorder:
 
 
 @contextlib.contextmanager
-def _left_as_it_was(modules: list[nn.Module]) -> Iterator[None]:
-    """Undoes what a recording did to the model, and raises if a replay would have to do it too."""
-    attributes = [(vars(module), dict(vars(module))) for module in modules]
-    buffers = [(module._buffers, dict(module._buffers)) for module in modules]
+def _changes_undone(modules: list[nn.Module]) -> Iterator[None]:
+    """Undoes what the block does to the modules. Raises if a replay would have to do it too."""
+    attributes: list[Any] = [(vars(module), dict(vars(module))) for module in modules]
+    buffers = [(table := compat.table(module, "buffers"), dict(table)) for module in modules]
     try:
         yield
         changed = [n for now, old in buffers for n in now if now[n] is not old.get(n)]
@@ -154,13 +155,7 @@ def _left_as_it_was(modules: list[nn.Module]) -> Iterator[None]:
             now.update(old)
 
 
-def _as_model_takes(leaf: np.ndarray) -> np.ndarray:
-    return np.asarray(leaf, tensor_dtype(leaf.dtype))
-
-
 def _has_users_hooks(modules: list[nn.Module]) -> bool:
-    """They expect to be called at every step."""
-    hooks = (
-        h for m in modules for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())
-    )
+    """Whether a module has a forward hook of the user's, which has to run at every step."""
+    hooks = (h for m in modules for name in compat.FORWARD_HOOKS for h in vars(m)[name].values())
     return any(not isinstance(getattr(hook, "__self__", None), ModelCalls) for hook in hooks)

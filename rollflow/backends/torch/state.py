@@ -3,13 +3,14 @@
 import contextlib
 import io
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollflow.backends.torch import compat
 from rollflow.core.errors import ConfigError
 from rollflow.models.attributes import ATTRIBUTE, Slot, is_library_code
 
@@ -79,6 +80,37 @@ def get_buffers(model: nn.Module) -> dict[str, np.ndarray]:
     return {name: to_array(tensor).copy() for name, tensor in own.items() if name in names}
 
 
+def call_with(
+    model: nn.Module, stand_ins: Mapping[str, Tensor], function: Callable[[], Any]
+) -> tuple[Any, bool]:
+    """Calls `function` while the model's named weights and buffers are these tensors.
+
+    Returns its result, and whether the model replaced any of them. `functional_call` would not
+    do: it leaves a module that has two names with the stand-ins.
+    """
+    places = {
+        f"{path}.{name}" if path else name: (table, name, original)
+        for path, module in model.named_modules(remove_duplicate=False)
+        for table in (compat.table(module, "parameters"), compat.table(module, "buffers"))
+        for name, original in table.items()
+    }
+    by_original = {}
+    for name, stand_in in stand_ins.items():
+        original = places[name][2]
+        # A target network keeps every weight in single precision.
+        is_same_type = stand_in.dtype == original.dtype
+        by_original[id(original)] = stand_in if is_same_type else stand_in.to(original.dtype)
+    swaps = [place for place in places.values() if id(place[2]) in by_original]
+    try:
+        for table, name, original in swaps:
+            table[name] = by_original[id(original)]
+        result = function()
+        return result, any(table[name] is not by_original[id(old)] for table, name, old in swaps)
+    finally:
+        for table, name, original in swaps:
+            table[name] = original
+
+
 def get_trainable(model: nn.Module) -> dict[str, bool]:
     """For each weight, and for the running statistics of each module that has any."""
     eval_mode(model)
@@ -87,7 +119,8 @@ def get_trainable(model: nn.Module) -> dict[str, bool]:
 
 
 def _with_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    return ((f"{path}.buffers", m) for path, m in model.named_modules() if m._buffers)
+    modules = model.named_modules()
+    return ((f"{path}.buffers", m) for path, m in modules if compat.table(m, "buffers"))
 
 
 def set_trainable(model: nn.Module, trainable: Mapping[str, bool]) -> None:
@@ -112,9 +145,9 @@ def attribute_slots(model: nn.Module, only_users: bool = False) -> Iterator[Slot
                 yield Slot(prefix + name, attributes, name)
         for name, child in module.named_children():
             if is_stateless_module(child):
-                yield Slot(prefix + name, module._modules, name)
-        for name in sorted(module._non_persistent_buffers_set):
-            yield Slot(prefix + name, module._buffers, name)
+                yield Slot(prefix + name, compat.table(module, "children"), name)
+        for name in sorted(compat.unsaved_buffers(module)):
+            yield Slot(prefix + name, compat.table(module, "buffers"), name)
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             yield Slot(prefix + _EXTRA_STATE, _ExtraState(module), None)
 
@@ -123,16 +156,14 @@ def traced_values(model: nn.Module) -> tuple[list[Any], list[Slot]]:
     """The modules, and the slots whose values a trace freezes."""
     slots = [slot for slot in attribute_slots(model) if slot.key is not None]
     for path, module in model.named_modules():
-        for name in ("_forward_hooks", "_forward_pre_hooks"):
+        for name in compat.FORWARD_HOOKS:
             slots.append(Slot(f"{path}.{name}".lstrip("."), vars(module), name))
     return list(model.modules()), slots
 
 
 def is_stateless_module(value: Any) -> bool:
     """Whether it is one like an activation, which a user may swap for another."""
-    return isinstance(value, nn.Module) and not (
-        value._modules or value._parameters or value._buffers
-    )
+    return isinstance(value, nn.Module) and not any(compat.table(value, k) for k in compat.TABLES)
 
 
 def is_plain_tensor(value: Any) -> bool:

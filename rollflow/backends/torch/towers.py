@@ -7,111 +7,70 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollflow.backends.torch import tracing
-from rollflow.core.errors import ConfigError
+from rollflow.backends.torch import compat
+from rollflow.backends.torch.state import call_with
 from rollflow.learning.hyper import Hyper
-from rollflow.learning.update_rules import FlatLayout
+from rollflow.learning.update_rules import trained_layout
 
 
 class FlatWeights:
     """Makes each trained parameter a view of `flat`, so an update is a few large operations."""
 
     def __init__(self, model: nn.Module) -> None:
+        self.model = model
         self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        if not self.parameters:
-            raise ConfigError(f"{type(model).__name__} has no weights to train.")
-        for name, parameter in self.parameters.items():
-            if parameter.dtype != torch.float32:
-                raise ConfigError(f"The weight {name} is {parameter.dtype}. Use torch.float32.")
-        self.layout = FlatLayout({name: p.shape for name, p in self.parameters.items()})
+        self.layout = trained_layout(model, self.parameters)
         self.flat = join([parameter.detach() for parameter in self.parameters.values()])
         for name, view in self.split(self.flat).items():
             self.parameters[name].data = view
-        self._places = _places(model)
-
-    def still_backs(self, model: nn.Module) -> bool:
-        """False once a weight has been replaced, frozen, thawed, hooked or given other memory."""
-        return _places(model) == self._places
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
+        """Returns a view of `flat` for each trained weight."""
         parts = zip(self.layout.shapes.items(), flat.split(self.layout.sizes), strict=True)
         return {name: part.view(shape) for (name, shape), part in parts}
 
     def leaves_of(self, flat: Tensor) -> dict[str, Tensor]:
-        """Views that a gradient can be taken for, with the hooks that the parameters have."""
+        """Returns views that a gradient can be taken for, with the parameters' gradient hooks."""
         views = {name: view.detach().requires_grad_() for name, view in self.split(flat).items()}
         for name, view in views.items():
-            for hook in _hooks(self.parameters[name]):
+            for hook in compat.gradient_hooks(self.parameters[name]):
                 view.register_hook(hook)
         return views
 
+    def upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.flat.device)
 
-def _hooks(parameter: Tensor) -> list[Callable[..., Any]]:
-    return list((parameter._backward_hooks or {}).values())
-
-
-def _places(model: nn.Module) -> dict[str, Any]:
-    trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
-    return {name: (id(p), p.data_ptr(), _hooks(p)) for name, p in trained}
+    def download(self, tensor: Tensor) -> np.ndarray:
+        return tensor.detach().to("cpu", copy=True).numpy()
 
 
 def join(tensors: Sequence[Tensor]) -> Tensor:
+    """Concatenates tensors of any shapes into one vector."""
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-def to_host(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().to("cpu", copy=True).numpy()
-
-
-def untrained_tensors(model: nn.Module) -> dict[str, Tensor]:
-    frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
-    return {**dict(model.named_buffers()), **frozen}
-
-
 class Tower:
-    """The first tower is the model itself."""
+    """The model's tensors on one device. Tower 0 has the model's own, and the others copies.
 
-    index = 0
-
-    def __init__(self, model: nn.Module, weights: FlatWeights, hyper: Hyper) -> None:
-        self._model = model
-        self._hyper = hyper
-        self.device = weights.flat.device
-        self.flat = weights.flat
-        self.weights: dict[str, Tensor] = dict(weights.parameters)
-        self.untrained = untrained_tensors(model)
-        self.scalars: dict[str, Tensor] = {}
-
-    def follow(self, first: "Tower") -> None:
-        """Catches up with what has changed between updates."""
-
-    def run(self, function: Callable[[], Any]) -> Any:
-        """Calls `function` while the model and `hyper` hold this tower's tensors."""
-        return function()
-
-
-class Replica(Tower):
-    """Another tower has tensors of its own, but the same modules.
-
-    So `policy.model` is the right model on every tower, and its Python state cannot drift.
+    All towers share the model's modules, so `policy.model` is the right model on each of them.
     """
 
-    def __init__(
-        self, model: nn.Module, weights: FlatWeights, hyper: Hyper, index: int, device: torch.device
-    ) -> None:
-        super().__init__(model, weights, hyper)
-        self.index, self.device = index, device
-        self.flat = torch.empty_like(weights.flat, device=device)
-        self.weights = weights.leaves_of(self.flat)
-        self.untrained = {}
+    def __init__(self, source: FlatWeights, hyper: Hyper, index: int, device: torch.device) -> None:
+        self.source, self.hyper, self.index, self.device = source, hyper, index, device
+        self.flat = torch.empty_like(source.flat, device=device) if index else source.flat
+        self.weights = source.leaves_of(self.flat) if index else dict(source.parameters)
+        self.untrained: dict[str, Tensor] = {}
+        """The buffers and the frozen weights."""
+        self.scalars: dict[str, Tensor] = {}
 
-    def follow(self, first: Tower) -> None:
+    def copy_from(self, first: "Tower") -> None:
+        """Takes the values that the first tower and `hyper` have now."""
         self.flat.copy_(first.flat, non_blocking=True)
         self.untrained = self._copies(first.untrained, self.untrained)
-        self.scalars = self._copies(dict(self._hyper), self.scalars)
+        self.scalars = self._copies(dict(self.hyper), self.scalars)
 
     def _copies(self, originals: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
-        """In place where it can be, since a compiled step holds on to the scalars."""
+        """Copies in place where it can, since a compiled step holds on to the scalars."""
         copies = {}
         for name, original in originals.items():
             copy = own.get(name)
@@ -121,5 +80,8 @@ class Replica(Tower):
         return copies
 
     def run(self, function: Callable[[], Any]) -> Any:
-        with self._hyper.reading(self.scalars):
-            return tracing.call_with(self._model, self.weights | self.untrained, function)[0]
+        """Calls `function` while the model and `hyper` hold this tower's tensors."""
+        if self.index == 0:
+            return function()
+        with self.hyper.reading(self.scalars):
+            return call_with(self.source.model, self.weights | self.untrained, function)[0]

@@ -1,4 +1,4 @@
-"""The PyTorch learner: `gradients`, `reduce` and `apply`, eager or compiled from the same code."""
+"""The PyTorch updater: `gradients`, `reduce` and `apply`, eager or compiled from the same code."""
 
 import contextlib
 import functools
@@ -9,36 +9,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rollflow.backends.backend import FEWEST_WEIGHTS_FOR_THREADS
-from rollflow.backends.torch import devices
-from rollflow.backends.torch.buffers import DeviceBuffer
-from rollflow.backends.torch.change_detection import Structure
-from rollflow.backends.torch.compiler import Compiler, Job
+from rollflow.backends.torch import compat, devices
+from rollflow.backends.torch.buffers import TorchBuffer
+from rollflow.backends.torch.change_detection import ModelSnapshot
+from rollflow.backends.torch.compiler import CompiledStep, Job, watch_loss
 from rollflow.backends.torch.models import DefaultModel
-from rollflow.backends.torch.optimizers import BuiltInOptimizer, UsersOptimizer
-from rollflow.backends.torch.peers import Peers
+from rollflow.backends.torch.optimizers import UsersOptimizer
 from rollflow.backends.torch.state import eval_mode
-from rollflow.backends.torch.towers import (
-    FlatWeights,
-    Replica,
-    Tower,
-    join,
-    to_host,
-    untrained_tensors,
-)
+from rollflow.backends.torch.towers import FlatWeights, Tower, join
 from rollflow.core.errors import ConfigError
-from rollflow.core.nests import Arrays, Nest
-from rollflow.core.settings import Config
-from rollflow.learning.compile_schedule import CompileSchedule
-from rollflow.learning.hyper import Hyper
+from rollflow.core.nests import Arrays
+from rollflow.learning.compile_schedule import MOST_COMPILATIONS
+from rollflow.learning.device_buffer import DeviceBuffer
 from rollflow.learning.minibatches import Minibatch
 from rollflow.learning.placement import Placement, shard_sizes
 from rollflow.learning.statistics import Packed, Updates, pack
-from rollflow.learning.update_rules import update_rule
-from rollflow.learning.updater import NonFiniteGradient, Objective, restore_optimizer
-from rollflow.learning.weight_groups import Groups, WeightGroup
+from rollflow.learning.updater import NonFiniteGradient, Updater
+from rollflow.learning.weight_groups import Groups
 
 
 class _Step(NamedTuple):
@@ -49,75 +39,42 @@ class _Step(NamedTuple):
     rows: list[int]
 
 
-class TorchUpdater:
-    def __init__(
-        self,
-        model: nn.Module,
-        objective: Objective,
-        untraceable: str | None,
-        hyper: Hyper,
-        config: Config,
-        optimizer: Any,
-        groups: Sequence[WeightGroup] = (),
-    ) -> None:
-        self._model = model
-        self._objective = objective
-        self._hyper = hyper
-        self._grouping = groups, config["grad_clip"]
-        self._devices = devices.for_towers(Placement.for_policy(config))
-        self._weights = FlatWeights(model)
-        self._optimizer: BuiltInOptimizer | UsersOptimizer = (
-            BuiltInOptimizer(self._weights, update_rule(config))
-            if optimizer is None
-            else UsersOptimizer(self._weights, hyper, optimizer, config["lr"])
-        )
-        self._threads = config["num_threads"]
+class TorchUpdater(Updater):
+    """Updates the model in place. The host waits for the devices only at the end of a call."""
+
+    buffer_class = TorchBuffer
+    users_optimizer_class = UsersOptimizer
+    devices_for = staticmethod(devices.for_towers)
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._threads = self._config["num_threads"]
         if self._threads == "auto":
             self._threads = 1 if len(self._weights.flat) < FEWEST_WEIGHTS_FOR_THREADS else None
-        self._buffers: dict[int, DeviceBuffer] = {}
-        self._schedule = CompileSchedule(config)
-        self._compiler = Compiler(model, objective, hyper, untraceable)
-        self._build_towers()
-        self.peers: Peers | None = None
-        """Learners in other processes that every gradient is averaged with."""
-
-    @property
-    def compilations(self) -> int:
-        return self._compiler.compilations
-
-    @property
-    def device(self) -> torch.device:
-        return self._devices[0]
 
     def place(self, placement: Placement) -> None:
-        self._devices = devices.for_towers(placement)
-        self._model.to(self.device)
-        self._hyper.move(functools.partial(scalar_on, self.device))
-        self._buffers.clear()
-        self._adopt_weights()
+        device = devices.for_towers(placement)[0]
+        self._model.to(device)
+        self._hyper.move(functools.partial(scalar_on, device))
+        super().place(placement)
 
     def _adopt_weights(self) -> None:
-        self._weights = FlatWeights(self._model)
-        self._optimizer = self._optimizer.over(self._weights)
-        self._build_towers()
-
-    def _build_towers(self) -> None:
-        shared = self._model, self._weights, self._hyper
-        replicas = (Replica(*shared, *place) for place in enumerate(self._devices) if place[0])
-        self._towers = [Tower(*shared), *replicas]
-        self._note_structure()
-        self._groups = Groups(self._weights.layout, *self._grouping)
+        self._train_on(FlatWeights(self._model))
+        places = enumerate(self._devices)
+        self._towers = [Tower(self._weights, self._hyper, *place) for place in places]
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
-        self._updated = [self._weights.flat, self._halted, *self._optimizer.tensors]
-        self._compiler.start_over(self._weights)
+        self._take_snapshot()
 
-    def _note_structure(self) -> None:
-        self._structure = Structure(self._model)
-        self._towers[0].untrained = untrained_tensors(self._model)
-        self._undone = [self._weights.flat, *self._model.buffers()]
+    def _take_snapshot(self) -> None:
+        self._snapshot = ModelSnapshot(self._model)
+        self._model_buffers = dict(self._model.named_buffers())
+        frozen = {n: p for n, p in self._model.named_parameters() if not p.requires_grad}
+        self._towers[0].untrained = self._model_buffers | frozen
 
-    def gradients(self, weights: Sequence[Tensor], minibatch: Minibatch) -> tuple[Tensor, Packed]:
-        """The flat gradient of the loss on one tower."""
+    def gradients(
+        self, updated: Sequence[Tensor], weights: Sequence[Tensor], minibatch: Minibatch
+    ) -> tuple[Tensor, Packed]:
+        """Returns the flat gradient of the loss on one tower, and the statistics."""
         return self._backward(weights, *self._forward(minibatch))
 
     def _forward(self, minibatch: Minibatch) -> tuple[Tensor, Packed]:
@@ -141,7 +98,7 @@ class TorchUpdater:
 
     @staticmethod
     def reduce(gradients: Sequence[Tensor], rows: Sequence[int]) -> Tensor:
-        """The gradient of the mean loss over all towers' rows, on the first one's device."""
+        """Returns the gradient of the mean loss over all towers' rows, on the first device."""
         if len(gradients) == 1:
             return gradients[0]
         total = gradients[0] * (rows[0] / sum(rows))
@@ -155,28 +112,22 @@ class TorchUpdater:
         norms = self._groups.norms(gradient)
         go = norms.isfinite().all() & ~halted
         gradient = self._groups.clipped(flat, gradient, norms)
-        self._optimizer.step(flat, moments, gradient, go, self._groups, self._hyper)
+        if self._is_built_in:
+            stepped = self._optimizer.step(flat, moments, gradient, self._groups.rates(self._hyper))
+            stepped[0] = self._groups.bounded(stepped[0])
+            for old, new in zip((flat, *moments), stepped, strict=True):
+                old.copy_(torch.where(go, new, old))
+        else:  # Reading `go` would make the host wait, so it steps anyway and is undone later.
+            self._optimizer.step(torch.where(go, gradient, 0))
         halted.copy_(~go)
         return norms
 
-    def load(self, names: frozenset[str], read: Callable[[str], Nest], buffer_index: int) -> None:
-        if buffer_index not in self._buffers:
-            self._buffers[buffer_index] = DeviceBuffer(self._devices)
-        self._buffers[buffer_index].load(names, read)
-
-    def add_columns(self, names: Sequence[str], buffer_index: int) -> None:
-        self._buffers[buffer_index].add(names)
-
-    def loaded(self, name: str, buffer_index: int) -> Nest:
-        self._buffers[buffer_index].before_reading()
-        return self._buffers[buffer_index].column(name, 0)
-
     def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> Updates:
         buffer, full_size = self._buffers[buffer_index], len(minibatches[0])
-        with self._training() as threads, self._all_or_nothing():
+        with self._training() as threads, self._all_or_nothing(len(minibatches)):
             buffer.before_reading()
             steps = [
-                self._step(buffer, shards, self._is_due(rows, full_size), threads)
+                self._step(buffer, shards, self._schedule.is_due(len(rows), full_size), threads)
                 for rows, shards in zip(minibatches, self._shards(minibatches), strict=True)
             ]
             updates = _on_host(steps, self._groups)
@@ -186,18 +137,14 @@ class TorchUpdater:
 
     def follow_peers(self, steps: int) -> None:
         """Takes the steps that the peers take, with no rows of its own."""
-        assert self.peers is not None
-        with self._training(), self._all_or_nothing():
+        with self._training(), self._all_or_nothing(steps):
             for _ in range(steps):
                 self.apply(self._updated, self.peers.mean(torch.zeros_like(self._weights.flat), 0))
             if self._halted:
                 raise NonFiniteGradient
 
-    def _is_due(self, rows: np.ndarray, full_size: int) -> bool:
-        return self._schedule.is_due(len(rows), len(rows) < full_size)
-
     def _shards(self, minibatches: Sequence[np.ndarray]) -> list[list[Tensor]]:
-        """Each minibatch's rows for each tower. They cross to each device in one copy."""
+        """Returns each tower's rows of each minibatch. They cross to a device in one copy."""
         if len(self._towers) == 1 and not devices.is_accelerator(self.device):
             return [[torch.from_numpy(rows)] for rows in minibatches]
         sizes = [shard_sizes(len(rows), len(self._towers)) for rows in minibatches]
@@ -210,12 +157,14 @@ class TorchUpdater:
         self, buffer: DeviceBuffer, shards: list[Tensor], compiled: bool, threads: Any
     ) -> _Step:
         rows = [shard.shape[0] for shard in shards]
-        if len(self._towers) == 1 and self._optimizer.traceable and self.peers is None:
+        if len(self._towers) == 1 and self._is_built_in and self.peers is None:
             job = Job(self._fused_step, self._towers[0], self._updated, buffer, shards[0])
-            if compiled and (step := self._compiler.step_for(job)):
+            if compiled and (step := self._compiled_step(job)):
                 norm, only = step.run(job)
             else:
-                norm, only = job.part(job.updated, [*job.tower.weights.values()], job.minibatch())
+                norm, only = job.function(
+                    job.updated, [*job.tower.weights.values()], job.minibatch()
+                )
             return _Step(norm, [only], rows)
         gradient, statistics = self._reduced_gradient(buffer, shards, compiled, threads)
         if self.peers is not None:
@@ -228,36 +177,43 @@ class TorchUpdater:
     def _fused_step(
         self, updated: Sequence[Tensor], weights: Sequence[Tensor], minibatch: Minibatch
     ) -> tuple[Tensor, Packed]:
-        gradient, statistics = self.gradients(weights, minibatch)
-        return self.apply(updated, self.reduce([gradient], [minibatch.count])), statistics
+        gradient, statistics = self.gradients(updated, weights, minibatch)
+        return self.apply(updated, gradient), statistics
 
-    def _gradients_alone(
-        self, updated: Sequence[Tensor], weights: Sequence[Tensor], minibatch: Minibatch
-    ) -> tuple[Tensor, Packed]:
-        return self.gradients(weights, minibatch)
+    def _compiled_step(self, job: Job) -> CompiledStep | None:
+        """Returns the job's compiled step, compiling it if need be, or None to run eagerly."""
+        found = self._compiled.traces.get(job.key())
+        if found or not compat.has_hook_tables():  # A trace would miss hooks that are added later.
+            return found
+        watch = functools.partial(watch_loss, job, self._objective)
+        limit = MOST_COMPILATIONS * len(self._towers)
+        return self._compiled.add(job.key, watch, functools.partial(CompiledStep, job), limit)
 
     def _reduced_gradient(
         self, buffer: DeviceBuffer, shards: list[Tensor], compiled: bool, threads: Any
     ) -> tuple[Tensor, list[Packed]]:
-        """The towers overlap, but users' Python runs on one at a time, and on this thread.
+        """Returns the gradient over all towers, and each tower's statistics.
 
-        So a loss can leave a value on the policy for `stats`, and a seed still gives one result.
+        The towers overlap, but users' Python runs on one at a time, and on this thread. So a loss
+        can leave a value on the policy for `stats`, and a seed still gives one result.
         """
         jobs = [
-            Job(self._gradients_alone, tower, [tower.flat], buffer, rows)
+            Job(self.gradients, tower, [tower.flat], buffer, rows)
             for tower, rows in zip(self._towers, shards, strict=False)
         ]
-        steps = [self._compiler.step_for(job) if compiled else None for job in jobs]
+        steps = [self._compiled_step(job) if compiled else None for job in jobs]
         results: list[Callable[[], tuple[Tensor, Packed]]] = []
         for job, step in zip(jobs, steps, strict=True):
             rest = functools.partial(step.run, job) if step else self._forward_now(job)
-            in_order = step and step.function.draws and not devices.is_accelerator(self.device)
+            in_order = (
+                step and step.draws_random_numbers and not devices.is_accelerator(self.device)
+            )
             results.append(rest if in_order or threads is None else threads.submit(rest).result)
         gradients, statistics = zip(*(result() for result in results), strict=True)
         return self.reduce(gradients, [shard.shape[0] for shard in shards]), list(statistics)
 
     def _forward_now(self, job: Job) -> Callable[[], tuple[Tensor, Packed]]:
-        """Gives the backward pass, to be run on any thread."""
+        """Runs the forward pass, and returns the backward pass, for any thread to run."""
         loss, statistics = job.tower.run(lambda: self._forward(job.minibatch()))
         foreign = list(self._weights.parameters.values()) if job.tower.index else []
         weights = list(job.tower.weights.values())
@@ -267,67 +223,63 @@ class TorchUpdater:
         with self._training() as threads:
             buffer, [shards] = self._buffers[buffer_index], self._shards([rows])
             buffer.before_reading()
-            compiled = self._is_due(rows, len(rows))
+            compiled = self._schedule.is_due(len(rows), len(rows))
             gradient, statistics = self._reduced_gradient(buffer, shards, compiled, threads)
         step = _Step(self._groups.norms(gradient), statistics, [len(s) for s in shards])
-        return self._weights.layout.split(to_host(gradient)), _on_host([step], self._groups)
+        by_name = self._weights.layout.split(self._weights.download(gradient))
+        return by_name, _on_host([step], self._groups)
 
     def apply_host_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
-        with self._training(), self._all_or_nothing():
+        with self._training(), self._all_or_nothing(1):
             flat = torch.from_numpy(self._weights.layout.join(gradients, "gradients"))
             self.apply(self._updated, devices.upload(flat, self.device))
             if self._halted:
                 raise NonFiniteGradient
 
-    def get_state(self) -> dict[str, Any]:
-        return {
-            "optimizer": {"kind": self._optimizer.kind, **self._optimizer.get_state()},
-            "compile": self._schedule.get_state(),
-        }
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        restore_optimizer(self._optimizer, state["optimizer"])
-        self._schedule.set_state(state["compile"])
-
     @contextlib.contextmanager
     def _training(self) -> Iterator[ThreadPoolExecutor | None]:
-        """Gives a thread for each tower, if there are several."""
+        """Prepares a call's steps. Yields a pool with a thread per tower, if there are several."""
         num_threads = torch.get_num_threads()
         torch.set_num_threads(self._threads or num_threads)
         pool = ThreadPoolExecutor(len(self._towers), "tower") if len(self._towers) > 1 else None
         try:
             with torch.no_grad(), pool or contextlib.nullcontext():
-                if self._structure.has_changed():
-                    if self._weights.still_backs(self._model):
-                        self._note_structure()
-                    else:
-                        self._adopt_weights()
-                self._compiler.follow_model()
+                self._follow_model()
                 self._halted.fill_(False)
-                for tower in self._towers:
-                    tower.follow(self._towers[0])
-                self._eval_mode()
+                self._updated = [self._weights.flat, self._halted, *self._optimizer.tensors]
                 yield pool
         finally:
             if self._model.training:  # A loss may have asked for it.
                 self._model.eval()
             torch.set_num_threads(num_threads)
 
-    def _eval_mode(self) -> None:
+    def _follow_model(self) -> None:
+        """Catches up with whatever a user has changed on the model since the last call."""
+        if self._snapshot.has_changed():
+            trained = self._snapshot.trained
+            self._take_snapshot()
+            if self._snapshot.trained != trained:
+                self._adopt_weights()
+        self._compiled.drop_if_stale()
+        for replica in self._towers[1:]:
+            replica.copy_from(self._towers[0])
         if type(self._model) is not DefaultModel:
             eval_mode(self._model)
 
     @contextlib.contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        tensors = self._undone
+    def _all_or_nothing(self, steps: int) -> Iterator[None]:
+        """Restores the weights, the model's buffers and the optimizer if the block raises."""
+        tensors = list(self._model_buffers.values())
+        # One built-in step needs no copy, since it writes nothing unless its gradient is finite.
+        if steps > 1 or not self._is_built_in:
+            tensors += [self._weights.flat, *self._optimizer.tensors]
         before = [tensor.clone() for tensor in tensors]
-        optimizer_before = self._optimizer.snapshot()
         try:
-            yield
+            with self._optimizer.transaction():
+                yield
         except BaseException:
             for tensor, saved in zip(tensors, before, strict=True):
                 tensor.copy_(saved)
-            self._optimizer.restore(optimizer_before)
             raise
 
 
@@ -346,6 +298,8 @@ def _stack_means(device: torch.device, values: list[Any]) -> Tensor:
 
 
 def _on_host(steps: Sequence[_Step], groups: Groups) -> Updates:
+    """Fetches the steps' statistics, with one copy for each run of steps of the same shape."""
+
     def shape(step: _Step) -> Any:
         return step.rows, [(tower.layout, tower.td_error is None) for tower in step.statistics]
 
