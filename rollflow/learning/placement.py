@@ -10,14 +10,14 @@ from rollflow.core.settings import Config
 
 
 class Placement(NamedTuple):
-    """One tower per GPU, or one on the CPU. Fake GPUs are towers on the CPU."""
+    """The devices to learn on: a tower per GPU, or one on the CPU. Fake GPUs are CPU towers."""
 
     gpus: int = 0
     fake: bool = False
 
     @classmethod
     def of(cls, num_gpus: float, fake: bool = False) -> "Placement":
-        """A fraction of a GPU is a share that Ray reserves. The policy has one tower on it."""
+        """Checks `num_gpus`. A fraction is a share that Ray reserves, and gives one tower."""
         is_number = isinstance(num_gpus, int | float | np.number) and not isinstance(num_gpus, bool)
         if not (is_number and (0 <= num_gpus <= 1 or (num_gpus > 1 and num_gpus % 1 == 0))):
             raise ConfigError(
@@ -27,6 +27,7 @@ class Placement(NamedTuple):
 
     @classmethod
     def for_policy(cls, config: Config) -> "Placement":
+        """Reads `num_gpus`, or on a remote worker `num_gpus_per_worker`."""
         key = "num_gpus_per_worker" if config.get("worker_index") else "num_gpus"
         return cls.of(config[key], config["_fake_gpus"])
 
@@ -43,6 +44,7 @@ class Placement(NamedTuple):
         return f"{self.gpus} {kind}{'s' if self.gpus > 1 else ''}" if self.gpus else "the CPU"
 
     def check_available(self, found: int, framework: str) -> None:
+        """Raises `ConfigError` if the framework has found too few GPUs."""
         if self.real_gpus > found:
             raise ConfigError(
                 f"Learning is set to use {self}, but {framework} finds {found or 'none'}. Lower "
@@ -51,6 +53,7 @@ class Placement(NamedTuple):
             )
 
     def check_minibatch(self, rows: int, key: str = "sgd_minibatch_size") -> None:
+        """Raises `ConfigError` if a minibatch has fewer rows than there are towers."""
         if 0 < rows < self.towers:
             raise ConfigError(
                 f"{key!r} is {rows}, which leaves some of the {self.towers} towers without a row. "
@@ -63,6 +66,6 @@ ON_THE_CPU = {"num_gpus": 0, "num_gpus_per_worker": 0}
 
 
 def shard_sizes(rows: int, towers: int) -> list[int]:
-    """As even as can be. A short last minibatch may leave the last towers out."""
+    """Splits rows among towers as evenly as it can. Towers that get none are left out."""
     each, extra = divmod(rows, towers)
     return [each + (index < extra) for index in range(min(towers, rows))]

@@ -1,4 +1,4 @@
-"""How the statistics of towers and minibatches become one `info`."""
+"""Reduces the statistics of towers and minibatches to one `info` dictionary."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -23,9 +23,10 @@ Layout = tuple[tuple[str, int, Merge | None], ...]
 
 
 class Spanning(NamedTuple):
-    """A statistic that is no mean over rows, such as a variance.
+    """A statistic that is not a mean over rows, such as a variance, for a loss to return.
 
-    `merge(parts of each tower, each tower's share of the rows)` gives it. Write that with `ops`.
+    `parts` are the scalars that one tower computes. `merge` takes each tower's parts and each
+    tower's share of the rows, and returns the statistic. Write it with `ops`.
     """
 
     merge: Merge
@@ -46,7 +47,10 @@ def pack(
     is_only_tower: bool,
     stack: Callable[[list[Any]], Tensor],
 ) -> Packed:
-    """`stack` is the backend's way to make one vector of the means of numbers and tensors."""
+    """Packs one tower's statistics into a vector, so that they reach the host in one copy.
+
+    `stack` is the backend's function from numbers and tensors to the vector of their means.
+    """
     layout: list[tuple[str, int, Merge | None]] = []
     numbers: list[Any] = []
     for name, value in statistics.items():
@@ -81,7 +85,7 @@ class Updates:
         self._td_errors: list[np.ndarray | None] = []
 
     def add(self, towers: Sequence[Packed], rows: Sequence[int], norms: np.ndarray) -> None:
-        """Steps in a row that were shared out alike. Each array has a row per step."""
+        """Adds steps in which the towers had these numbers of rows. Arrays have a row per step."""
         spanning: defaultdict[tuple[str, Merge], list[Any]] = defaultdict(list)
         for tower, count in zip(towers, rows, strict=True):
             columns = iter(tower.values.T.tolist())
@@ -109,10 +113,11 @@ class Updates:
         self._rows[name] += [rows] * len(values)
 
     def non_finite(self) -> list[str]:
-        """The names of those that were NaN or infinite in some step."""
+        """Returns the names of the statistics that were NaN or infinite in some step."""
         return [n for n, v in self._values.items() if not np.isfinite(v).all()]
 
     def info(self, minibatches: Sequence[np.ndarray], extra: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the `info` of these steps, with `extra` among the learner's statistics."""
         reduced = {
             name: reduce_statistic(name, values, self._rows[name])
             for name, values in self._values.items()
@@ -121,7 +126,7 @@ class Updates:
 
 
 def reduce_statistic(name: str, values: Any, rows: Sequence[float]) -> float:
-    """`min_*` and `max_*` take the extreme, the rest a mean weighted by rows. NaNs are skipped."""
+    """Returns the mean weighted by rows, or the extreme for `min_*` and `max_*`. Skips NaNs."""
     if len(values) == 1 and rows[0] > 0:
         return float(values[0])
     known = [(float(x), n) for x, n in zip(values, rows, strict=True) if x == x and n > 0]
@@ -137,32 +142,28 @@ def reduce_statistic(name: str, values: Any, rows: Sequence[float]) -> float:
     return float(sum(value * weight for value, weight in known) / sum(n for _, n in known))
 
 
-def reduce_statistics(updates: Sequence[Mapping[str, Any]], rows: Sequence[int]) -> dict[str, Any]:
-    """Reduces each number over the updates. Of anything else, the last is kept."""
-    reduced = {}
-    for name in dict.fromkeys(name for update in updates for name in update):
-        values = [update.get(name, np.nan) for update in updates]
-        if all(isinstance(value, float | int | np.number) for value in values):
-            reduced[name] = reduce_statistic(name, values, rows)
-        else:
-            reduced[name] = next(u[name] for u in reversed(updates) if name in u)
-    return reduced
-
-
 def learner_info(
     updates: Sequence[Mapping[str, Any]], minibatches: Sequence[np.ndarray]
 ) -> dict[str, Any]:
-    """One policy's `info`. Each of its updates gives an `info` of its own, or just statistics."""
+    """Merges one policy's updates, each an `info` or plain statistics, into one `info`.
+
+    Numbers are reduced over the updates. Of any other value, the last is kept.
+    """
     rows = [len(minibatch) for minibatch in minibatches]
-    reduced = reduce_statistics([flat_statistics(update) for update in updates], rows)
-    reduced.pop(TD_ERROR, None)
+    flats, reduced = [flat_statistics(update) for update in updates], {}
+    for name in dict.fromkeys(name for flat in flats for name in flat if name != TD_ERROR):
+        values = [flat.get(name, np.nan) for flat in flats]
+        if all(isinstance(value, float | int | np.number) for value in values):
+            reduced[name] = reduce_statistic(name, values, rows)
+        else:
+            reduced[name] = next(flat[name] for flat in reversed(flats) if name in flat)
     return _info(reduced, [update.get(TD_ERROR) for update in updates], minibatches)
 
 
 def _info(
     reduced: Mapping[str, Any], td_errors: Sequence[Any], minibatches: Sequence[np.ndarray]
 ) -> dict[str, Any]:
-    """`td_error` stays per row, in batch order, with the latest value for each."""
+    """Sorts statistics into an `info`. `td_error` has each row's latest value, in batch order."""
     info: dict[str, Any] = {LEARNER_STATS_KEY: {}, CUSTOM_METRICS_KEY: {}}
     for name, value in reduced.items():
         group = CUSTOM_METRICS_KEY if name.startswith(_CUSTOM) else LEARNER_STATS_KEY
@@ -177,13 +178,14 @@ def _info(
 
 
 def with_custom_metrics(info: dict[str, Any], custom: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `info` with these added to its custom metrics."""
     if not custom:
         return info
     return {**info, CUSTOM_METRICS_KEY: {**info.get(CUSTOM_METRICS_KEY, {}), **custom}}
 
 
 def flat_statistics(update: Mapping[str, Any]) -> dict[str, Any]:
-    """One level of names. Custom metrics keep their place by a prefix."""
+    """Flattens an `info` to one level. Custom metrics get the prefix `custom_metrics/`."""
     flat = dict(update)
     custom = {_CUSTOM + name: value for name, value in flat.pop(CUSTOM_METRICS_KEY, {}).items()}
     return {**flat.pop(LEARNER_STATS_KEY, {}), **flat, **custom}

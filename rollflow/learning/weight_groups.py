@@ -12,7 +12,7 @@ from rollflow.tensors.ops import Tensor
 
 
 class WeightGroup(NamedTuple):
-    """The trained weights whose names start with one of `prefixes`.
+    """Trained weights with their own learning rate and clipping, chosen by name `prefixes`.
 
     Their gradient's norm is clipped on its own, and reported as `<name>_grad_gnorm`.
     """
@@ -23,14 +23,14 @@ class WeightGroup(NamedTuple):
     """The scalar of `policy.hyper` that is their learning rate."""
     grad_clip: float | None = None
     grad_clamp: float | None = None
-    """Limits each entry of the gradient instead."""
+    """Limits each entry of the gradient to plus or minus this."""
     weight_decay: float = 0.0
     least: float | None = None
     """After each step, a weight that is below this is raised to it."""
 
 
 class Groups:
-    """A flat vector of weights, by group. Those in no group come first, as one with no name."""
+    """Applies each group's settings to its slices of a flat vector. The rest form one group."""
 
     def __init__(
         self, layout: FlatLayout, groups: Sequence[WeightGroup], grad_clip: float | None
@@ -54,13 +54,15 @@ class Groups:
         return ops.concat([function(group, run) for group, run in self._runs])
 
     def norms(self, gradient: Tensor) -> Tensor:
-        """One for each of `norm_names`."""
+        """Returns the gradient's norm for each of `norm_names`."""
         if len(self._groups) == 1:
             return ops.norm(gradient)[None]
         parts = ([gradient[run] for own, run in self._runs if own is g] for g in self._groups)
         return ops.concat([ops.norm(ops.concat(runs))[None] for runs in parts])
 
     def clipped(self, flat: Tensor, gradient: Tensor, norms: Tensor) -> Tensor:
+        """Returns the gradient after each group's clipping and weight decay."""
+
         def part(group: WeightGroup, run: slice) -> Tensor:
             own = gradient if len(self._runs) == 1 else gradient[run]
             if group.grad_clip is not None:
@@ -73,7 +75,7 @@ class Groups:
         return self._each(part)
 
     def rates(self, hyper: Mapping[str, Tensor]) -> Tensor:
-        """A scalar, or one for each weight."""
+        """Returns the learning rate: a scalar, or one for each entry if the groups differ."""
         if len(keys := {group.lr for group in self._groups}) == 1:
             return hyper[keys.pop()]
         return self._each(
@@ -81,6 +83,7 @@ class Groups:
         )
 
     def bounded(self, flat: Tensor) -> Tensor:
+        """Returns the weights, raised to each group's `least`."""
         if all(group.least is None for group in self._groups):
             return flat
         return self._each(
@@ -94,6 +97,7 @@ def check_groups(
     hyper: Mapping[str, Tensor],
     own_optimizer: bool,
 ) -> None:
+    """Raises `ConfigError` for a group with no weights or no rate, or with a user's optimizer."""
     for group in groups:
         if own_optimizer:
             raise ConfigError(

@@ -8,40 +8,24 @@ import argparse
 import enum
 import functools
 import json
-import sys
 import types
 import zlib
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rollflow.core import pickling
 from rollflow.core.seeding import global_random_state
 from rollflow.core.trust import Trust, import_limit, is_users
+from rollflow.models.state import MOST_MEMBERS, ModelState, Slot, is_library_code
 
 ATTRIBUTE = "attribute."
-MOST_MEMBERS = 1000
-"""A larger list or dictionary is taken for constant data, and not looked into."""
 
 _DEEPEST = 6
-_LIBRARIES = {"gym", "gymnasium", "keras", "numpy", "ray", "rollflow", "tensorflow", "torch"}
 _NUMBER = bool | int | float | np.number | np.bool_
 _UNSET = object()
-
-
-class Slot(NamedTuple):
-    """Where a value is kept: it is `holder[key]`."""
-
-    path: str
-    holder: Any
-    key: Any
-
-
-def is_library_code(module_name: str | None) -> bool:
-    package = (module_name or "builtins").partition(".")[0]
-    return package in _LIBRARIES or package in sys.stdlib_module_names
 
 
 @functools.cache
@@ -66,15 +50,18 @@ def generators_moved(before: tuple[Any, Any]) -> tuple[bool, bool]:
 
 
 class ModelAttributes:
-    """`forward` runs the model on `rows` rows. What it merely leaves behind is not state.
+    """Reads and writes a model's attributes as entries of its weights.
 
-    With `is_random`, the model's constructor drew random numbers, which each copy would not share.
+    `forward` runs the model on `rows` rows. Values that it leaves behind, such as activations, are
+    ignored. `is_random` says that the model's constructor drew random numbers. Then its floats and
+    lists always have an entry, since each copy of the model would have other ones.
     """
 
     def __init__(
         self, model: Any, backend: Any, forward: Callable[[], Any], rows: int, is_random: bool
     ) -> None:
-        self._model, self._backend = model, backend
+        self._model, self._to_array = model, backend.to_arrays
+        self._state: ModelState = backend.state
         self._ignored: set[str] = set()
         self.untraceable: str | None = None
         """Why a trace of the model would differ from the model, if it would."""
@@ -88,20 +75,21 @@ class ModelAttributes:
         self._first = self._values()
         self._changed = {
             slot.path
-            for slot in backend.attribute_slots(model, only_users=True)
+            for slot in self._state.attribute_slots(model, only_users=True)
             if is_random and isinstance(self._first.get(slot.path), float | list)
         }
         self._received: set[str] = set()
         self._as_made = _checksums(self.get())
 
     def _classify(self, path: str, before: Any, after: Any, rows: int) -> None:
+        """Notes what a forward pass that changed `before` to `after` says about an attribute."""
         if after is before or isinstance(after, _NUMBER):
             return
         if not (self._is_array(before) and self._is_array(after)):
             if self._is_array(before) or self._is_array(after) or after != before:
                 self._ignored.add(path)
             return
-        old, new = (self._backend.to_arrays(value) for value in (before, after))
+        old, new = (self._to_array(value) for value in (before, after))
         if new.shape[:1] == (rows,) or np.array_equal(old, new, equal_nan=True):
             self._ignored.add(path)
         else:
@@ -110,10 +98,15 @@ class ModelAttributes:
     def _is_array(self, value: Any) -> bool:
         if isinstance(value, np.ndarray):
             return value.dtype.kind in "biuf"
-        return self._backend.is_plain_tensor(value)
+        return self._state.is_plain_tensor(value)
+
+    def _is_leaf(self, value: Any) -> bool:
+        """Whether a value is stored as one entry, and not looked into."""
+        is_plain = isinstance(value, _NUMBER | enum.Enum | set) or _is_json(value)
+        return is_plain or self._is_array(value) or self._state.is_stateless_module(value)
 
     def _slots(self) -> tuple[dict[str, Slot], dict[str, Any]]:
-        """The slot of each value, and each dictionary that holds some, by path."""
+        """Returns the slot of each value, and each container that holds some, by path."""
         slots: dict[str, Slot] = {}
         holders: dict[str, Any] = {}
         seen: set[int] = set()
@@ -122,10 +115,7 @@ class ModelAttributes:
             value = slot.holder[slot.key]
             if slot.path in self._ignored:
                 return
-            is_whole = isinstance(
-                value, _NUMBER | enum.Enum | set
-            ) or self._backend.is_stateless_module(value)
-            if is_whole or _is_json(value) or self._is_array(value):
+            if self._is_leaf(value):
                 slots[slot.path] = slot
                 return
             kind: type = type(value)
@@ -140,7 +130,7 @@ class ModelAttributes:
                 for key in list(members) if isinstance(members, dict) else range(len(members)):
                     visit(Slot(f"{slot.path}.{key}", members, key), depth + 1)
 
-        for slot in self._backend.attribute_slots(self._model):
+        for slot in self._state.attribute_slots(self._model):
             visit(slot, 0)
         for name, holder in _class_settings(self._model):
             if name not in slots:
@@ -148,11 +138,10 @@ class ModelAttributes:
         return slots, holders
 
     def _values(self) -> dict[str, Any]:
-        values = {path: slot.holder[slot.key] for path, slot in self._slots()[0].items()}
-        return {path: _own_copy(value) for path, value in values.items()}
+        return {path: _own_copy(holder[key]) for path, holder, key in self._slots()[0].values()}
 
     def get(self) -> dict[str, np.ndarray]:
-        """The entries for the weights. A value that has changed once always has one."""
+        """Returns the entries for the weights. A value that has changed once always has one."""
         values = self._values()
         for path, value in values.items():
             first = self._first.get(path, _UNSET)
@@ -171,15 +160,16 @@ class ModelAttributes:
         return entries
 
     def unchanged(self) -> list[str]:
-        """The names of the entries that are as the constructor left them."""
+        """Returns the names of the entries that are as the constructor left them."""
         return [n for n, crc in _checksums(self.get()).items() if self._as_made.get(n) == crc]
 
     def as_made(
         self, names: Iterable[str], weights: Mapping[str, Any], twin: Callable[[], Any]
     ) -> list[str]:
-        """Of these entries of `weights`, those whose value here is another, and is not random.
+        """Returns those of `names` for which this model's constructor overrides `weights`.
 
-        `twin` gives the attributes of a newly made model, which shows what is random.
+        It does so if it made another value, and not at random. `twin` returns the attributes of a
+        newly made model, which shows what is random.
         """
         given = _checksums({name: weights[name] for name in names if name in weights})
         differing = [name for name, crc in given.items() if self._as_made.get(name, crc) != crc]
@@ -187,12 +177,10 @@ class ModelAttributes:
         return [name for name in differing if again.get(name) == self._as_made[name]]
 
     def peek(self) -> dict[str, np.ndarray]:
-        """An entry for every value, whether or not it has changed."""
-        values = self._values().items()
-        kept = {p: v for p, v in values if p in self._first or not self._is_array(v)}
-        return self._entries(
-            {p: v for p, v in kept.items() if not self._backend.is_stateless_module(v)}
-        )
+        """Returns an entry for every value but a module, whether or not it has changed."""
+        values = {p: v for p, v in self._values().items() if not self._state.is_stateless_module(v)}
+        kept = {p: v for p, v in values.items() if p in self._first or not self._is_array(v)}
+        return self._entries(kept)
 
     def _entries(self, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
         encoded = {path: self._encoded(value) for path, value in values.items()}
@@ -202,7 +190,7 @@ class ModelAttributes:
         if isinstance(value, np.ndarray):
             return "array", value.copy()
         if self._is_array(value):
-            return "tensor", np.array(self._backend.to_arrays(value))
+            return "tensor", np.array(self._to_array(value))
         if isinstance(value, _NUMBER) and np.array(value).dtype.kind in "biuf":
             return "number", np.array(value)
         if not _is_json(value):
@@ -212,8 +200,9 @@ class ModelAttributes:
     def set(
         self, weights: Mapping[str, Any], is_change: bool = True, is_whole: bool = False
     ) -> None:
-        """Takes the entries among `weights`. One whose place this model lacks is left out.
+        """Takes the entries among `weights`, and skips any whose place this model lacks.
 
+        With `is_change`, they count as changed values, which `get` returns from now on.
         With `is_whole`, a value that came with earlier weights and not with these is undone.
         """
         entries = {name: w for name, w in weights.items() if str(name).startswith(ATTRIBUTE)}
@@ -222,24 +211,21 @@ class ModelAttributes:
         if not entries:
             return
         slots, holders = self._slots()
-        holders |= self._backend.attribute_holders(self._model)
+        holders |= self._state.attribute_holders(self._model)
         for name, array in entries.items():
             kind, _, path = name.removeprefix(ATTRIBUTE).partition(".")
             parent, _, key = path.rpartition(".")
             if path in slots:
                 _, holder, key = slots[path]
                 old = holder[key]
-                if kind == "removed":
-                    del holder[key]
-                    self._received.add(path)
-                    continue
-            elif kind == "removed":
-                continue
-            elif isinstance(holders.get(parent), dict) and path not in self._ignored:
-                holder, old = holders[parent], None
-                if key in holder:  # It is no plain value here.
-                    continue
             else:
+                holder, old = holders.get(parent), None
+                is_free = isinstance(holder, dict) and key not in holder
+                if kind == "removed" or path in self._ignored or not is_free:
+                    continue
+            if kind == "removed":
+                del holder[key]
+                self._received.add(path)
                 continue
             if (new := self._decoded(kind, np.asarray(array), old)) is not old or old is None:
                 holder[key] = new
@@ -249,26 +235,23 @@ class ModelAttributes:
                 self._received |= set() if kind in ("tensor", "array") else {path}
 
     def _decoded(self, kind: str, array: np.ndarray, old: Any) -> Any:
-        """`old` itself if it has the value, or can take it in place, so that traces stay right."""
+        """Returns an entry's value: `old` itself if that has it or can take it, to keep traces."""
         if kind == "tensor":
-            return self._backend.assigned(old, array, self._model)
+            return self._state.assigned(old, array, self._model)
         if kind == "array":
             is_same = isinstance(old, np.ndarray) and np.array_equal(old, array, equal_nan=True)
             return old if is_same else array.copy()
         if kind == "pickle":
             is_same = self._encoded(old)[1].tobytes() == array.tobytes()
-            return (
-                old
-                if is_same
-                else pickling.Pickled(array.tobytes(), import_limit() or Trust()).load()
-            )
+            trust = import_limit() or Trust()
+            return old if is_same else pickling.Pickled(array.tobytes(), trust).load()
         new = array.item() if kind == "number" else json.loads(array.tobytes())
         if isinstance(old, tuple) and isinstance(new, list):
             new = tuple(new)
         return old if not self._is_array(old) and new == old else new
 
     def reset(self, keeping: Iterable[str]) -> None:
-        """Each value that has changed, and has no entry in `keeping`, gets its first one back."""
+        """Gives each changed attribute its first value back, unless `keeping` names its entry."""
         self.get()
         kept = {name.split(".", 2)[2] for name in keeping if name.startswith(ATTRIBUTE)}
         self._put_back(self._first.keys() - kept)
@@ -297,7 +280,7 @@ def _checksums(entries: Mapping[str, np.ndarray]) -> dict[str, int]:
 
 
 def _class_settings(model: Any) -> Iterator[tuple[str, Any]]:
-    """The plain values on the model's own classes, with a holder that writes to the model."""
+    """Yields the names of plain class attributes, with a holder that writes to the instance."""
     classes: list[Any] = [vars(kind) for kind in type(model).__mro__ if is_users(kind)]
     holder = ChainMap(vars(model), *classes)
     for name in dict.fromkeys(name for members in classes for name in members):

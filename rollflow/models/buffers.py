@@ -1,4 +1,4 @@
-"""The part of a user's model that no gradient moves, and keeping its running statistics current.
+"""The state of a user's model that no gradient changes, such as its running statistics.
 
 A loss runs the model as sampling does: dropout is off, and batch norm uses its running moments.
 Otherwise the learner's outputs would differ from the sampler's with the very same weights. The
@@ -15,20 +15,23 @@ from rollflow.models.attributes import ModelAttributes
 
 
 class ModelBuffers:
-    """`forward` runs the model on a few rows, to find out whether training mode changes it."""
+    """Reads, writes and updates a model's buffers and attributes, and tracks what is frozen.
+
+    `forward` runs the model on a few rows, to find out whether training mode changes it.
+    """
 
     def __init__(
         self, model: Any, backend: Any, attributes: ModelAttributes, forward: Callable[[], Any]
     ) -> None:
         self._model, self._backend, self.attributes = model, backend, attributes
-        self._first_trainable = backend.get_trainable(model)
+        self._first_trainable = backend.state.get_trainable(model)
         self._ever_toggled: set[str] = set()
         before = self._all()
-        with backend.training_mode(model):
+        with backend.state.training_mode(model):
             forward()
         moved = _differing(before, self._all())
         undone = {name: before[name] for name in moved.keys() & before.keys()}
-        backend.set_weights(model, undone)
+        backend.weights.write(model, undone)
         attributes.set(undone, is_change=False)
         self._moves_attributes = bool(moved)
         self._moved: Arrays = {}
@@ -36,40 +39,43 @@ class ModelBuffers:
         """The names of those that this copy of the model keeps up to date itself."""
 
     def get(self) -> Arrays:
-        return self._backend.get_buffers(self._model) | self.attributes.get()
+        """Returns copies of the buffers and of the attributes' entries."""
+        return self._backend.state.get_buffers(self._model) | self.attributes.get()
 
     def set(self, buffers: Mapping[str, np.ndarray]) -> None:
-        """Takes all of them, or some."""
-        self._backend.set_weights(self._model, buffers)
+        """Takes all or some of what `get` returns."""
+        self._backend.weights.write(self._model, buffers)
         self.attributes.set(buffers)
 
     def _all(self) -> Arrays:
-        return self._backend.get_buffers(self._model) | self.attributes.peek()
+        return self._backend.state.get_buffers(self._model) | self.attributes.peek()
 
     def may_move(self) -> bool:
-        return self._moves_attributes or self._backend.has_buffers(self._model)
+        """Whether `update` could change anything."""
+        return self._moves_attributes or self._backend.state.has_buffers(self._model)
 
     def update(self, forward: Callable[[], Any]) -> None:
         """Moves the running statistics, by running `forward` in training mode."""
         before = self._all()
-        with self._backend.training_mode(self._model):
+        with self._backend.state.training_mode(self._model):
             forward()
         self._moved |= _differing(before, self._all())
         self.ever_moved |= self._moved.keys()
 
     def take_moved(self) -> Arrays:
-        """What `update` has changed since the last call."""
+        """Returns what `update` has changed since the last call."""
         moved, self._moved = self._moved, {}
         return moved
 
     def get_trainable(self) -> dict[str, bool]:
-        """Whether it is trained, for each part that was frozen or thawed since it was made."""
-        now = self._backend.get_trainable(self._model)
+        """Returns whether it is trained, for each part that has ever been frozen or thawed."""
+        now = self._backend.state.get_trainable(self._model)
         self._ever_toggled |= {n for n in now if now[n] != self._first_trainable.get(n, True)}
         return {name: value for name, value in now.items() if name in self._ever_toggled}
 
     def set_trainable(self, trainable: Mapping[str, bool]) -> None:
-        self._backend.set_trainable(self._model, trainable)
+        """Restores what `get_trainable` returned."""
+        self._backend.state.set_trainable(self._model, trainable)
 
 
 def _differing(before: Arrays, after: Arrays) -> Arrays:

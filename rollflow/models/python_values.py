@@ -1,33 +1,27 @@
-"""Noticing that a Python value which a model may read has changed. Tracing freezes such values."""
+"""Detects changes to the Python values that a model may read, which tracing freezes."""
 
 import functools
 import inspect
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from rollflow.models.attributes import MOST_MEMBERS, Slot, is_library_code
+from rollflow.models.state import MOST_MEMBERS, Slot, is_library_code
 
-_SCALAR = bool | int | float | str | np.generic | None
+_SCALAR = bool | int | float | str | bytes | np.generic | None
 _MOST_VALUES = 20_000
 _MISSING = object()
 
 
-class _Watched(NamedTuple):
-    path: str
-    read: Callable[[], Any]
-    value: Any
-
-
 class PythonValues:
-    """The attributes of a model's modules, and the class attributes, globals and closures that
-    their code names, as they are now.
+    """A snapshot of the Python values that a model may read.
 
-    `find` gives the modules and their slots. `forward` runs the model, which shows the attributes
-    that it only leaves behind, such as activations.
+    They are its modules' attributes, and the class attributes, globals and closures that their
+    code names. `find` returns the modules and their slots. `forward` runs the model, to show which
+    attributes it only writes, such as activations.
     """
 
     def __init__(
@@ -36,33 +30,28 @@ class PythonValues:
         forward()
         before = _Search(*find(), skipped=set())
         forward()
-        replaced = {
-            one.path
-            for one in before.values
-            if (now := one.read()) is not one.value and not isinstance(now, _SCALAR)
-        }
-        self._changed_by_forward = before.changed(replaced)
+        replaced = {path for path, now in before.changes() if not isinstance(now, _SCALAR)}
+        ignored = tuple(f"{path}." for path in replaced)
+        changes = (path for path, _ in before.changes() if not f"{path}.".startswith(ignored))
+        self._changed_by_forward = next(changes, None)
         self._found = _Search(*find(), skipped=replaced)
 
     def changed(self) -> str | None:
-        """The name of one that has another value by now."""
-        return self._changed_by_forward or self._found.changed()
+        """Returns the name of a value that has changed, or None."""
+        return self._changed_by_forward or next((path for path, _ in self._found.changes()), None)
 
 
 class _Search:
     """Finds the values. Of any object but a module, only attributes that code names count."""
 
     def __init__(self, modules: list[Any], slots: list[Slot], skipped: set[str]) -> None:
-        self.values: list[_Watched] = []
-        self._lengths: list[tuple[str, Any, int]] = []
-        self._arrays: list[tuple[str, np.ndarray, bytes]] = []
+        self._values: list[tuple[str, Callable[[], Any], Any]] = []
+        """Each value's path, a function that reads it, and what that first returned."""
         self._skipped = skipped
         self._seen = {id(module) for module in modules}
         self._names: set[str] = set()
         self._objects: list[tuple[str, Mapping[str, Any], set[str]]] = []
-        self._waiting: deque[tuple[str, Any]] = deque()
-        for module in modules:
-            self._waiting.append((type(module).__name__, type(module)))
+        self._waiting: deque[tuple[str, Any]] = deque((type(m).__name__, type(m)) for m in modules)
         for path, holder, key in slots:
             self._watch(path, functools.partial(holder.get, key, _MISSING))
         self._search()
@@ -73,7 +62,7 @@ class _Search:
                     self._watch(name, functools.partial(vars(module).get, name, _MISSING))
 
     def _search(self) -> None:
-        while self._waiting and len(self.values) < _MOST_VALUES:
+        while self._waiting and len(self._values) < _MOST_VALUES:
             path, value = self._waiting.popleft()
             if id(value) not in self._seen:
                 self._seen.add(id(value))
@@ -87,15 +76,15 @@ class _Search:
 
     def _watch(self, path: str, read: Callable[[], Any]) -> None:
         if path not in self._skipped:
-            self.values.append(_Watched(path, read, value := read()))
+            self._values.append((path, read, value := read()))
             if not isinstance(value, _SCALAR):
                 self._waiting.append((path, value))
 
     def _look_into(self, path: str, value: Any) -> None:
         if isinstance(value, np.ndarray):
-            self._arrays.append((path, value, value.tobytes()))
+            self._watch(path, value.tobytes)
         elif isinstance(value, dict | list | tuple | set | deque):
-            self._lengths.append((path, value, len(value)))
+            self._watch(path, value.__len__)
             if len(value) <= MOST_MEMBERS and not isinstance(value, set):
                 for key in list(value) if isinstance(value, dict) else range(len(value)):
                     self._watch(f"{path}.{key}", functools.partial(_item, value, key))
@@ -132,16 +121,11 @@ class _Search:
         for name, cell in cells:
             self._watch(name, functools.partial(_contents, cell))
 
-    def changed(self, ignoring: Iterable[str] = ()) -> str | None:
-        ignored = tuple(f"{path}." for path in ignoring)
-        return next((path for path in self._changes() if not f"{path}.".startswith(ignored)), None)
-
-    def _changes(self) -> Iterator[str]:
-        for path, read, old in self.values:
+    def changes(self) -> Iterator[tuple[str, Any]]:
+        """Yields the path and the present value of each value that has changed."""
+        for path, read, old in self._values:
             if (now := read()) is not old and not _is_same_scalar(now, old):
-                yield path
-        yield from (path for path, members, length in self._lengths if len(members) != length)
-        yield from (path for path, array, data in self._arrays if array.tobytes() != data)
+                yield path, now
 
 
 def _is_same_scalar(now: Any, old: Any) -> bool:
@@ -163,7 +147,7 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
-    """The globals and attributes that it names, and its strings, which `getattr` may be given."""
+    """Yields the globals and attributes that code names, and strings it may give `getattr`."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

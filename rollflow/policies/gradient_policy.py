@@ -155,7 +155,7 @@ class GradientPolicy(Policy):
         if impure := [hook.__name__ for hook in (self.loss, self.stats) if not is_pure(hook)]:
             untraceable = f"{name}'s {impure[0]} is not marked @pure"
         optimizer, groups = self.make_optimizer(), self.weight_groups()
-        weights = list(self.backend.weight_shapes(self.model))
+        weights = list(self.backend.weights.shapes(self.model))
         check_groups(groups, weights, self.hyper, optimizer is not None)
         updater = self.backend.make_updater(
             self.model, self.objective, untraceable, self.hyper, config, optimizer, groups

@@ -153,11 +153,11 @@ class ModelRunner:
             return self.backend.to_arrays(function(*tensors))
 
     def add_weights(self, weights: Mapping[str, np.ndarray], trained: bool = True) -> None:
-        self.backend.add_weights(self.model, weights, trained)
+        self.backend.weights.add(self.model, weights, trained)
 
     def tensors(self) -> dict[str, Tensor]:
         """The added weights by name. For the default model, its own too."""
-        return self.backend.added_weights(self.model)
+        return self.backend.weights.added(self.model)
 
     def with_tensors(self, function: Callable[..., Nest], *arrays: Nest) -> Nest:
         """`function(tensors(), *arrays)`, from arrays to arrays."""
@@ -168,25 +168,25 @@ class ModelRunner:
     def get_weights(self) -> Arrays:
         """A copy of the model's weights, buffers and attributes, and the normalisers' moments."""
         attributes = self.buffers.attributes.get() if self.buffers else {}
-        return self.backend.get_weights(self.model) | attributes | self.normalizers.get_weights()
+        return self.backend.weights.read(self.model) | attributes | self.normalizers.get_weights()
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Takes all of them, or raises and takes none."""
-        own = {**self.backend.weight_shapes(self.model), **self.normalizers.get_weights()}
+        own = {**self.backend.weights.shapes(self.model), **self.normalizers.get_weights()}
         if not isinstance(weights, Mapping):
             raise TypeError(f"Wanted weights as a dictionary of arrays, not {describe(weights)}.")
         if self.buffers:
-            weights = self.backend.as_weights(weights)
+            weights = self.backend.state.as_weights(weights)
         fitting = fitting_weights(weights, own, self.backend.to_arrays)
         if self.buffers:
             self.buffers.attributes.set(weights, is_whole=True)
-        self.backend.set_weights(self.model, fitting)
+        self.backend.weights.write(self.model, fitting)
         self.normalizers.set_weights(fitting)
 
     def copy_of_model(self) -> Any:
         """Another model with the same weights and attributes."""
         copy = self._new_model()
-        self.backend.set_weights(copy, self.backend.get_weights(self.model))
+        self.backend.weights.write(copy, self.backend.weights.read(self.model))
         if self.buffers:
             self._attributes_of(copy).set(self.buffers.attributes.get())
         return copy

@@ -48,11 +48,11 @@ class TargetNetwork:
     """Copies of some of a model's weights, named `target.<name>`, that follow them slowly."""
 
     def __init__(self, runner: ModelRunner, names: Iterable[str]) -> None:
-        weights = runner.backend.get_weights(runner.model)
+        weights = runner.backend.weights.read(runner.model)
         self._runner = runner
         self._sources = {TARGET + name: name for name in names if weights[name].dtype.kind == "f"}
         runner.add_weights({target: weights[name] for target, name in self._sources.items()}, False)
-        self.update = runner.backend.make_polyak_update(runner.model, self._sources)
+        self.update = runner.backend.weights.make_polyak_update(runner.model, self._sources)
         """Takes `tau`, and moves each weight that share of the way to the one that it follows."""
 
     def tensors(self) -> dict[str, Tensor]:

@@ -35,7 +35,7 @@ class RunningStatistics:
 
     def flush(self) -> None:
         """Leaves the model in evaluation mode, with the pending batch seen."""
-        self._runner.backend.eval_mode(self._runner.model)
+        self._runner.backend.state.eval_mode(self._runner.model)
         if self.pending and not self._is_deferring:
             pending, self.pending = self.pending, None
             self.update(*pending)

@@ -21,6 +21,7 @@ amax = np.max
 stack = np.stack
 norm = np.linalg.norm
 transpose = np.transpose
+concat = np.concatenate
 
 _ZERO = np.zeros((), np.float32)  # Twice as fast as a Python number.
 
@@ -84,10 +85,6 @@ def pick(x: ndarray, indices: ndarray) -> ndarray:
 
 def one_hot(indices: ndarray, n: int) -> ndarray:
     return (indices[..., None] == np.arange(n)).astype(np.float32)
-
-
-def concat(parts: Sequence[ndarray], axis: int) -> ndarray:
-    return np.concatenate(parts, axis)
 
 
 def cumsum(x: ndarray) -> ndarray:

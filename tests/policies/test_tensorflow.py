@@ -361,7 +361,7 @@ def test_a_copy_of_the_model_has_its_weights_and_is_not_trained(framework, model
     policy.learn_on_batch(batch)
     copy, weights = policy.copy_of_model(), policy.get_weights()
     policy.learn_on_batch(batch)
-    assert_same(policy.backend.get_weights(copy), weights)
+    assert_same(policy.backend.weights.read(copy), weights)
 
 
 class ConvTwin(Small):

@@ -17,7 +17,7 @@ _LOGICAL_CPUS = 8
 
 
 def configure(config: Config) -> None:
-    """Leaves alone whatever the user has set, and everything once the runtime has started."""
+    """Sets up the devices, except where the user has, or the runtime has already started."""
     placement, gpus = Placement.for_policy(config), tf.config.list_physical_devices("GPU")
     with contextlib.suppress(RuntimeError):
         if config.get("worker_index") and not placement.real_gpus:
@@ -33,6 +33,7 @@ def configure(config: Config) -> None:
 
 
 def choose_threads(config: Config, model_is_small: bool) -> None:
+    """Applies `num_threads`, or warns that it is too late for that."""
     wanted, now = config["num_threads"], tf.config.threading.get_intra_op_parallelism_threads()
     if wanted == "auto":
         if now == 1 and not model_is_small and not config.get("worker_index"):
@@ -48,6 +49,7 @@ def choose_threads(config: Config, model_is_small: bool) -> None:
 
 
 def for_towers(placement: Placement) -> list[str]:
+    """Returns each tower's device. Raises `ConfigError` if there are too few GPUs."""
     if placement.real_gpus:
         gpus = tf.config.list_logical_devices("GPU")
         placement.check_available(len(gpus), "TensorFlow")
@@ -62,6 +64,6 @@ def for_towers(placement: Placement) -> list[str]:
 
 
 def upload(value: Any, device: str) -> tf.Tensor:
-    """`value` is an array, or a tensor on the host."""
+    """Copies an array, or a tensor on the host, to a device."""
     with tf.device(device):
         return tf.convert_to_tensor(value) if device == CPU else tf.identity(value)

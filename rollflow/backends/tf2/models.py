@@ -1,4 +1,4 @@
-"""Keras models: the default one, a base for users' own, and an adapter for any other."""
+"""Keras models: their common base, the default one, and an adapter for any other."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -38,9 +38,9 @@ class PolicyModel(keras.Model):
         return self._calls.after(self, given, self.in_keras(lambda: self.forward(*given)))
 
     def in_keras(self, function: Callable[[], Any]) -> Any:
-        """Runs it inside a Keras call, from which layers learn whether they are training.
+        """Calls `function` inside a Keras call, from which layers learn whether they are training.
 
-        The batch goes round Keras, which would read and convert all of its columns.
+        The batch bypasses Keras, which would read and convert all of its columns.
         """
         outcome: dict[str, Any] = {}
 
@@ -91,11 +91,12 @@ class PolicyModel(keras.Model):
         return name_weights(self)
 
     def add_named(self, variables: Mapping[str, keras.Variable]) -> None:
+        """Adds variables that keep exactly these names."""
         compat.allow_new_variables(self)
         self._added.update(variables)
 
-    def learned(self, weights: Mapping[str, np.ndarray]) -> None:
-        """Hears the values that its variables have just been given, all or some."""
+    def on_assigned(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Called with the values that some or all of the variables have just been given."""
 
 
 class _Adapter(PolicyModel):
@@ -125,7 +126,7 @@ class _Adapter(PolicyModel):
 
 
 class WatchedVariable(keras.Variable):
-    """Drops its NumPy copy when it is assigned."""
+    """A variable that drops its NumPy copy when it is assigned."""
 
     copies: dict[str, np.ndarray] = {}  # noqa: RUF012
 
@@ -152,20 +153,20 @@ class DefaultModel(PolicyModel):
         self.__dict__["_assign_flat"] = self._traced_assignment()
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """NumPy copies of the weights, to sample with."""
+        """Returns NumPy copies of the weights, to sample with."""
         if len(self._arrays) < len(self.by_name):
             missing = self.by_name.keys() - self._arrays.keys()
             self._arrays.update({name: self.by_name[name].numpy() for name in missing})
         return self._arrays
 
-    def learned(self, weights: Mapping[str, np.ndarray]) -> None:
+    def on_assigned(self, weights: Mapping[str, np.ndarray]) -> None:
         self._arrays.update(weights)
 
     def assign_all(self, weights: Mapping[str, np.ndarray]) -> None:
-        """In one call. One for each variable would cost a worker milliseconds a fragment."""
+        """Assigns all variables in one call. A call each would cost milliseconds a fragment."""
         flat = self._layout.join({name: weights[name] for name in self._layout.shapes}, "weights")
         self._assign_flat(tf.constant(flat))
-        self.learned(self._layout.split(flat))
+        self.on_assigned(self._layout.split(flat))
 
     def _traced_assignment(self) -> Any:
         def assign(flat: tf.Tensor) -> None:

@@ -28,9 +28,10 @@ _TRANSPOSED = tuple(getattr(keras.layers, name) for name in ("Dense", *_CONVOLUT
 
 
 class NamedWeight(NamedTuple):
+    """A variable, with the transpose that gives it the layout which the backends share."""
+
     variable: keras.Variable
     axes: tuple[int, ...] | None = None
-    """What transposes the variable into the shared layout."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,12 +45,17 @@ class NamedWeight(NamedTuple):
     def to_shared(self, value: Any) -> tf.Tensor:
         return tf.convert_to_tensor(value) if self.axes is None else tf.transpose(value, self.axes)
 
+    def to_array(self) -> np.ndarray:
+        """Returns a copy in the shared layout. A float that NumPy lacks is widened to float32."""
+        array = np.asarray(self.to_shared(self.variable)).copy()
+        return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+
     def to_own(self, value: Any) -> Any:
         return value if self.axes is None else tf.transpose(value, np.argsort(self.axes))
 
 
 def name_weights(model: keras.Layer) -> dict[str, NamedWeight]:
-    """By the attributes that lead to each, such as `body.0.weight`."""
+    """Names each weight by the attributes that lead to it, such as `body.0.weight`."""
     named: dict[str, NamedWeight] = {}
     seen: set[int] = set()
     for path, layer in layers_of(model):
@@ -76,7 +82,7 @@ def _is_stock(layer: keras.Layer) -> bool:
 
 
 def layers_of(model: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
-    """The model and each layer within it once, with the prefix of its weights' names."""
+    """Yields the model and each layer within it once, with the prefix of its weights' names."""
     seen: set[int] = set()
 
     def walk(path: str, layer: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
@@ -97,7 +103,7 @@ def layers_of(model: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
 
 
 def _members(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
-    """Its attributes, and the items of those that are lists or dictionaries."""
+    """Yields a layer's attributes, and the items of those that are lists or dictionaries."""
 
     def within(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Mapping | list | tuple):
@@ -124,6 +130,7 @@ def _blank_attributes() -> frozenset[str]:
 
 
 def refuse_untracked_variables(model: keras.Layer) -> None:
+    """Raises `ConfigError` if a layer holds a trainable `tf.Variable`."""
     for path, layer in layers_of(model):
         for name, value in _members(layer):
             held = value.variables if isinstance(value, tf.Module) else [value]
@@ -134,8 +141,8 @@ def refuse_untracked_variables(model: keras.Layer) -> None:
                 )
 
 
-class Tables:
-    """A `Normalization` layer computes with a copy of its weights, which a graph then keeps."""
+class NormalizationTables:
+    """Tracks the copies of its weights that a `Normalization` layer uses and a graph freezes."""
 
     def __init__(self, model: keras.Layer) -> None:
         layers = (layer for _, layer in layers_of(model))
@@ -147,6 +154,7 @@ class Tables:
 
     @contextlib.contextmanager
     def following_the_weights(self) -> Iterator[None]:
+        """Renews the copies of each layer whose weights the block changes."""
         before = [layer.get_weights() for layer, _ in self._copies]
         yield
         for (layer, _), old in zip(self._copies, before, strict=True):

@@ -1,6 +1,6 @@
 """`ops` for TensorFlow."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -31,6 +31,15 @@ log_softmax = tf.nn.log_softmax
 take_rows = tf.gather
 reshape = tf.reshape
 transpose = tf.transpose
+one_hot = tf.one_hot
+concat = tf.concat
+to_float = partial(tf.cast, dtype=tf.float32)
+to_int = partial(tf.cast, dtype=tf.int64)
+sum_last = partial(tf.reduce_sum, axis=-1)
+max_last = partial(tf.reduce_max, axis=-1)
+argmax = partial(tf.argmax, axis=-1)
+cumsum = partial(tf.cumsum, axis=-1)
+split = partial(tf.split, axis=-1)
 
 
 def clip(x: Tensor, low: Any, high: Any) -> Tensor:
@@ -41,46 +50,10 @@ def lerp(x: Tensor, y: Tensor, share: float) -> Tensor:
     return x + share * (y - x)
 
 
-def to_float(x: Tensor) -> Tensor:
-    return tf.cast(x, tf.float32)
-
-
-def to_int(x: Tensor) -> Tensor:
-    return tf.cast(x, tf.int64)
-
-
-def sum_last(x: Tensor) -> Tensor:
-    return tf.reduce_sum(x, -1)
-
-
-def max_last(x: Tensor) -> Tensor:
-    return tf.reduce_max(x, -1)
-
-
-def argmax(x: Tensor) -> Tensor:
-    return tf.argmax(x, -1)
-
-
 def pick(x: Tensor, indices: Tensor) -> Tensor:
     # A gather's gradient would be a scatter, which XLA runs as a loop over the rows.
     chosen = indices[:, None] == tf.range(x.shape[-1], dtype=indices.dtype)
     return tf.reduce_sum(tf.where(chosen, x, 0.0), -1)
-
-
-def one_hot(indices: Tensor, n: int) -> Tensor:
-    return tf.one_hot(indices, n)
-
-
-def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
-    return tf.concat(list(parts), axis)
-
-
-def cumsum(x: Tensor) -> Tensor:
-    return tf.cumsum(x, -1)
-
-
-def split(x: Tensor, n: int) -> list[Tensor]:
-    return tf.split(x, n, -1)
 
 
 def unstack(x: Tensor, axis: int) -> list[Tensor]:

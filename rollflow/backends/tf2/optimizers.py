@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rollflow.backends.tf2.weights import FlatWeights
+from rollflow.backends.tf2.flat_weights import FlatWeights
 from rollflow.core.errors import ConfigError, describe
 from rollflow.learning.hyper import Hyper
 

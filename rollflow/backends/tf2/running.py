@@ -7,13 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from rollflow.backends.tf2 import randomness
-from rollflow.backends.tf2.models import DefaultModel, PolicyModel
-from rollflow.backends.tf2.naming import Tables
-from rollflow.backends.tf2.state import traced_values
+from rollflow.backends.tf2.models import PolicyModel
+from rollflow.backends.tf2.naming import NormalizationTables
+from rollflow.backends.tf2.state import watch_values
 from rollflow.core.nests import Nest, leaves, map_leaves
 from rollflow.learning.minibatches import capacity_for, tensor_dtype
 from rollflow.learning.trace_cache import TraceCache
-from rollflow.models.python_values import PythonValues
 
 
 def acting(model: PolicyModel) -> Any:
@@ -35,19 +34,6 @@ def _to_array(tensor: tf.Tensor) -> np.ndarray:
     )
 
 
-def watch_values(model: PolicyModel, run: Callable[[], Any]) -> PythonValues:
-    """Calls `run` with no lasting effect, and returns the Python values that a trace freezes."""
-    if isinstance(model, DefaultModel):
-        return PythonValues(lambda: ([], []), run)
-    untrained = [(v, tf.convert_to_tensor(v)) for v in model.non_trainable_variables]
-    generators = randomness.get_random_state()
-    values = PythonValues(lambda: traced_values(model), run)
-    randomness.set_random_state(generators)
-    for variable, value in untrained:
-        variable.assign(value)
-    return values
-
-
 class Runner:
     """Runs a model on arrays, as a graph if `may_trace`. An eager Keras call takes milliseconds."""
 
@@ -56,7 +42,7 @@ class Runner:
         self._graphs: TraceCache[Any] = TraceCache(
             "The model chooses actions", None if may_trace else "tracing is off"
         )
-        self._tables = Tables(model)
+        self._tables = NormalizationTables(model)
 
     def __call__(self, obs: Nest) -> tuple[Any, ...]:
         self._graphs.drop_if_stale()
@@ -80,7 +66,7 @@ class Runner:
                 lambda: watch_values(self._model, lambda: self._seeded(*given)),
                 lambda: tf.function(self._seeded, autograph=False).get_concrete_function(*given),
             )
-            self._tables = Tables(self._model)
+            self._tables = NormalizationTables(self._model)
         return graph and tuple(t if t is None else t.numpy()[:rows] for t in graph(*given))
 
     def _seeded(self, obs: Nest, seed: tf.Tensor) -> Any:

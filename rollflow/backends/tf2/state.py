@@ -1,34 +1,24 @@
-"""A Keras model's running statistics, attributes and modes."""
+"""TensorFlow's side of `ModelState`: a model's running statistics, attributes and modes."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from rollflow.backends.tf2 import randomness
 from rollflow.backends.tf2.constraints import spectrally_normalized
-from rollflow.backends.tf2.models import PolicyModel
-from rollflow.backends.tf2.naming import NamedWeight, is_bookkeeping, layers_of
+from rollflow.backends.tf2.models import DefaultModel, PolicyModel
+from rollflow.backends.tf2.naming import is_bookkeeping, layers_of
 from rollflow.core.errors import ConfigError
-from rollflow.models.attributes import Slot, is_library_code
-
-
-def as_array(weight: NamedWeight) -> np.ndarray:
-    """A float that NumPy lacks, such as bfloat16, is widened exactly."""
-    array = np.asarray(weight.to_shared(weight.variable)).copy()
-    return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+from rollflow.models.python_values import PythonValues
+from rollflow.models.state import Slot, is_library_code
 
 
 def as_weights(given: Mapping[str, Any]) -> Mapping[str, Any]:
     return given
-
-
-def _buffers(model: PolicyModel) -> dict[str, NamedWeight]:
-    trained = {id(variable) for variable in model.trainable_variables}
-    named, added = model.named_weights().items(), model.added_by_name
-    return {n: w for n, w in named if id(w.variable) not in trained and n not in added}
 
 
 def has_buffers(model: PolicyModel) -> bool:
@@ -37,7 +27,9 @@ def has_buffers(model: PolicyModel) -> bool:
 
 
 def get_buffers(model: PolicyModel) -> dict[str, np.ndarray]:
-    return {name: as_array(weight) for name, weight in _buffers(model).items()}
+    others = {id(v) for v in (*model.trainable_variables, *model.added_by_name.values())}
+    named = model.named_weights().items()
+    return {n: w.to_array() for n, w in named if id(w.variable) not in others}
 
 
 def get_trainable(model: PolicyModel) -> dict[str, bool]:
@@ -65,13 +57,25 @@ def attribute_slots(model: PolicyModel, only_users: bool = False) -> Iterator[Sl
                 yield Slot(path + name, vars(layer), name)
 
 
-def traced_values(model: PolicyModel) -> tuple[list[Any], list[Slot]]:
-    """The layers, and the slots whose values a trace freezes."""
-    return [layer for _, layer in layers_of(model)], list(attribute_slots(model))
+def watch_values(model: PolicyModel, run: Callable[[], Any]) -> PythonValues:
+    """Calls `run` with no lasting effect, and returns the Python values that a trace freezes."""
+
+    def find() -> tuple[list[Any], list[Slot]]:
+        return [layer for _, layer in layers_of(model)], list(attribute_slots(model))
+
+    if isinstance(model, DefaultModel):
+        return PythonValues(lambda: ([], []), run)
+    untrained = [(v, tf.convert_to_tensor(v)) for v in model.non_trainable_variables]
+    generators = randomness.get_random_state()
+    values = PythonValues(find, run)
+    randomness.set_random_state(generators)
+    for variable, value in untrained:
+        variable.assign(value)
+    return values
 
 
 def is_stateless_module(value: Any) -> bool:
-    """Keras does not let a built model take another layer."""
+    """Always false, since Keras does not let a built model take another layer."""
     return False
 
 
@@ -94,7 +98,7 @@ def assigned(old: Any, array: np.ndarray, model: PolicyModel) -> Any:
 
 
 def eval_mode(model: PolicyModel) -> None:
-    """A Keras layer keeps no mode. It is told in each call."""
+    """Does nothing, since a Keras layer is told its mode in each call."""
 
 
 @contextlib.contextmanager

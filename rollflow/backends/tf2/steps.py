@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from rollflow.backends.tf2.flat_weights import FlatWeights
 from rollflow.backends.tf2.randomness import drawing_from
-from rollflow.backends.tf2.weights import FlatWeights
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
 from rollflow.learning.hyper import Hyper
@@ -93,12 +93,6 @@ class Steps:
         errors = tf.zeros(0) if packed.td_error is None else tf.cast(packed.td_error, tf.float32)
         return self.weights.join(filled), untrained, Report(packed.values, errors)
 
-    @staticmethod
-    def reduce(gradients: Sequence[tf.Tensor], rows: Sequence[int]) -> tf.Tensor:
-        """Returns the gradient of the mean loss over all towers' rows."""
-        if len(gradients) == 1:
-            return gradients[0]
-        return tf.add_n([g * (n / sum(rows)) for g, n in zip(gradients, rows, strict=True)])
 
     def apply(
         self, state: State, gradient: tf.Tensor, scalars: tf.Tensor
@@ -134,8 +128,7 @@ class Steps:
                 results.append(gradients(*replica[:2], work, replica[2]))
         each, untrained, reports = zip(*results, strict=True)
         with tf.device(self.devices[0]):
-            gathered = [tf.identity(gradient) for gradient in each]
-            gradient = self.reduce(gathered, [work.rows.shape[1] for work in works])
+            gradient = _weighted_mean(each, [work.rows.shape[1] for work in works])
             state = state._replace(untrained=untrained[0])
             if apply is None:
                 return (gradient, state.untrained), self.groups.norms(gradient), list(reports)
@@ -173,6 +166,11 @@ class Steps:
 def xla(function: Callable[..., Any]) -> Any:
     """Returns `function`, to be compiled by XLA when it is first called."""
     return tf.function(lambda *arguments: function(*arguments), jit_compile=True, autograph=False)
+
+
+def _weighted_mean(gradients: Sequence[tf.Tensor], rows: Sequence[int]) -> tf.Tensor:
+    parts = zip(map(tf.identity, gradients), rows, strict=True)
+    return tf.add_n([g if n == sum(rows) else g * (n / sum(rows)) for g, n in parts])
 
 
 def _stack_means(values: list[Any]) -> tf.Tensor:

@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from rollflow.backends.tf2 import devices, randomness
 from rollflow.backends.tf2.buffers import TFBuffer
+from rollflow.backends.tf2.flat_weights import FlatWeights
 from rollflow.backends.tf2.optimizers import UsersOptimizer
-from rollflow.backends.tf2.running import watch_values
+from rollflow.backends.tf2.state import watch_values
 from rollflow.backends.tf2.steps import Report, State, Steps, Work, xla
-from rollflow.backends.tf2.weights import FlatWeights
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Arrays
 from rollflow.core.notices import logger

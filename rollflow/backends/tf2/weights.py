@@ -1,172 +1,79 @@
-"""A model's variables as plain tensors, so that an update is a pure function of them."""
+"""TensorFlow's side of `ModelWeights`: reading, writing, adding and swapping a model's weights."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from rollflow.backends.tf2 import compat, devices
-from rollflow.backends.tf2.constraints import constrained, constraints_of
-from rollflow.backends.tf2.models import DefaultModel, PolicyModel
-from rollflow.backends.tf2.naming import Tables, refuse_untracked_variables
-from rollflow.backends.tf2.state import as_array
-from rollflow.core.errors import ConfigError
-from rollflow.learning.update_rules import trained_layout
+from rollflow.backends.backend import name_taken
+from rollflow.backends.tf2.models import DefaultModel, PolicyModel, WatchedVariable
+from rollflow.backends.tf2.naming import NormalizationTables
+from rollflow.core.nests import Nest
+from rollflow.models.calls import run_once
 
 
-def variables_of(model: PolicyModel) -> list[tuple[int, bool]]:
-    """Changes when a variable is added, replaced, frozen or thawed."""
-    trained = {id(variable) for variable in model.trainable_variables}
-    return [(id(variable), id(variable) in trained) for variable in model.variables]
-
-
-class FlatWeights:
-    """The trained weights as one flat tensor in the shared layout, and the rest as they are."""
-
-    def __init__(self, model: PolicyModel, device: str) -> None:
-        self._model, self.device = model, device
-        refuse_untracked_variables(model)  # Again, now that its layers have been built.
-        self._variables = variables_of(model)
-        self._tables = Tables(model)
-        # Keras forgets the added losses when its outermost layer returns.
-        self._around = model if isinstance(model, DefaultModel) else PolicyModel("loss")
-        is_trained, named = dict(self._variables), model.named_weights()
-        self.trained = {n: weight for n, weight in named.items() if is_trained[id(weight.variable)]}
-        self.layout = trained_layout(model, self.trained)
-        self.untrained = [v for v in model.variables if not is_trained[id(v)]]
-        weights = {id(weight.variable) for weight in named.values()}
-        self.seeds = [variable for variable in self.untrained if id(variable) not in weights]
-        # One call each, in place of one for every variable.
-        self.read: Callable[[], tuple[tf.Tensor, list[tf.Tensor]]] = _graph(self._read)
-        self._write_at_once = _graph(self._write, *self.read())
-        self._constraints = constraints_of(model)
-        if self._constraints:  # Or the first step would change the outputs, whatever its size.
-            flat, untrained = self.read()
-            self.write(self.constrained(flat), untrained)
-
-    def are_current(self) -> bool:
-        return variables_of(self._model) == self._variables and not self._tables.have_changed()
-
-    def split(self, flat: tf.Tensor) -> list[tf.Tensor]:
-        """Each trained weight, in its variable's own layout."""
-        parts = zip(self.trained.values(), tf.split(flat, self.layout.sizes), strict=True)
-        return [weight.to_own(tf.reshape(part, weight.shape)) for weight, part in parts]
-
-    def join(self, tensors: Sequence[Any]) -> tf.Tensor:
-        parts = zip(self.trained.values(), tensors, strict=True)
-        return tf.concat([tf.reshape(weight.to_shared(part), [-1]) for weight, part in parts], 0)
-
-    def upload(self, array: np.ndarray) -> tf.Tensor:
-        return devices.upload(array, self.device)
-
-    def download(self, tensor: tf.Tensor) -> np.ndarray:
-        return tensor.numpy()
-
-    def constrained(self, flat: tf.Tensor) -> tf.Tensor:
-        if not self._constraints:
-            return flat
-        pairs = zip(self.trained.values(), self.split(flat), strict=True)
-        return self.join(
-            [constrained(value, self._constraints.get(id(w.variable), [])) for w, value in pairs]
-        )
-
-    def _read(self) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        flat = self.join([weight.variable for weight in self.trained.values()])
-        return flat, [tf.convert_to_tensor(variable) for variable in self.untrained]
-
-    def _write(self, flat: tf.Tensor, untrained: Sequence[tf.Tensor]) -> None:
-        variables = [*(weight.variable for weight in self.trained.values()), *self.untrained]
-        for variable, value in zip(variables, [*self.split(flat), *untrained], strict=True):
-            variable.assign(value)
-
-    def write(self, flat: tf.Tensor, untrained: Sequence[tf.Tensor]) -> None:
-        self._write_at_once(flat, list(untrained))
-        self._model.learned(self.layout.split(flat.numpy()))
-
-    def train_on(
-        self,
-        weights: Sequence[tf.Tensor],
-        untrained: list[tf.Tensor],
-        tower: int,
-        function: Callable[[], Any],
-    ) -> Any:
-        """Calls it while the model is these tensors. What that assigns ends up in `untrained`."""
-        seeds = {id(variable) for variable in self.seeds}
-        mapping = list(zip((w.variable for w in self.trained.values()), weights, strict=True))
-        for variable, value in zip(self.untrained, untrained, strict=True):
-            if tower and id(variable) in seeds:  # Or every tower would drop out the same units.
-                value += tf.constant([tower, 0], value.dtype)
-            mapping.append((variable, value))
-        compat.make_global_seed_generator()  # Made within the scope, it would have no value.
-        scope = _ScopeOfOneModel(mapping, collect_losses=True)
-        with scope, _functions_inlined():
-            compat.clear_losses(self._model)
-            result = self._around.in_keras(lambda: self._model.with_regularizers(function))
-        if len(self._model.variables) != len(self._variables):
-            self._refuse_new_weights()
-        untrained[:] = [scope.get_current_value(variable) for variable in self.untrained]
-        return result
-
-    def _refuse_new_weights(self) -> None:
-        known, named = dict(self._variables), self._model.named_weights()
-        new = [name for name, weight in named.items() if id(weight.variable) not in known]
-        raise ConfigError(
-            f"The model made {', '.join(new)} only when the loss ran, so the workers have no such "
-            "weights. Call that layer's build() in the model's __init__."
-        )
-
-
-_inlining = threading.RLock()
-
-
-@contextlib.contextmanager
-def _functions_inlined() -> Iterator[None]:
-    """A user's own `tf.function` would keep the tensors of its first call, and train nothing."""
-    with _inlining:
-        before = tf.config.functions_run_eagerly()
-        tf.config.run_functions_eagerly(True)
-        try:
-            yield
-        finally:
-            tf.config.run_functions_eagerly(before)
-
-
-class _ScopeOfOneModel(keras.StatelessScope):
-    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
-        """Keras would drop what a loss assigns to a variable of its own."""
-        variable, value = update
-        if id(variable) in self.state_mapping:
-            super().add_update(update)
-        else:
-            compat.assign_directly(variable, value)
-
-
-def _graph(function: Callable[..., Any], *examples: Any) -> Any:
-    return tf.function(function, autograph=False).get_concrete_function(*examples)
-
-
-def get_weights(model: PolicyModel) -> dict[str, np.ndarray]:
+def read(model: PolicyModel) -> dict[str, np.ndarray]:
     if isinstance(model, DefaultModel):
         arrays = model.arrays()
         return {name: arrays[name].copy() for name in model.by_name}
-    named = model.named_weights().items()
-    return {name: as_array(weight) for name, weight in named}
+    return {name: weight.to_array() for name, weight in model.named_weights().items()}
 
 
-def weight_shapes(model: PolicyModel) -> Mapping[str, Any]:
+def shapes(model: PolicyModel) -> Mapping[str, Any]:
     return model.arrays() if isinstance(model, DefaultModel) else model.named_weights()
 
 
-def set_weights(model: PolicyModel, weights: Mapping[str, np.ndarray]) -> None:
+def write(model: PolicyModel, weights: Mapping[str, np.ndarray]) -> None:
     if isinstance(model, DefaultModel):
         model.assign_all(weights)
         return
     named = {name: weight for name, weight in model.named_weights().items() if name in weights}
     arrays = {name: np.array(weights[name], w.variable.dtype) for name, w in named.items()}
-    with Tables(model).following_the_weights():
+    with NormalizationTables(model).following_the_weights():
         for name, weight in named.items():
             weight.variable.assign(weight.to_own(arrays[name]))
+
+
+def add(model: PolicyModel, weights: Mapping[str, np.ndarray], trained: bool) -> None:
+    own = {n.partition(".")[0] for n in model.named_weights() if n not in model.added_by_name}
+    for name in weights:
+        if (first := name.partition(".")[0]) in own:
+            raise name_taken(model, name, first)
+    with tf.device(model.home):
+        arrays = ((name, np.array(array, np.float32)) for name, array in weights.items())
+        model.add_named({n: WatchedVariable(a, trainable=trained, name=n) for n, a in arrays})
+
+
+def added(model: PolicyModel) -> dict[str, tf.Tensor]:
+    return {name: tf.convert_to_tensor(variable) for name, variable in model.added_by_name.items()}
+
+
+def run_with(model: PolicyModel, weights: Mapping[str, tf.Tensor], obs: Nest) -> Any:
+    # Keras's scopes do not nest, so this one is given every value of the one around it.
+    values = {id(variable): tf.convert_to_tensor(variable) for variable in model.variables}
+    named = model.named_weights()
+    values |= {id(named[name].variable): named[name].to_own(w) for name, w in weights.items()}
+    with keras.StatelessScope([(v, values[id(v)]) for v in model.variables]):
+        outputs = run_once(model, obs)
+    return tuple(None if output is None else tf.stop_gradient(output) for output in outputs)
+
+
+def make_polyak_update(model: PolicyModel, sources: Mapping[str, str]) -> Callable[[float], None]:
+    named = model.named_weights()
+    pairs = [(named[target].variable, named[source]) for target, source in sources.items()]
+
+    def move(share: tf.Tensor) -> None:
+        for target, source in pairs:
+            goal = tf.cast(source.to_shared(source.variable), tf.float32)
+            target.value.assign((1 - share) * target.value + share * goal)
+
+    traced = tf.function(move, autograph=False).get_concrete_function(tf.TensorSpec(()))
+
+    def update(share: float) -> None:
+        traced(tf.constant(share, tf.float32))
+        for target, _ in pairs:
+            target.copies.pop(target.name, None)
+
+    return update

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from rollflow.backends.backend import Runner
-from rollflow.backends.torch import devices, extra_weights, state
+from rollflow.backends.torch import devices
+from rollflow.backends.torch import state as state
+from rollflow.backends.torch import weights as weights
 from rollflow.backends.torch.models import DefaultModel as DefaultModel
 from rollflow.backends.torch.models import make_model as make_model
 from rollflow.backends.torch.peers import Peers as Peers
@@ -22,26 +24,6 @@ from rollflow.learning.minibatches import tensor_dtype
 from rollflow.learning.placement import Placement
 
 make_updater = TorchUpdater
-
-add_weights = extra_weights.add_weights
-added_weights = extra_weights.added_weights
-run_with = extra_weights.run_with
-make_polyak_update = extra_weights.make_polyak_update
-get_weights = state.get_weights
-weight_shapes = state.weight_shapes
-set_weights = state.set_weights
-as_weights = state.as_weights
-has_buffers = state.has_buffers
-get_buffers = state.get_buffers
-get_trainable = state.get_trainable
-set_trainable = state.set_trainable
-attribute_holders = state.attribute_holders
-attribute_slots = state.attribute_slots
-is_plain_tensor = state.is_plain_tensor
-is_stateless_module = state.is_stateless_module
-assigned = state.assigned
-eval_mode = state.eval_mode
-training_mode = state.training_mode
 
 
 def start(config: Config, model_is_small: bool) -> None:
@@ -63,7 +45,7 @@ def to_tensors(arrays: Nest, model: nn.Module) -> Nest:
 
 
 def to_arrays(tensors: Nest) -> Nest:
-    return map_leaves(lambda t: state.to_array(t) if isinstance(t, Tensor) else t, tensors)
+    return map_leaves(lambda t: weights.to_array(t) if isinstance(t, Tensor) else t, tensors)
 
 
 def acting(model: nn.Module) -> Any:
@@ -71,12 +53,11 @@ def acting(model: nn.Module) -> Any:
 
 
 def make_runner(model: nn.Module, may_trace: bool, run: Callable[..., Any]) -> Runner:
-    return functools.partial(_run, run, model)
+    @torch.no_grad()
+    def runner(given: Nest) -> tuple[Any, ...]:
+        return tuple(map(to_arrays, run(model, to_tensors(given, model))))
 
-
-@torch.no_grad()
-def _run(run: Callable[..., Any], model: nn.Module, given: Nest) -> tuple[Any, ...]:
-    return tuple(map(to_arrays, run(model, to_tensors(given, model))))
+    return runner
 
 
 def seed_generator(seed: int | None) -> None:
@@ -87,7 +68,7 @@ def seed_generator(seed: int | None) -> None:
 
 
 def get_random_state() -> Any:
-    """The CPU's, or a list with each GPU's after it."""
+    """Returns the CPU's state, or a list of that and each GPU's."""
     on_cpu = torch.get_rng_state().numpy()
     if not torch.cuda.is_initialized():
         return on_cpu

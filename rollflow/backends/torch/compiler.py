@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from rollflow.backends.torch import compat, devices, ops, state
+from rollflow.backends.torch import compat, devices, ops
 from rollflow.backends.torch.towers import Tower
+from rollflow.backends.torch.weights import call_with
 from rollflow.core.nests import leaves, with_leaves
 from rollflow.core.notices import logger
 from rollflow.core.seeding import global_generators_kept
 from rollflow.learning.device_buffer import DeviceBuffer
 from rollflow.learning.minibatches import Minibatch
 from rollflow.learning.statistics import Layout, Packed
-from rollflow.learning.updater import Objective
-from rollflow.models.python_values import PythonValues
 
 # So that users' models get the faster tanh too.
 _DECOMPOSITIONS = {torch.ops.aten.tanh.default: ops.tanh}
@@ -49,19 +48,6 @@ class Job(NamedTuple):
     def key(self) -> Hashable:
         """Equal for two jobs if one compiled step serves both."""
         return self.function, self.tower.index, self.rows.shape, self.buffer.signature
-
-
-def watch_loss(job: Job, objective: Objective) -> PythonValues:
-    """Runs the loss with no lasting effect, and returns the Python values that a trace freezes."""
-    model = job.tower.source.model
-    buffers = state.get_buffers(model)
-    with devices.generators_kept(job.tower.device):
-        values = PythonValues(
-            lambda: state.traced_values(model),
-            lambda: job.tower.run(lambda: objective(job.minibatch())),
-        )
-    state.set_weights(model, buffers)
-    return values
 
 
 class CompiledStep:
@@ -102,7 +88,7 @@ class CompiledStep:
             for name, column in job.buffer.columns[job.tower.index].items()
         }
         minibatch = Minibatch(job.buffer.names, columns.__getitem__, rows)
-        (result, statistics), replaced = state.call_with(
+        (result, statistics), replaced = call_with(
             source.model, stand_ins, lambda: job.function(updated, [*weights.values()], minibatch)
         )
         if replaced:

@@ -1,4 +1,4 @@
-"""PyTorch models: the default one, a base for users' own, and what every model is given."""
+"""The default PyTorch model, and the checks and hooks that every model gets."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollflow.backends.torch import devices
-from rollflow.backends.torch.extra_weights import add_weights, added_weights, holders
+from rollflow.backends.torch import devices, weights
 from rollflow.backends.torch.state import adopt_modes, check_extra_state
 from rollflow.core.errors import ConfigError, describe
 from rollflow.envs.spaces import SpaceLayout, has_action_mask
@@ -20,10 +19,10 @@ from rollflow.models.network import Network
 class DefaultModel(nn.Module):
     """Holds the weights of a `Network`, each under its own name."""
 
-    def __init__(self, network: Network, weights: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, network: Network, arrays: Mapping[str, np.ndarray]) -> None:
         super().__init__()
         self.network = network
-        add_weights(self, weights, trained=True)
+        weights.add(self, arrays, trained=True)
         self._values = torch.empty(0)
         self._rollflow_views: tuple[list[int], dict[str, np.ndarray]] = [], {}
 
@@ -31,9 +30,9 @@ class DefaultModel(nn.Module):
         return not self.network.has_images and next(self.parameters()).is_cpu
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """NumPy views of the weights, made anew if any weight has been given other memory."""
-        weights = [holder[key] for holder, key in holders(self).values()]
-        if (addresses := [weight.data_ptr() for weight in weights]) != self._rollflow_views[0]:
+        """Returns NumPy views of the weights, made anew if any has been given other memory."""
+        addresses = [holder[key].data_ptr() for holder, key in weights.holders(self).values()]
+        if addresses != self._rollflow_views[0]:
             views = {name: tensor.numpy() for name, tensor in self.state_dict().items()}
             self._rollflow_views = addresses, views
         return self._rollflow_views[1]
@@ -44,7 +43,7 @@ class DefaultModel(nn.Module):
     def forward(
         self, batch: Mapping[str, Any], state: Any = (), seq_lens: Any = None
     ) -> tuple[Tensor, list[Tensor]]:
-        outputs, self._values, after = self.network.run(added_weights(self), batch, state)
+        outputs, self._values, after = self.network.run(weights.added(self), batch, state)
         return outputs, after
 
     def value_function(self) -> Tensor:

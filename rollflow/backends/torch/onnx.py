@@ -33,7 +33,7 @@ class _Traced(nn.Module):
 
 
 def traced_as_onnx(model: nn.Module, step: Step, examples: Mapping[str, np.ndarray]) -> Any:
-    """An `onnx.ModelProto`. `step` takes tensors named as `examples` are, and gives named ones."""
+    """Returns an `onnx.ModelProto` of `step`, which maps tensors like `examples` to named ones."""
     traced = _Traced(model, step, list(examples)).eval()
     tensors = tuple(torch.tensor(array) for array in examples.values())
     with torch.no_grad(), _quietly():
@@ -58,7 +58,7 @@ def traced_as_onnx(model: nn.Module, step: Step, examples: Mapping[str, np.ndarr
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter talks of its own affairs, such as packages that it might have used."""
+    """Silences the exporter's logs and warnings, such as those about optional packages."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -27,6 +27,10 @@ norm = torch.linalg.vector_norm
 reshape = torch.reshape
 transpose = torch.permute
 linear = functional.linear
+stop_gradient = torch.detach
+to_float = Tensor.float
+to_int = Tensor.long
+concat = torch.cat
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -46,18 +50,6 @@ def clip(x: Tensor, low: Any, high: Any) -> Tensor:
     if isinstance(low, Tensor) == isinstance(high, Tensor):
         return x.clamp(low, high)
     return x.clamp(min=low).clamp(max=high)
-
-
-def stop_gradient(x: Tensor) -> Tensor:
-    return x.detach()
-
-
-def to_float(x: Tensor) -> Tensor:
-    return x.float()
-
-
-def to_int(x: Tensor) -> Tensor:
-    return x.long()
 
 
 def sum_last(x: Tensor) -> Tensor:
@@ -82,10 +74,6 @@ def pick(x: Tensor, indices: Tensor) -> Tensor:
 
 def one_hot(indices: Tensor, n: int) -> Tensor:
     return (indices[..., None] == torch.arange(n, device=indices.device)).float()
-
-
-def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
-    return torch.cat(list(parts), axis)
 
 
 def cumsum(x: Tensor) -> Tensor:

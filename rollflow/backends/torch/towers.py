@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rollflow.backends.torch import compat
-from rollflow.backends.torch.state import call_with
+from rollflow.backends.torch.weights import call_with
 from rollflow.learning.hyper import Hyper
 from rollflow.learning.update_rules import trained_layout
 

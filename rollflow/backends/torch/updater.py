@@ -15,10 +15,10 @@ from rollflow.backends.backend import FEWEST_WEIGHTS_FOR_THREADS
 from rollflow.backends.torch import compat, devices
 from rollflow.backends.torch.buffers import TorchBuffer
 from rollflow.backends.torch.change_detection import ModelSnapshot
-from rollflow.backends.torch.compiler import CompiledStep, Job, watch_loss
+from rollflow.backends.torch.compiler import CompiledStep, Job
 from rollflow.backends.torch.models import DefaultModel
 from rollflow.backends.torch.optimizers import UsersOptimizer
-from rollflow.backends.torch.state import eval_mode
+from rollflow.backends.torch.state import eval_mode, watch_values
 from rollflow.backends.torch.towers import FlatWeights, Tower, join
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Arrays
@@ -185,7 +185,8 @@ class TorchUpdater(Updater):
         found = self._compiled.traces.get(job.key())
         if found or not compat.has_hook_tables():  # A trace would miss hooks that are added later.
             return found
-        watch = functools.partial(watch_loss, job, self._objective)
+        run_loss = functools.partial(job.tower.run, lambda: self._objective(job.minibatch()))
+        watch = functools.partial(watch_values, self._model, job.tower.device, run_loss)
         limit = MOST_COMPILATIONS * len(self._towers)
         return self._compiled.add(job.key, watch, functools.partial(CompiledStep, job), limit)
 

@@ -69,7 +69,9 @@ def dqn_loss(
     """
     config, next_obs = policy.config, batch[SampleBatch.NEXT_OBS]
     next_q = policy.target_q(next_obs)
-    choosing = policy.backend.run_with(model, {}, next_obs)[0] if config["double_q"] else next_q
+    choosing = (
+        policy.backend.weights.run_with(model, {}, next_obs)[0] if config["double_q"] else next_q
+    )
     next_values = ops.pick(next_q, ops.argmax(choosing))
     # An episode's last observation may allow no action.
     next_values = ops.where(features.is_legal(next_values), next_values, 0.0)
@@ -128,7 +130,7 @@ class DQNPolicy(GradientPolicy):
                 f"A dueling network has a value, so {type(self.model).__name__} needs a "
                 "value_function() method. Or set 'dueling' to false."
             )
-        self.target = TargetNetwork(self.runner, self.backend.weight_shapes(self.model))
+        self.target = TargetNetwork(self.runner, self.backend.weights.shapes(self.model))
 
     def action_indices(self, batch: Mapping[str, Any]) -> Tensor:
         """Returns the batch's actions, counted from 0."""
@@ -136,7 +138,7 @@ class DQNPolicy(GradientPolicy):
 
     def target_q(self, obs: Nest) -> Tensor:
         """Returns the target network's Q for normalised observations, inside a loss."""
-        outputs = self.backend.run_with(self.model, self.target.tensors(), obs)
+        outputs = self.backend.weights.run_with(self.model, self.target.tensors(), obs)
         return q_values(outputs[0], outputs[1], self.config["dueling"])
 
     @locked

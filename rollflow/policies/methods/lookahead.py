@@ -91,7 +91,7 @@ class LookaheadPolicy(DQNPolicy):
         ):
             raise ConfigError("A grid's cells are classes, so leave out 'observation_filter'.")
         self.heads = vector_network(_STATE_VALUE, self.dynamics.size, 2, hiddens)
-        self._of_q = tuple(self.backend.weight_shapes(self.model))
+        self._of_q = tuple(self.backend.weights.shapes(self.model))
         added = self.dynamics.initial_weights(rng) | self.heads.initial_weights(rng)
         added[f"{_STATE_VALUE}.head.weight"] *= 0.01
         self.add_weights(added)

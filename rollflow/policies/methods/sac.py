@@ -62,7 +62,7 @@ def sac_loss(
     fixed = {name: ops.stop_gradient(weight) for name, weight in weights.items()}
     alpha = ops.exp(fixed[_LOG_ALPHA][0])
 
-    next_inputs, _ = policy.backend.run_with(model, {}, next_obs)
+    next_inputs, _ = policy.backend.weights.run_with(model, {}, next_obs)
     next_actions, next_logp = SquashedGaussian(next_inputs).unit_sample_and_logp()
     next_q = policy.lowest_q(policy.target.tensors(), next_obs, next_actions)
     targets = bootstrapped(batch, policy.config["gamma"], next_q - alpha * next_logp)

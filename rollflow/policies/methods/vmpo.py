@@ -155,10 +155,10 @@ class VMPOPolicy(GradientPolicy):
 
     def _rescale_values(self, batch: SampleBatch) -> Callable[[], None]:
         """Moves Pop-Art's statistics towards the batch's returns. Returns how to undo that."""
-        weights, returns = self.backend.get_weights(self.model), batch[SampleBatch.VALUE_TARGETS]
+        weights, returns = self.backend.weights.read(self.model), batch[SampleBatch.VALUE_TARGETS]
         rescaled = pop_art.moved(weights, returns, self.config["pop_art_rate"])
-        self.backend.set_weights(self.model, weights | rescaled)
-        return lambda: self.backend.set_weights(self.model, weights)
+        self.backend.weights.write(self.model, weights | rescaled)
+        return lambda: self.backend.weights.write(self.model, weights)
 
     def _better_half_column(self, batch: SampleBatch, rows: np.ndarray) -> dict[str, Nest]:
         """A minibatch's weights ψ, which depend on the temperature after the last update."""
