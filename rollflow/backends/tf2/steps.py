@@ -93,7 +93,6 @@ class Steps:
         errors = tf.zeros(0) if packed.td_error is None else tf.cast(packed.td_error, tf.float32)
         return self.weights.join(filled), untrained, Report(packed.values, errors)
 
-
     def apply(
         self, state: State, gradient: tf.Tensor, scalars: tf.Tensor
     ) -> tuple[State, tf.Tensor]:

@@ -69,9 +69,8 @@ def dqn_loss(
     """
     config, next_obs = policy.config, batch[SampleBatch.NEXT_OBS]
     next_q = policy.target_q(next_obs)
-    choosing = (
-        policy.backend.weights.run_with(model, {}, next_obs)[0] if config["double_q"] else next_q
-    )
+    run_with = policy.backend.weights.run_with
+    choosing = run_with(model, {}, next_obs)[0] if config["double_q"] else next_q
     next_values = ops.pick(next_q, ops.argmax(choosing))
     # An episode's last observation may allow no action.
     next_values = ops.where(features.is_legal(next_values), next_values, 0.0)
