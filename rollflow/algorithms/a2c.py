@@ -27,6 +27,8 @@ def dataflow(
 
 
 class A2CTrainer(Trainer):
+    """Trains A2C: one gradient step on each batch of synchronous samples."""
+
     default_policy = A2CPolicy
     config_sections = (CuriosityKey,)
     default_config: ClassVar[Config] = {
@@ -38,6 +40,7 @@ class A2CTrainer(Trainer):
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        """Returns the results of `dataflow`."""
         return StandardMetricsReporting(dataflow(workers, config), workers, config)
 
 

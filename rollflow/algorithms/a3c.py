@@ -19,6 +19,8 @@ def dataflow(
 
 
 class A3CTrainer(Trainer):
+    """Trains A3C: applies each worker's gradients as they come, and sends it the weights."""
+
     default_policy = A2CPolicy
     learns_from_fragments = True
     default_config: ClassVar[Config] = {
@@ -32,6 +34,7 @@ class A3CTrainer(Trainer):
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        """Returns the results of `dataflow`."""
         return StandardMetricsReporting(dataflow(workers, config), workers, config)
 
 

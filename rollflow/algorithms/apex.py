@@ -73,6 +73,8 @@ def dataflow(
 
 
 class ApexTrainer(Trainer):
+    """Trains Ape-X: DQN with many workers, replay actors and a learner thread."""
+
     default_policy = DQNPolicy
     config_sections = (AsyncConfig, ReplayConfig, UpdatesConfig, ApexConfig)
     learns_from_replay = True
@@ -92,6 +94,7 @@ class ApexTrainer(Trainer):
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        """Returns the results of `dataflow`, with the episodes of the least exploring workers."""
         remote = workers.remote_workers() if config["per_worker_exploration"] else []
         least_exploring = remote[2 * len(remote) // 3 :] or None
         return StandardMetricsReporting(dataflow(workers, config), workers, config, least_exploring)

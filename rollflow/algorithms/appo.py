@@ -23,6 +23,8 @@ def dataflow(
 
 
 class APPOTrainer(impala.IMPALATrainer):
+    """Trains APPO: IMPALA with PPO's clipped loss, and several epochs on each batch."""
+
     default_policy = APPOPolicy
     default_config: ClassVar[Config] = {
         "rollout_fragment_length": 32,
@@ -35,6 +37,7 @@ class APPOTrainer(impala.IMPALATrainer):
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        """Returns the results of `dataflow`."""
         return StandardMetricsReporting(dataflow(workers, config), workers, config)
 
 

@@ -52,6 +52,8 @@ def dataflow(
 
 
 class ASPTrainer(Trainer):
+    """Trains ASP: each worker learns alone, and shares the changes that are significant."""
+
     default_policy = A2CPolicy
     learns_from_fragments = True
     config_sections = (AsyncConfig, LocalTrainingConfig, ASPConfig)
@@ -65,6 +67,7 @@ class ASPTrainer(Trainer):
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        """Returns the results of `dataflow`."""
         return StandardMetricsReporting(dataflow(workers, config), workers, config)
 
 

@@ -56,7 +56,7 @@ def dataflow(
     policies: Collection[str] | None = None,
     stop_requests: queue.Queue[None] | None = None,
 ) -> LocalIterator[Any]:
-    """The plan without its reporting stage. It gives `(batch, info)` at each publication."""
+    """Returns the plan without its reporting stage. It gives `(batch, info)` per publication."""
     config = ContinuousTrainer.with_defaults(config)
     by_episode = {"learning_starts_episodes": config["learning_starts_episodes"]}
     actors = start_replay_actors(
@@ -82,7 +82,10 @@ def dataflow(
 
 
 class ContinuousTrainer(Trainer):
-    """For any policy that gives a `td_error` and has `update_target`."""
+    """Trains without pause from a replay actor. Each `train()` ends at a publication.
+
+    It suits any policy that gives a `td_error` and has `update_target`. By default that is DQN's.
+    """
 
     default_policy: ClassVar[type[Policy]] = DQNPolicy
     config_sections: ClassVar[Sections] = (AsyncConfig, ReplayConfig, ContinuousConfig)
@@ -127,6 +130,7 @@ class ContinuousTrainer(Trainer):
     def execution_plan(
         trainer: "ContinuousTrainer", workers: WorkerSet, config: Config
     ) -> LocalIterator[dict[str, Any]]:
+        """Returns a result for each publication of `dataflow`, with `done`."""
         published = dataflow(workers, config, None, trainer.stop_requests)
         return ReportUntilDone(published, workers, config, trainer.is_stopping)
 

@@ -65,11 +65,14 @@ def _with_episode_cost(result: dict[str, Any]) -> dict[str, Any]:
 
 
 class CPPOTrainer(Trainer):
+    """Trains constrained PPO, which keeps an episode's mean cost under `cost_limit`."""
+
     default_policy = CPPOPolicy
     config_sections = (EpochsConfig, ShufflingConfig, ConstraintConfig, CuriosityKey)
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        """Returns the results of `dataflow`, each with `episode_cost_mean`."""
         results = StandardMetricsReporting(dataflow(workers, config), workers, config)
         return results.for_each(_with_episode_cost)
 

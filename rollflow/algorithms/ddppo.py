@@ -51,12 +51,15 @@ def dataflow(
 
 
 class DDPPOTrainer(Trainer):
+    """Trains DD-PPO: each worker runs the epochs on its own samples, with gradients averaged."""
+
     default_policy = PPOPolicy
     default_config: ClassVar[Config] = {"num_workers": 2}
     config_sections = (EpochsConfig,)
 
     @classmethod
     def validate_config(cls, config: dict[str, Any]) -> None:
+        """Refuses a framework, or numbers of workers and GPUs, that cannot all-reduce."""
         if config["framework"] != "torch":
             raise ConfigError(
                 "DD-PPO is PyTorch only, since it all-reduces with torch.distributed. "
@@ -79,6 +82,7 @@ class DDPPOTrainer(Trainer):
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        """Returns the results of `dataflow`."""
         return StandardMetricsReporting(dataflow(workers, config), workers, config)
 
 

@@ -49,6 +49,8 @@ def dataflow(
 
 
 class DQNTrainer(Trainer):
+    """Trains DQN, for discrete actions, from a replay buffer in this process."""
+
     default_policy: ClassVar[type[Policy]] = DQNPolicy
     config_sections: ClassVar[Sections] = (ReplayConfig, UpdatesConfig)
     learns_from_replay = True
@@ -61,6 +63,7 @@ class DQNTrainer(Trainer):
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        """Returns the results of `dataflow`."""
         return StandardMetricsReporting(dataflow(workers, config), workers, config)
 
 

@@ -59,6 +59,8 @@ def dataflow(
 
 
 class EASGDTrainer(Trainer):
+    """Trains EASGD: each worker learns alone, and is averaged with the driver's weights."""
+
     default_policy = A2CPolicy
     learns_from_fragments = True
     config_sections = (AsyncConfig, LocalTrainingConfig, EASGDConfig)
@@ -66,6 +68,7 @@ class EASGDTrainer(Trainer):
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        """Returns the results of `dataflow`."""
         return StandardMetricsReporting(dataflow(workers, config), workers, config)
 
 

@@ -71,6 +71,8 @@ def _learner_thread(
 
 
 class IMPALATrainer(Trainer):
+    """Trains IMPALA: a thread learns from fragments as the workers deliver them."""
+
     default_policy: ClassVar[type[Policy]] = IMPALAPolicy
     config_sections: ClassVar[Sections] = (AsyncConfig, LearnerThreadConfig, CuriosityKey)
     default_config: ClassVar[Config] = {
@@ -84,6 +86,7 @@ class IMPALATrainer(Trainer):
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        """Returns the results of `dataflow`."""
         return StandardMetricsReporting(dataflow(workers, config), workers, config)
 
 

@@ -21,6 +21,8 @@ def dataflow(
 
 
 class LookaheadTrainer(continuous.ContinuousTrainer):
+    """Trains `LookaheadPolicy` on the plan of `ContinuousTrainer`."""
+
     default_policy = LookaheadPolicy
     default_config: ClassVar[Config] = {"epsilon_timesteps": 4000}
 

@@ -35,16 +35,20 @@ def dataflow(
 
 
 class PPOTrainer(Trainer):
+    """Trains PPO: epochs of clipped updates on each batch of synchronous samples."""
+
     default_policy = PPOPolicy
     config_sections = (EpochsConfig, ShufflingConfig, CuriosityKey)
 
     @classmethod
     def get_policy_class(cls, config: Config) -> type[Policy] | None:
+        """Returns `DualPPOPolicy` for curiosity's dual mode, unless a subclass has its own."""
         is_dual = (config.get("curiosity") or {}).get("dual")
         return DualPPOPolicy if is_dual and cls.default_policy is PPOPolicy else None
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        """Returns the results of `dataflow`."""
         return StandardMetricsReporting(dataflow(workers, config), workers, config)
 
 

@@ -19,6 +19,8 @@ def dataflow(
 
 
 class SACTrainer(dqn.DQNTrainer):
+    """Trains SAC, for bounded continuous actions, from a replay buffer in this process."""
+
     default_policy = SACPolicy
     default_config: ClassVar[Config] = {
         "rollout_fragment_length": 1,
@@ -31,6 +33,7 @@ class SACTrainer(dqn.DQNTrainer):
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        """Returns the results of `dataflow`."""
         return StandardMetricsReporting(dataflow(workers, config), workers, config)
 
 

@@ -29,12 +29,15 @@ def dataflow(
 
 
 class VMPOTrainer(Trainer):
+    """Trains V-MPO: epochs of updates on each batch of synchronous samples."""
+
     default_policy = VMPOPolicy
     config_sections = (EpochsConfig, ShufflingConfig, CuriosityKey)
     default_config: ClassVar[Config] = {"train_batch_size": 1024, "num_sgd_iter": 4, "lambda": 0.95}
 
     @staticmethod
     def execution_plan(workers: WorkerSet, config: Config) -> LocalIterator[dict[str, Any]]:
+        """Returns the results of `dataflow`."""
         return StandardMetricsReporting(dataflow(workers, config), workers, config)
 
 

@@ -26,12 +26,12 @@ from rollflow.execution.common import (
 from rollflow.execution.multi_gpu import LearnerInfoBuilder
 from rollflow.learning.statistics import with_custom_metrics
 from rollflow.learning.updater import NonFiniteGradient, PeerLost
-from rollflow.models.normalizers import PREFIX
 from rollflow.policies import GradientPolicy
 from rollflow.workers import RolloutWorker, WorkerSet, get_global_worker
 from rollflow.workers.calls import WorkerFuture, results_of
 from rollflow.workers.peer_group import join_as_peers, leave_peers
 from rollflow.workers.policy_edits import PolicySettings, apply_settings
+from rollflow.workers.running_statistics import without_statistics
 from rollflow.workers.weights import PackedWeights
 
 
@@ -138,11 +138,8 @@ def _checksum(worker: RolloutWorker, weights: Mapping[str, PackedWeights]) -> in
     """Returns a checksum of the weights that gradients move. The driver sends the rest."""
     checksum = 0
     for policy_id, packed in weights.items():
-        buffers = worker.get_policy(policy_id).buffers
-        untrained = buffers.get() if buffers else {}
-        for name, array in packed.unpacked().items():
-            if not name.startswith(PREFIX) and name not in untrained:
-                checksum = zlib.crc32(array.tobytes(), checksum)
+        for array in without_statistics(worker.get_policy(policy_id), packed.unpacked()).values():
+            checksum = zlib.crc32(array.tobytes(), checksum)
     return checksum
 
 
@@ -173,10 +170,10 @@ class CollectFromPeers(OnPolicies):
 
     def get_state(self) -> dict[str, Any]:
         """Copies the optimizers to the local policies, for a plan that learns there to go on."""
-        for first in self.workers.healthy_workers()[:1]:
-            for states in results_of([first], "apply", _learner_states, self.names):
-                for name, policy in self.chosen().items():
-                    policy.learner.set_state(states[name])
+        first = self.workers.healthy_workers()[:1]
+        for states in results_of(first, "apply", _learner_states, self.names):
+            for name, policy in self.chosen().items():
+                policy.learner.set_state(states[name])
         return {}
 
     def set_state(self, state: Mapping[str, Any]) -> None:

@@ -103,9 +103,11 @@ class BroadcastUpdateLearnerWeights(_SendsSnapshots):
         return targets
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the number of batches since the last snapshot."""
         return {"batches": self._batches}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         self._batches, self._snapshot, self._requested = state["batches"], None, None
 
 
@@ -132,9 +134,11 @@ class UpdateWorkerWeights(_SendsSnapshots):
         return item
 
     def get_state(self) -> dict[str, Any]:
+        """Returns each worker's steps since it was last sent weights."""
         return {"steps": [self._steps[worker] for worker in self.workers.sampling_workers()]}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         pairs = zip(self.workers.sampling_workers(), state["steps"], strict=False)
         self._steps, self._snapshot, self._requested = Counter(dict(pairs)), None, None
 

@@ -67,9 +67,11 @@ class PIDController:
         return min(max(self.kp * self.p + self.i + self.kd * self.d, 0.0), self.largest)
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the three terms and the latest smoothed costs."""
         return {"terms": [self.p, self.i, self.d], "smoothed": list(self._smoothed)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         self.p, self.i, self.d = state["terms"]
         self._smoothed = deque(state["smoothed"], self._smoothed.maxlen)
 
@@ -147,6 +149,7 @@ class UpdateCostMultiplier(_OnConstrained):
         return ended
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the controllers, and the costs of running and recent episodes."""
         return {
             "controllers": {name: pid.get_state() for name, pid in self.controllers.items()},
             "under_way": copy.deepcopy(dict(self._under_way)),
@@ -155,6 +158,7 @@ class UpdateCostMultiplier(_OnConstrained):
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         for name in self.controllers.keys() & state["controllers"].keys():
             self.controllers[name].set_state(state["controllers"][name])
         self._under_way = defaultdict(dict, copy.deepcopy(state["under_way"]))
@@ -208,9 +212,11 @@ class BalanceCostAndReward(_OnConstrained):
             )
 
     def get_state(self) -> dict[str, float]:
+        """Returns each policy's β."""
         return {name: policy.hyper.value(COST_BALANCE) for name, policy in self.chosen().items()}
 
     def set_state(self, state: Mapping[str, float]) -> None:
+        """Restores what `get_state` returned."""
         for name, policy in self.chosen().items():
             policy.hyper[COST_BALANCE] = state.get(name, 1.0)
 

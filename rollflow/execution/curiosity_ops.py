@@ -88,9 +88,11 @@ class Curiosity(OnPolicies):
         return rows
 
     def get_state(self) -> dict[str, Any]:
+        """Returns each policy's curiosity model."""
         return {name: module.get_state() for name, module in self.modules.items()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         for name, module in self.modules.items():
             if name in state:
                 module.set_state(state[name])

@@ -75,10 +75,12 @@ class EASGDUpdateLearnerWeights(MergesLocalWork):
                 self._centre[name].add(move)
 
     def get_state(self) -> dict[str, Any]:
+        """Returns each worker's updates since its last exchange, once all have ended."""
         self.settle()
         return {"updates": sorted(map(list, self._updates.items()))}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         self._updates, self._moves = Counter(dict(state["updates"])), PendingCalls()
 
 

@@ -191,10 +191,8 @@ class LearnerThread(threading.Thread):
     def add_learner_metrics(self, result: dict[str, Any]) -> dict[str, Any]:
         """Adds its statistics and timers to a result, for a plan that reads `outqueue` itself."""
         info, latest = result.setdefault("info", {}), self._latest
-        info |= {
-            **self.queue_stats.summary(),
-            LEARNER_INFO: info.get(LEARNER_INFO, {}) | self.stats,
-        }
+        info.update(self.queue_stats.summary())
+        info[LEARNER_INFO] = info.get(LEARNER_INFO, {}) | self.stats
         seconds = {LOAD_BATCH_TIMER: latest.load_s, LEARN_ON_BATCH_TIMER: latest.learn_s}
         timers = {f"{name}_time_ms": round(1000 * value, 3) for name, value in seconds.items()}
         result["timers"] = timers | result.get("timers", {})

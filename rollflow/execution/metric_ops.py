@@ -95,7 +95,8 @@ class CollectMetrics:
         self._episodes_total += total
         metrics = get_shared_metrics()
         steps = metrics.counters[self._counter]
-        result: dict[str, Any] = summarize_episodes(episodes, self._policy_ids()) | {
+        policy_ids = getattr(self.workers.local_worker(), "policy_map", (DEFAULT_POLICY_ID,))
+        result: dict[str, Any] = summarize_episodes(episodes, policy_ids) | {
             "episodes_this_iter": total,
             "episodes_total": self._episodes_total,
             "timesteps_this_iter": steps - self._steps_reported,
@@ -112,11 +113,8 @@ class CollectMetrics:
         _start_iteration(metrics)
         return result
 
-    def _policy_ids(self) -> Collection[str]:
-        local = getattr(self.workers, "local_worker", lambda: None)()
-        return getattr(local, "policy_map", (DEFAULT_POLICY_ID,))
-
     def get_state(self) -> dict[str, Any]:
+        """Returns the recent episodes and the totals."""
         return {
             "history": [tuple(episode) for episode in self._history],
             "custom_keys": list(self._custom_keys),
@@ -125,6 +123,7 @@ class CollectMetrics:
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         self._history = [EpisodeSummary(*episode) for episode in state["history"]]
         self._custom_keys = list(state.get("custom_keys", ()))
         self._episodes_total = state["episodes_total"]
@@ -182,8 +181,11 @@ def _timers(metrics: MetricsContext) -> dict[str, Any]:
 
 def _info(metrics: MetricsContext) -> dict[str, Any]:
     scopes = {name: _info(scope) for name, scope in metrics.scopes.items()}
-    for name in scopes.keys() & {*metrics.info, *metrics.counters}:
-        raise ConfigError(f"The scope {name!r} would hide info[{name!r}]. Give it another name.")
+    for name in scopes:
+        if name in metrics.info or name in metrics.counters:
+            raise ConfigError(
+                f"The scope {name!r} would hide info[{name!r}]. Give it another name."
+            )
     return {**merged(metrics.info, {}), **metrics.counters, **scopes}
 
 
@@ -234,7 +236,9 @@ class OncePerTimestepsElapsed:
         return True
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the step count when it was last true."""
         return {"last": self._last}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         self._last = state["last"]

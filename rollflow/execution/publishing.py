@@ -46,9 +46,11 @@ class Publish(OnPolicies):
         return True
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the number of updates."""
         return {"updates": self._updates}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         self._updates = state["updates"]
 
 

@@ -99,6 +99,7 @@ class StoreToReplayBuffer(_WritesToBuffer):
         return {} if is_saved else {"buffer": _state_of(self.local_buffer)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         self._calls.finish()
         if "buffer" in state and self.local_buffer is not None:
             self.local_buffer.set_state(state["buffer"])
@@ -203,9 +204,11 @@ class SimpleReplayBuffer:
         return self._batches[self._rng.integers(len(self._batches))].copy(shallow=True)
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the batches and the random generator."""
         return {"batches": list(self._batches), "generator": self._rng.bit_generator.state}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         self._batches = deque(state["batches"], self._batches.maxlen)
         self._rng.bit_generator.state = state["generator"]
 
@@ -231,8 +234,10 @@ class MixInReplay:
         return [batch, *(self.replay_buffer.replay() for _ in range(int(due)))]
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the buffer, and the fraction of a batch that is still to be replayed."""
         return {"buffer": self.replay_buffer.get_state(), "owed": self._owed}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         self.replay_buffer.set_state(state["buffer"])
         self._owed = state["owed"]

@@ -8,22 +8,20 @@ import numpy as np
 
 from rollflow.core.errors import ConfigError
 from rollflow.learning.update_rules import FlatLayout
-from rollflow.models.normalizers import PREFIX
+from rollflow.workers.running_statistics import without_statistics
 
 
 class ExchangedWeights:
-    """A policy's weights as one vector, less its normalisers, buffers and any whole numbers.
+    """A policy's weights as one vector, less its normalizers, buffers and any whole numbers.
 
     Running statistics are not sums of changes: added up, a variance could fall below 0.
     """
 
     def __init__(self, policy: Any) -> None:
         self._policy = policy
-        weights = {n: np.asarray(w) for n, w in policy.get_weights().items()}
-        buffers = policy.buffers.get() if policy.buffers else {}
-        floats = (n for n, w in weights.items() if w.dtype.kind == "f" and not n.startswith(PREFIX))
-        kept = (name for name in floats if name not in buffers)
-        self.layout = FlatLayout({name: weights[name].shape for name in kept})
+        weights = without_statistics(policy, policy.get_weights())
+        floats = {n: np.shape(w) for n, w in weights.items() if np.asarray(w).dtype.kind == "f"}
+        self.layout = FlatLayout(floats)
 
     def get(self) -> np.ndarray:
         return self._flat(self._policy.get_weights())

@@ -157,9 +157,11 @@ class ConcatBatches:
         return [joined]
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the batches that it holds."""
         return {"held": list(self._held), "steps": self._steps}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         self._held, self._steps = list(state["held"]), state["steps"]
 
 

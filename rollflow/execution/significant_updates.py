@@ -114,6 +114,7 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
                 metrics.release(actor)
 
     def get_state(self) -> dict[str, Any]:
+        """Returns each worker's number of updates."""
         return {"clocks": [self._clocks[actor] for actor in self.workers.remote_workers()]}
 
     def set_state(self, state: Mapping[str, Any]) -> None:

@@ -249,9 +249,11 @@ class UpdateTargetNetwork(OnPolicies):
         return item
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the step count at the last update."""
         return {"updated_at": self._updated_at}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         self._updated_at = state["updated_at"]
 
 
@@ -295,9 +297,11 @@ class DecayRates(OnPolicies):
             policy.hyper[name] = policy.config[name] * self.factor ** (self._items // self.interval)
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the number of items that have passed."""
         return {"items": self._items}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
         self._items = state["items"]
         self._set_rates()
 

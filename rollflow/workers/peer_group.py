@@ -33,9 +33,9 @@ class Rendezvous:
 
 
 def join_as_peers(actors: Sequence[Any], policy_ids: Sequence[str]) -> bool:
-    """Gives each of these policies' learners `peers`. On one machine they talk over loopback.
+    """Joins the actors' learners of these policies into groups. On one machine they use loopback.
 
-    False if a worker failed meanwhile, and is being brought back.
+    Returns False if a worker failed meanwhile, and is being restarted.
     """
     import ray
 

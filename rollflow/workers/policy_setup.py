@@ -29,16 +29,13 @@ def specs_from(policy_spec: Any, listed: Specs) -> Specs:
     """Returns specs by id from a worker's `policy_spec`: specs, or a class for those `listed`."""
     if isinstance(policy_spec, Mapping):
         specs = as_specs(policy_spec)
-        for name in (name for name, spec in specs.items() if spec.policy_class is None):
-            raise ConfigError(f"Policy {name!r} needs a Policy class, since there is no trainer.")
+        for name, spec in specs.items():
+            if spec.policy_class is None:
+                raise ConfigError(f"Policy {name!r} needs a Policy class, as there is no trainer.")
         return specs
     if not (isinstance(policy_spec, type) and issubclass(policy_spec, Policy)):
         raise ConfigError(f"A policy is given as a Policy class, not {describe(policy_spec)}.")
     return {n: s._replace(policy_class=s.policy_class or policy_spec) for n, s in listed.items()}
-
-
-def is_lone_default(policies: Mapping[str, Any]) -> bool:
-    return policies.keys() == {DEFAULT_POLICY_ID}
 
 
 def policy_configs(specs: Specs, shared: Config, env: Any) -> dict[str, dict[str, Any]]:

@@ -77,7 +77,7 @@ class RolloutWorker(PolicyHolder):
         multiagent = read_multiagent(shared)
         specs = policy_setup.specs_from(policy_spec, multiagent["policies"])
         configs = policy_setup.policy_configs(specs, shared, env_creator)
-        lone = policy_setup.is_lone_default(specs)
+        lone = specs.keys() == {DEFAULT_POLICY_ID}
         self.config = configs[DEFAULT_POLICY_ID] if lone else shared | SamplingConfig.read(shared)
         self.seed = self.config.setdefault("seed", None)
         self.worker_index = worker_index
@@ -209,9 +209,9 @@ class RolloutWorker(PolicyHolder):
 
     def take_episodes(self) -> FinishedEpisodes:
         """Returns the episodes that have ended since the last call."""
-        return (
-            self._sampler.episodes.take_finished() if self._has_envs() else FinishedEpisodes(0, [])
-        )
+        if not self._has_envs():
+            return FinishedEpisodes(0, [])
+        return self._sampler.episodes.take_finished()
 
     def foreach_env(self, fn: Callable[[Any], T]) -> list[T]:
         """Returns `fn(env)` for each environment, or once for a vector that has no parts."""

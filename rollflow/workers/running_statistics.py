@@ -6,6 +6,7 @@ No gradient moves these, so the local worker collects them before it sends its w
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from rollflow.models.normalizers import PREFIX
 from rollflow.workers.weights import PackedWeights, Snapshot
 
 
@@ -63,3 +64,9 @@ def set_statistics(policy: Any, statistics: Mapping[str, Any]) -> None:
     policy.normalizers.set_weights(statistics)
     if (buffers := policy.buffers) is not None:
         buffers.set({n: w for n, w in statistics.items() if n not in buffers.ever_moved})
+
+
+def without_statistics(policy: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of a policy's `weights` that are neither normalizer moments nor buffers."""
+    buffers = policy.buffers.get() if policy.buffers else {}
+    return {n: w for n, w in weights.items() if not n.startswith(PREFIX) and n not in buffers}

@@ -160,7 +160,7 @@ class WorkerSet:
         """Sends the local weights to the remote workers, or to those in `to`, without waiting.
 
         An actor takes calls in order, so whatever it is asked next it does with these weights.
-        First, what those workers' normalisers have seen is merged into the trained policies'.
+        First, what those workers' normalizers have seen is merged into the trained policies'.
         """
         targets = [w for w in (self._remotes if to is None else to) if w is not self._local]
         if global_vars is not None:

@@ -134,10 +134,8 @@ def test_ndigo_scores_both_beliefs_on_the_observation_that_the_row_reaches(horiz
         "ndigo", CountingEnv, {"env_config": {"length": 6}}, horizon=horizon
     )
     older = f"ahead.{horizon + 1}.head.bias"
-    change(
-        module.runner, lambda n, w: 0 * w[n] + (n == older)
     # It predicts 1, and the newer belief 0.
-    )
+    change(module.runner, lambda n, w: 0 * w[n] + (n == older))
     batch = worker.sample()
     reached = (observed := module.observe(batch))["next_inputs"][0]
     expected = ((reached - 1) ** 2 - reached**2).mean(1) * (batch["obs"][:, 1] >= horizon)
