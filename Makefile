@@ -11,7 +11,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TEST_EXTRAS := dev,atari,envpool,gym,mujoco,multiagent,onnx,plot,rllib,tf-cpu,video
 FOR_ATARI := ale-py opencv-python-headless
 
-.PHONY: demo test test-gpu test-install learning scores lint format bench docs
+.PHONY: demo test test-gpu bench-gpu gpu test-install learning scores lint format bench docs
 
 demo: $(VENV)/.core  ## Watch PPO solve CartPole on the compiled learner.
 	$(BIN)/rollflow train experiments/cartpole-ppo.yaml
@@ -21,6 +21,13 @@ test: $(VENV)/.dev  ## The tests, less the long learning runs.
 
 test-gpu: $(GPU_VENV)/.ready  ## The tests that need GPUs. Each skips if there are too few.
 	$(GPU_VENV)/bin/python -m pytest -m gpu tests/gpu
+
+bench-gpu: $(GPU_VENV)/.ready  ## PPO's speed on the CPU and on a GPU.
+	$(GPU_VENV)/bin/python -m benchmarks.gpu $(GPU_FLAGS)
+
+gpu:  ## Both, on a PYTHON that has PyTorch and tests/gpu/requirements.txt. Installs nothing.
+	$(PYTHON) -m pytest -m gpu tests/gpu
+	$(PYTHON) -m benchmarks.gpu $(GPU_FLAGS)
 
 test-install: $(VENV)/.dev  ## The last commit, installed from a wheel and from git.
 	$(BIN)/python -m pytest -m install

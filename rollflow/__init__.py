@@ -2,17 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from rollflow.core import CheckpointError, ConfigError, NonFiniteError, WorkerFailedError, start_ray
 from rollflow.core.imports import lazy_exports
 
 if TYPE_CHECKING:
     from rollflow.batches import DEFAULT_POLICY_ID, MultiAgentBatch, SampleBatch
-    from rollflow.core import (
-        CheckpointError,
-        ConfigError,
-        NonFiniteError,
-        WorkerFailedError,
-        start_ray,
-    )
     from rollflow.envs import register_env
     from rollflow.training import Trainer, build_trainer, load_policy, with_common_config
     from rollflow.workers import Callbacks, PolicySpec
@@ -41,13 +35,6 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "batches": ["DEFAULT_POLICY_ID", "MultiAgentBatch", "SampleBatch"],
-        "core": [
-            "CheckpointError",
-            "ConfigError",
-            "NonFiniteError",
-            "WorkerFailedError",
-            "start_ray",
-        ],
         "envs": ["register_env"],
         "training": ["Trainer", "build_trainer", "load_policy", "with_common_config"],
         "workers": ["Callbacks", "PolicySpec"],

@@ -1,10 +1,14 @@
+import contextlib
+
 import pytest
-from hypothesis import settings
 
 from rollflow.core import notices, start_ray, stop_ray
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # tests/gpu runs without it.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

@@ -30,7 +30,7 @@ _own_cluster: str | None = None
 def import_ray(needed_for: str) -> Any:
     """Returns the `ray` module, or raises a `ConfigError` that says how to install it."""
     try:
-        import ray
+        import ray.actor  # Any folder called `ray` would satisfy a plain import.
     except ImportError as error:
         raise ConfigError(
             f"{needed_for} needs Ray, which cannot be imported ({error}). "
@@ -41,14 +41,13 @@ def import_ray(needed_for: str) -> Any:
 
 def is_actor(candidate: Any) -> bool:
     """Whether it is a Ray actor handle. It never imports Ray."""
-    ray = sys.modules.get("ray")
-    return ray is not None and isinstance(candidate, ray.actor.ActorHandle)
+    module = sys.modules.get("ray.actor")
+    return module is not None and isinstance(candidate, module.ActorHandle)
 
 
 def ray_is_running() -> bool:
     """Whether this process is connected to Ray. It never imports Ray."""
-    ray = sys.modules.get("ray")
-    return ray is not None and ray.is_initialized()
+    return "ray.actor" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 def was_restarted() -> bool:

@@ -11,8 +11,9 @@ from rollflow.core.trust import is_users, package_of
 
 
 class OperatorState:
-    """What its `get_state` gives or, if its user wrote none, what changes in it and its closure.
+    """Saves and restores an operator, by its `get_state` and `set_state` if it has them.
 
+    Of a user's operator without those, it saves what changes in its attributes and its closure.
     For a method or a partial, `owner` is the object behind it.
     """
 
@@ -29,7 +30,7 @@ class OperatorState:
         has_own_methods = self.has_methods and package_of(self.owner.get_state) != "rollflow"
         is_exempt = is_external(self.owner) or getattr(self.owner, "resumable", False)
         if not (is_stock or has_own_methods or is_exempt):
-            changes = ObjectState({"self": self.owner, "call": operator, **_of_its_classes(kind)})
+            changes = ObjectState({"self": self.owner, "call": operator, **_class_members(kind)})
             self._changes = changes if changes.can_change() else None
         self.saves = self.has_methods or self._changes is not None
 
@@ -41,7 +42,7 @@ class OperatorState:
         return state
 
     def set(self, state: Mapping[str, Any], name: str) -> list[str]:
-        """Returns what a user should be told."""
+        """Restores what `get` gave, and returns notices for the user."""
         notices = []
         if self._changes is not None and not (self.has_methods and "attributes" not in state):
             left_out = self._changes.set(state.get("attributes")).left_out
@@ -53,15 +54,15 @@ class OperatorState:
         return notices
 
     def unsaved(self, name: str) -> list[str]:
-        """What the last `get` left out."""
+        """Returns a notice for each thing that the last `get` left out."""
         return [
             f"{name} has no get_state and set_state for its {path}: {why}. It starts fresh."
             for path, why in self._unsaved.items()
         ]
 
 
-def _of_its_classes(kind: type) -> dict[str, Any]:
-    """What a user's classes hold: their own attributes, and the closures of their methods."""
+def _class_members(kind: type) -> dict[str, Any]:
+    """Returns the attributes and methods of those of `kind`'s classes that are a user's."""
     own = [base for base in reversed(kind.__mro__) if is_users(base)]
     members = (pair for base in own for pair in vars(base).items())
     methods = {name: member for name, member in members if inspect.isfunction(member)}

@@ -1,4 +1,4 @@
-"""Trainers: a config, a set of workers and a plan, as a Tune `Trainable`."""
+"""Trainers: a config, a set of workers and a plan, run alone or under Tune."""
 
 from typing import TYPE_CHECKING
 

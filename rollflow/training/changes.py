@@ -16,6 +16,7 @@ _MISSING = object()
 
 
 def is_same(first: Any, second: Any) -> bool:
+    """Compares two config values, which may be nested or hold arrays."""
     if first is second:
         return True
     if isinstance(first, dict) and isinstance(second, dict):
@@ -24,24 +25,26 @@ def is_same(first: Any, second: Any) -> bool:
         return len(first) == len(second) and all(map(is_same, first, second))
     if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
         return np.array_equal(first, second)
-    equal = first == second  # A tensor or a table answers with another.
+    equal = first == second  # For a tensor or a table this is no bool.
     return isinstance(equal, bool | np.bool_) and bool(equal)
 
 
 def changed_keys(old: Config, new: Config) -> list[str]:
+    """Returns the top-level keys that were added, removed or changed."""
     return [k for k in {**old, **new} if not is_same(old.get(k, _MISSING), new.get(k, _MISSING))]
 
 
-class Assignments:
-    """Tells what has been assigned to a trainer's config, or to its local worker, since."""
+class AssignmentTracker:
+    """Detects assignments to a trainer's config, its local worker and its policies' configs."""
 
     def __init__(self, config: dict[str, Any], worker: RolloutWorker) -> None:
-        self.of_the_plan = config
-        self.config = merged(config, {})
-        """As the workers have it."""
+        self.plan_config = config
+        """The dictionary that the plan reads, even if `trainer.config` is replaced."""
+        self.applied = merged(config, {})
+        """A copy of the config as the workers have it."""
         self._worker = worker
-        self._multiagent = self._of_the_worker()
-        self._of_policies = {name: plain_settings(p) for name, p in worker.policy_map.items()}
+        self._multiagent = self._worker_settings()
+        self._policy_settings = {name: plain_settings(p) for name, p in worker.policy_map.items()}
         self._scalars = {
             (name, key): policy.config[key]
             for name, policy in worker.policy_map.items()
@@ -50,36 +53,37 @@ class Assignments:
         }
 
     def policy_edits(self, leaving_out: Collection[str]) -> dict[str, dict[str, Any]]:
-        """The plain values that have been assigned to each policy's own config."""
+        """Returns the plain values that have been assigned to each policy's own config."""
         return {
             name: {
                 key: value
                 for key, value in plain_settings(policy).items()
-                if value != self._of_policies[name].get(key)
+                if value != self._policy_settings[name].get(key)
                 and key not in (*leaving_out, *policy.hyper)
             }
             for name, policy in self._worker.policy_map.items()
         }
 
-    def _of_the_worker(self) -> dict[str, Any]:
+    def _worker_settings(self) -> dict[str, Any]:
         return {
             "policy_mapping_fn": self._worker.policy_mapping_fn,
             "policies_to_train": list(self._worker.policies_to_train),
         }
 
     def take(self, config: dict[str, Any]) -> dict[str, Any]:
-        """The new values by top-level key. They are undone here, for the caller to apply."""
+        """Undoes the assignments and returns them by top-level key, for the caller to apply."""
         self._check_policies()
-        keys = changed_keys(self.config, config)
+        keys = changed_keys(self.applied, config)
         assigned = {key: config.pop(key, _MISSING) for key in keys}
-        config.update(merged({key: self.config[key] for key in keys if key in self.config}, {}))
-        now = self._of_the_worker()
+        config.update(merged({key: self.applied[key] for key in keys if key in self.applied}, {}))
+        now = self._worker_settings()
         for key in changed_keys(self._multiagent, now):
             setattr(self._worker, key, merged(self._multiagent, {})[key])
-            multiagent = assigned.get("multiagent", self.config["multiagent"])
+            multiagent = assigned.get("multiagent", self.applied["multiagent"])
             assigned["multiagent"] = {**(multiagent or {}), key: now[key]}
-        for key in (key for key, value in assigned.items() if value is _MISSING):
-            raise ConfigError(f"The key {key!r} cannot be removed from a running trainer's config.")
+        for key, value in assigned.items():
+            if value is _MISSING:
+                raise ConfigError(f"A running trainer's key {key!r} cannot be removed.")
         return assigned
 
     def _check_policies(self) -> None:
@@ -95,13 +99,13 @@ class Assignments:
 
 
 def is_read_while_building(execution_plan: Any, key: str) -> bool:
-    """Whether the function names the key itself, and not in a function that it defines."""
+    """Whether the plan function's own body names the key, and so reads it only once."""
     code = getattr(inspect.unwrap(execution_plan), "__code__", None)
     return code is not None and key in code.co_consts and not code.co_flags & inspect.CO_GENERATOR
 
 
 def check_can_change(old: Config, new: Config, changes: Config) -> None:
-    """`old` and `new` are whole configs, and `changes` is what was laid over the first."""
+    """Raises if a running trainer cannot go from `old` to `new`, which is `old` with `changes`."""
     if new["normalize_actions"] != old["normalize_actions"]:
         raise ConfigError(
             "'normalize_actions' says what the weights' outputs mean, so it cannot change "
@@ -120,6 +124,7 @@ def check_can_change(old: Config, new: Config, changes: Config) -> None:
 
 
 def check_plan_is_kept(unsaved: Collection[str]) -> None:
+    """Raises if rebuilding the plan would lose an operator's state."""
     for notice in unsaved:
         if "has no get_state" in notice:
             raise ConfigError(

@@ -56,6 +56,8 @@ PARENTS |= dict.fromkeys(MULTIAGENT_DEFAULTS, "multiagent")
 
 
 class RunConfig(Section):
+    """The environment, the workers and the sizes of a run."""
+
     env: Any = None
     """A Gymnasium id, a registered name, `module:Class`, a class, or a function of `env_config`."""
     num_workers: WorkerCount = 0
@@ -88,7 +90,7 @@ COMMON_SECTIONS: Sections = (
 
 
 def with_common_config(extra_config: Config) -> dict[str, Any]:
-    """The defaults of the keys that every trainer has, with `extra_config` laid over them."""
+    """Returns the defaults of the keys that every trainer has, merged with `extra_config`."""
     config = _WithCommonDefaults(merged(resolve_config({}, {}, COMMON_SECTIONS), extra_config))
     config.extra = declared(extra_config)
     return config
@@ -99,7 +101,10 @@ class _WithCommonDefaults(dict[str, Any]):
 
 
 def declared(config: Config) -> dict[str, Any]:
-    """What its author chose. Common defaults that only fill gaps must not override a policy's."""
+    """Returns a copy of `config` without the defaults that `with_common_config` filled in.
+
+    Those must not override a policy's own.
+    """
     if not isinstance(config, _WithCommonDefaults):
         return merged(config, {})
     return merged(config.extra, _differences(config, with_common_config(config.extra)))
@@ -124,16 +129,18 @@ def resolve_config(
     allow_unknown: bool = False,
     also_known: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Every key, checked. A key is known if a section has it or `defaults` declares it."""
+    """Returns every key, checked. A key is known if a section or `defaults` has it."""
     if not isinstance(given, Mapping):
         raise ConfigError(f"A config is a dictionary, not {describe(given)}.")
     if not allow_unknown:
         typed = [key for section in sections for key in section.fields_by_key()]
-        for key in (given.keys() - defaults.keys() - set(typed)) & _ADVICE.keys():
-            raise ConfigError(f"Unknown config key {key!r}. {_ADVICE[key]}")
-        for key in (given.keys() - defaults.keys() - {*typed, *also_known}) & PARENTS.keys():
-            raise ConfigError(f"Unknown config key {key!r}. It belongs under {PARENTS[key]!r}.")
-        refuse_unknown_keys(given, [*typed, *defaults, *INERT_KEYS, *also_known])
+        known = [*typed, *defaults]
+        for key in given.keys() - known:
+            if key in _ADVICE:
+                raise ConfigError(f"Unknown config key {key!r}. {_ADVICE[key]}")
+            if key in PARENTS and key not in also_known:
+                raise ConfigError(f"Unknown config key {key!r}. It belongs under {PARENTS[key]!r}.")
+        refuse_unknown_keys(given, [*known, *INERT_KEYS, *also_known])
     config = merged(merged(INERT_KEYS, defaults), declared(given))
     for section in dict.fromkeys(sections):
         config.update(section.read(config))

@@ -27,11 +27,12 @@ from rollflow.workers.policy_specs import count_steps_by
 
 
 class TrainerDefinition:
-    """The half of `Trainer` that users fill in. It starts nothing."""
+    """The parts of `Trainer` that a subclass defines, and the checks of its config."""
 
     default_policy: ClassVar[type[Policy] | None] = None
     default_config: ClassVar[Config] = {}
     config_sections: ClassVar[Sections] = ()
+    """The typed keys that the plan reads, besides the common ones and the policy's."""
     learns_from_fragments: ClassVar[bool] = False
     """Whether each update is on one worker's fragment, so that `train_batch_size` has no use."""
     learns_from_replay: ClassVar[bool] = False
@@ -57,13 +58,13 @@ class TrainerDefinition:
 
     @classmethod
     def get_default_config(cls) -> Config:
-        """Each class's `default_config`, laid over those of its bases."""
+        """Returns this class's `default_config`, merged over those of its bases."""
         each = (declared(vars(base).get("default_config", {})) for base in reversed(cls.__mro__))
         return functools.reduce(merged, each)
 
     @classmethod
     def get_policy_class(cls, config: Config) -> type[Policy] | None:
-        """The policy for this config. None means `default_policy`."""
+        """Returns the policy class for this config, or None for `default_policy`."""
         return None
 
     @classmethod
@@ -78,7 +79,7 @@ class TrainerDefinition:
 
     @classmethod
     def resolve_config(cls, given: Config) -> dict[str, Any]:
-        """`given` with defaults for what it leaves out, checked. Nothing is started."""
+        """Returns `given` with its defaults filled in, checked. Nothing is started."""
         policy = cls._policy_class(given)
         config = cls._config_for(policy, given, allow_unknown=False)
         refuse_unread_attributes(cls, [*config, *PARENTS])
@@ -90,14 +91,11 @@ class TrainerDefinition:
                 f"{cls.__name__} learns from each fragment, so 'train_batch_size' has no use. "
                 "Set 'rollout_fragment_length' and 'num_envs_per_worker' instead."
             )
-        if cls.learns_from_fragments and count_steps_by(config) != "env_steps":
+        joins_no_batches = cls.learns_from_fragments or cls.learns_from_replay
+        if joins_no_batches and count_steps_by(config) != "env_steps":
+            source = "each fragment" if cls.learns_from_fragments else "a fixed number of rows"
             raise ConfigError(
-                f"{cls.__name__} learns from each fragment, so 'count_steps_by' has no use."
-            )
-        if cls.learns_from_replay and count_steps_by(config) != "env_steps":
-            raise ConfigError(
-                f"{cls.__name__} draws 'train_batch_size' rows for each policy, so "
-                "'count_steps_by' has no use."
+                f"{cls.__name__} learns from {source}, so 'count_steps_by' has no use."
             )
         size = config.get("sgd_minibatch_size")
         if isinstance(size, int) and size > config["train_batch_size"]:
@@ -114,15 +112,15 @@ class TrainerDefinition:
 
     @classmethod
     def check_config(cls, given: Config) -> None:
-        """Raises if the keys, the environment or the model will not do. Starts no actor."""
-        with _process_left_alone():
+        """Raises if the keys, the environment or the model cannot be used. Starts no actor."""
+        with _global_state_kept():
             # With a seed, it would also fix the generator of a framework that it loads.
             config = cls.resolve_config(given) | {"seed": None}
             RolloutWorker(**cls._worker_arguments(config, {**given, "seed": None})).stop()
 
     @classmethod
     def _standard_keys(cls, policies: Iterable[type[Policy]]) -> set[str]:
-        """Those that Rollflow or a policy reads. The rest are a user's own."""
+        """Returns the keys that Rollflow or a policy reads. The rest are a user's own."""
         sections = (*COMMON_SECTIONS, *cls.config_sections)
         keys = {*keys_of(policies), *(key for one in sections for key in one.fields_by_key())}
         ours = (base for base in cls.__mro__ if base.__module__.startswith("rollflow."))
@@ -135,12 +133,12 @@ class TrainerDefinition:
 
     @classmethod
     def with_defaults(cls, given: Config) -> dict[str, Any]:
-        """`given` with this trainer's defaults filled in. It may hold other trainers' keys."""
+        """Returns `given` with this trainer's defaults filled in. Unknown keys are kept."""
         return cls._config_for(cls.default_policy or Policy, given, allow_unknown=True)
 
     @classmethod
     def _defaults(cls) -> dict[str, Any]:
-        """`get_default_config`, which must not hide the `default_config` of a subclass."""
+        """Returns `get_default_config()`, with the `default_config` of any later subclass."""
         defaults = declared(cls.get_default_config())
         below = itertools.takewhile(lambda c: "get_default_config" not in vars(c), cls.__mro__)
         for subclass in reversed(list(below)):
@@ -187,7 +185,7 @@ class TrainerDefinition:
 
     @classmethod
     def with_updates(cls, name: str | None = None, **changes: Any) -> type[Self]:
-        """A subclass with other values for any of `build_trainer`'s arguments."""
+        """Returns a subclass with other values for any of `build_trainer`'s arguments."""
         members: dict[str, Any] = {"__module__": calling_module()}
         for key, value in changes.items():
             if key not in _AS_MEMBER:
@@ -198,8 +196,8 @@ class TrainerDefinition:
 
 
 @contextlib.contextmanager
-def _process_left_alone() -> Iterator[None]:
-    """Keeps the global worker, and the generators of Python, NumPy and each loaded framework."""
+def _global_state_kept() -> Iterator[None]:
+    """Restores the global worker, and the generators of Python, NumPy and each framework."""
     modules = {"torch": "torch", "tf2": "keras"}
     backends = [load_backend(name) for name, module in modules.items() if module in sys.modules]
     states = [backend.get_random_state() for backend in backends]

@@ -21,7 +21,7 @@ from rollflow.sampling import env_statistics
 from rollflow.sampling.callbacks import Hooks
 from rollflow.sampling.env_statistics import Statistics
 from rollflow.sampling.episodes import EpisodeSummary
-from rollflow.training.evaluation_episodes import Show, StopSampling, Tally, spare_idle_members
+from rollflow.training.evaluation_episodes import EpisodeCounter, Show, StopSampling, skip_idle_envs
 from rollflow.workers import PolicySpec, RolloutWorker
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.global_worker import global_worker_kept
@@ -33,6 +33,8 @@ _STEPS_AT_A_TIME = 32
 
 
 class EvaluationConfig(Section):
+    """When and how a trainer evaluates its policies."""
+
     evaluation_interval: CountOrZero | None = None
     """Evaluates after every this many iterations."""
     evaluation_duration: Count = 10
@@ -58,22 +60,22 @@ def evaluate_policies(
     statistics: Callable[[], list[Statistics | None]],
     show: Show | None = None,
 ) -> dict[str, Any]:
-    """The episode keys of a result. Copies of the policies play, in an environment made for it.
+    """Has copies of the policies play in a new environment. Returns a result's episode keys.
 
     `statistics` gives each training worker's `env_statistics`, and is called only if needed.
-    `show(env, episode)` is called after each reset and step of those that the first one plays.
+    `show(env, episode)` is called after each reset and step of the first environment.
     """
     episodes = check_count("The number of episodes", episodes)
     config = merged({**config, "explore": False}, config.get("evaluation_config", {}))
     config |= {"seed": seed, "batch_mode": "truncate_episodes", **ON_THE_CPU}
-    # Each player's model is its policy's, with nothing of the trainer's merged into it.
+    # Each copy keeps its policy's model, with nothing of the trainer's merged into it.
     config.pop("model", None)
     with generators_kept(policies.values()), global_worker_kept():
-        tally = Tally(Hooks(config.get("callbacks")), LONGEST_EPISODE, show)
+        counter = EpisodeCounter(Hooks(config.get("callbacks")), LONGEST_EPISODE, show)
         worker = RolloutWorker(
             env_creator=env,
             policy_spec={n: _spec_of(p) for n, p in policies.items()},
-            policy_config=config | {"callbacks": lambda: tally},
+            policy_config=config | {"callbacks": lambda: counter},
             rollout_fragment_length=_STEPS_AT_A_TIME,
             spaces=(None, None),
         )
@@ -81,27 +83,28 @@ def evaluate_policies(
             for name, policy in policies.items():
                 _check_fits(worker.env_spaces(), policy)
                 _copy_into(worker.get_policy(name), policy)
-            tally.share_out(episodes, worker.num_envs)
+            counter.assign_episodes(episodes, worker.num_envs)
             [made] = worker.made_envs
             _freeze_statistics(made, statistics)
-            spare_idle_members(made, tally)
-            while not tally.is_complete():
+            skip_idle_envs(made, counter)
+            while not counter.is_complete():
                 with contextlib.suppress(StopSampling):
                     worker.sample()
         finally:
             worker.stop()
-    return summarize_evaluation(tally.played, policies, tally.cut_short)
+    return summarize_evaluation(counter.played, policies, counter.cut_short)
 
 
 def summarize_evaluation(
     played: Sequence[EpisodeSummary], policy_ids: Collection[str], cut_short: int = 0
 ) -> dict[str, Any]:
+    """Returns the episode keys of a result, for the episodes that were `played`."""
     counts = {"episodes_this_iter": len(played), "episodes_cut_short": cut_short}
     return summarize_episodes(played, policy_ids) | counts
 
 
 def without_scores(latest: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of the latest evaluation, for an iteration that has none."""
+    """Returns the latest evaluation's keys with NaN scores, for an iteration that has none."""
     scores = {k: v for k, v in latest.items() if k not in ("training_iteration", "episodes_total")}
     return _as_nan(scores) | {"episodes_this_iter": 0, "episodes_cut_short": 0}
 
@@ -111,6 +114,7 @@ def _as_nan(value: Any) -> Any:
 
 
 def _freeze_statistics(env: Any, of_training: Callable[[], list[Statistics | None]]) -> None:
+    """Gives wrappers with running statistics those of training, and stops their updates."""
     trackers = env_statistics.trackers_in(env)
     # None is from a worker that has made no environment. Before training, that is all of them.
     each = [one for one in of_training() if one is not None] if trackers else []
@@ -142,8 +146,8 @@ def _check_fits(env_spaces: Mapping[str, Any], policy: Policy) -> None:
             )
 
 
-def _copy_into(player: Policy, policy: Policy) -> None:
+def _copy_into(acting: Policy, policy: Policy) -> None:
     with policy.lock:
-        player.set_state(copy.deepcopy(for_acting(policy.get_state())))
+        acting.set_state(copy.deepcopy(for_acting(policy.get_state())))
     # Never a recorded forward pass, whose failure would start the episodes again.
-    vars(player)["fragment_actor"] = functools.partial(Policy.fragment_actor, player)
+    vars(acting)["fragment_actor"] = functools.partial(Policy.fragment_actor, acting)

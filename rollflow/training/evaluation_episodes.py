@@ -16,7 +16,7 @@ class StopSampling(Exception):
     """Ends a fragment before any environment is reset. The next one starts new episodes."""
 
 
-class Tally(Callbacks):
+class EpisodeCounter(Callbacks):
     """Counts the episodes that were asked for, and calls the user's callbacks for those alone.
 
     Each environment plays a fixed share. Taking the first to end would favour short episodes.
@@ -30,13 +30,14 @@ class Tally(Callbacks):
         self._show = show
         self._needs_reset = False
         self.to_start: list[int] = []
-        """By environment."""
+        """For each environment, the episodes that it has yet to start."""
         self.playing: dict[int, dict[tuple[Any, str], float]] = {}
-        """By environment, the returns of its episode's agents. An episode forgets old ones."""
+        """For each environment in a counted episode, the returns of all its agents so far."""
         self.played: list[EpisodeSummary] = []
         self.cut_short = 0
 
-    def share_out(self, episodes: int, num_envs: int) -> None:
+    def assign_episodes(self, episodes: int, num_envs: int) -> None:
+        """Divides the episodes among the environments as evenly as can be."""
         self.to_start = [len(range(index, episodes, num_envs)) for index in range(num_envs)]
 
     def is_complete(self) -> bool:
@@ -48,7 +49,7 @@ class Tally(Callbacks):
         if self.to_start[env_index]:
             self.to_start[env_index] -= 1
             self.playing[env_index] = {}
-            self._pass_on(self._users.episode_start, env_index, given)
+            self._forward(self._users.episode_start, env_index, given)
 
     def on_episode_step(self, *, env_index: int, **given: Any) -> None:  # type: ignore[override]
         if env_index not in self.playing:
@@ -57,7 +58,7 @@ class Tally(Callbacks):
         is_cut = episode.length >= self._longest and not (episode.terminated or episode.truncated)
         episode.truncated |= is_cut
         self.playing[env_index].update(getattr(episode, "agent_rewards", {}))
-        self._pass_on(self._users.episode_step, env_index, given)
+        self._forward(self._users.episode_step, env_index, given)
         if is_cut:
             self.cut_short += 1
             self._needs_reset = True
@@ -74,7 +75,7 @@ class Tally(Callbacks):
             self._needs_reset = False
             raise StopSampling
 
-    def _pass_on(self, hook: Any, env_index: int, given: dict[str, Any]) -> None:
+    def _forward(self, hook: Any, env_index: int, given: dict[str, Any]) -> None:
         if hook is not None:
             hook(env_index=env_index, **given)
         if self._show is not None and env_index == 0:
@@ -92,27 +93,27 @@ def _summary(episode: Any, agent_rewards: dict[tuple[Any, str], float]) -> Episo
     return EpisodeSummary(*fields, by_policy)
 
 
-def spare_idle_members(env: Any, tally: Tally) -> None:
-    """A vector environment steps all its members. Where it can, those without an episode rest."""
+def skip_idle_envs(env: Any, counter: EpisodeCounter) -> None:
+    """Stops the members of a `SyncVectorEnv` from stepping once they have played their share."""
     vector = getattr(env, "unwrapped", env)
     if isinstance(vector, SyncVectorEnv):
-        vector.envs = [_OnlyWhenCounted(one, tally, index) for index, one in enumerate(vector.envs)]
+        vector.envs = [_SkipUncounted(one, counter, index) for index, one in enumerate(vector.envs)]
 
 
-class _OnlyWhenCounted(gymnasium.Wrapper):
-    def __init__(self, env: gymnasium.Env, tally: Tally, index: int) -> None:
+class _SkipUncounted(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, counter: EpisodeCounter, index: int) -> None:
         super().__init__(env)
-        self._tally = tally
+        self._counter = counter
         self._index = index
         self._first: tuple[Any, dict[str, Any]] | None = None
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        if self._first is None or self._tally.to_start[self._index]:
+        if self._first is None or self._counter.to_start[self._index]:
             self._first = self.env.reset(**options)
         return self._first
 
     def step(self, action: Any) -> Any:
-        if self._index in self._tally.playing or self._first is None:
+        if self._index in self._counter.playing or self._first is None:
             return self.env.step(action)
         obs, info = self._first
         return obs, 0.0, False, False, info

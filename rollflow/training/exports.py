@@ -15,7 +15,7 @@ from rollflow.training.checkpoints.trainer_state import save_policies
 
 
 def export_trainer(trainer: Any, formats: Collection[str], folder: str) -> dict[str, str]:
-    """Where each format went: a folder for `load_policy`, or one with `<policy id>.onnx` files."""
+    """Writes a folder for `load_policy`, one of ONNX files, or both. Returns them by format."""
     for name in formats:
         check_choice("An export format", name, ("checkpoint", "onnx"))
     target = folder_at(folder)
@@ -35,6 +35,7 @@ def export_trainer(trainer: Any, formats: Collection[str], folder: str) -> dict[
 
 
 def refuse_export_through(wrappers: Collection[str]) -> None:
+    """Raises if any wrappers normalize observations, since an export would lack them."""
     if wrappers:
         raise ConfigError(
             f"The policy's observations went through {' and '.join(wrappers)}, whose running "

@@ -1,4 +1,4 @@
-"""Result keys that are missing now and may yet come, as against those that are mistyped."""
+"""Telling result keys that may yet appear from mistyped ones."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ EPISODES_TO_WAIT = 100
 
 
 def awaited_groups(result: Mapping[str, Any], trained: list[str]) -> tuple[str, ...]:
-    """The beginnings of the flat keys that a later result may add to this one."""
+    """Returns the prefixes of the flat keys that a later result may add to this one."""
     learner = result.get("info", {}).get("learner", {})
     groups = [f"info/learner/{name}/" for name in trained if name not in learner]
     if result.get("episodes_total", 0) < EPISODES_TO_WAIT:

@@ -19,7 +19,7 @@ _ADVICE = {
 
 
 def refuse_unread_attributes(trainer_class: type, keys: Collection[str]) -> None:
-    """For a class attribute that is named like a setting, and that none of its methods names."""
+    """Raises for a class attribute that is named like a setting and that no method uses."""
     own = [c for c in trainer_class.__mro__ if not c.__module__.startswith(("rollflow.", "ray."))]
     named = {name for cls in own for member in vars(cls).values() for name in _names_in(member)}
     for cls in own:

@@ -16,6 +16,7 @@ _OF_THE_RUN = ("framework", "num_gpus", "_fake_gpus", *_READ_BY_THE_PLAN)
 
 
 def keys_of(classes: Iterable[type[Policy]]) -> list[str]:
+    """Returns the config keys that these policy classes declare."""
     keys: list[str] = []
     for cls in classes:
         keys += declared(cls.get_default_config())
@@ -24,12 +25,13 @@ def keys_of(classes: Iterable[type[Policy]]) -> list[str]:
 
 
 def listed_classes(config: Config) -> list[type[Policy]]:
+    """Returns the policy classes that `multiagent` names."""
     specs = read_multiagent(config)["policies"].values()
     return [spec.policy_class for spec in specs if spec.policy_class is not None]
 
 
 def policy_specs(config: Config, given: Config, defaults: Config, usual: type[Policy]) -> Specs:
-    """Each policy's class, and what it lays over `config`.
+    """Returns each policy's class, and the settings in which it differs from `config`.
 
     `config` is resolved from `given` and the trainer's `defaults`, for the `usual` class.
     """
@@ -58,7 +60,7 @@ def _check_own_keys(name: str, cls: type[Policy], own: Config, config: Config) -
 def _for_another_class(
     cls: type[Policy], config: Config, given: Config, defaults: Config, usual: type[Policy]
 ) -> Config:
-    """Its own keys, free of the usual class's defaults. A trainer's are tuned for that class."""
+    """Returns the settings of `cls`, without the defaults that are tuned for the `usual` class."""
     its = declared(cls.get_default_config())
     chosen = merged(its, defaults) if issubclass(cls, usual) else merged(defaults, its)
     chosen = merged(chosen, declared(given))

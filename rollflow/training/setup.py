@@ -1,4 +1,4 @@
-"""From a checked config to running workers. Whatever can be refused is, before any starts."""
+"""Turning a checked config into the workers' arguments, before any worker starts."""
 
 import math
 from typing import Any
@@ -27,7 +27,7 @@ _BYTES_OF_SMALL_COLUMNS = 80
 def worker_arguments(
     config: dict[str, Any], specs: Specs, by_fragment: bool = False, replays: bool = False
 ) -> dict[str, Any]:
-    """`RolloutWorker`'s arguments. Replaces the sizes that are `auto` in `config` as well."""
+    """Returns `RolloutWorker`'s arguments, and replaces the sizes that are `auto` in `config`."""
     creator, multiagent = env_creator_for(config["env"]), read_multiagent(config)
     mapping = PolicyMapping(multiagent["policy_mapping_fn"], specs)
     envs, context = _open_one_env(creator, config, 1 if replays else _automatic_num_envs(config))
@@ -37,22 +37,23 @@ def worker_arguments(
     else:
         envs.close()
         specs, agents = specs_for_one_agent(specs, envs, mapping), 1
-    _settle_num_envs(config, envs, context.num_envs)
+    _set_num_envs(config, envs, context.num_envs)
     row_bytes = max(_bytes_per_row(*spec[1:3]) for spec in specs.values())
-    _settle_sizes(config, envs.spends_rows_on_resets, row_bytes, agents, by_fragment or replays)
+    _set_sizes(config, envs.spends_rows_on_resets, row_bytes, agents, by_fragment or replays)
+    specs = {n: s._replace(config=_resolve_names(s.config or {})) for n, s in specs.items()}
     return {
         "env_creator": creator,
-        "policy_spec": {n: s._replace(config=_looked_up(s.config or {})) for n, s in specs.items()},
+        "policy_spec": specs,
         "policy_mapping_fn": mapping.function,
-        "policy_config": _looked_up(config),
+        "policy_config": _resolve_names(config),
         "rollout_fragment_length": config["rollout_fragment_length"],
         "num_envs": config["num_envs_per_worker"],
         "spaces": (None, None),
     }
 
 
-def _looked_up(config: Config) -> dict[str, Any]:
-    """A worker has none of this process's registrations."""
+def _resolve_names(config: Config) -> dict[str, Any]:
+    """Replaces registered names with their classes, since a worker has no registrations."""
     config = merged(config, {})
     model = config.get("model")
     for key, registry in (("custom_model", MODELS), ("custom_action_dist", DISTRIBUTIONS)):
@@ -70,7 +71,7 @@ def _open_one_env(
     return open_envs(creator, context, only_first=True), context
 
 
-def _settle_num_envs(config: dict[str, Any], envs: Envs | AgentEnvs, count: int) -> None:
+def _set_num_envs(config: dict[str, Any], envs: Envs | AgentEnvs, count: int) -> None:
     if isinstance(envs, NativeEnvs):
         if (wanted := config["num_envs_per_worker"]) not in ("auto", envs.num_envs):
             raise ConfigError(
@@ -87,16 +88,16 @@ def _bytes_per_row(observation_space: Any, action_space: Any) -> int:
 
 
 def _automatic_num_envs(config: Config) -> int:
-    """No more than let one round of fragments fit into a batch."""
+    """Returns the default number of environments, or fewer if a round would overfill a batch."""
     length = config["rollout_fragment_length"]
     per_env = (1 if length == "auto" else length) * max(config["num_workers"], 1)
     return max(1, min(DEFAULT_NUM_ENVS, config["train_batch_size"] // per_env))
 
 
-def _settle_sizes(
+def _set_sizes(
     config: dict[str, Any], spends_rows: bool, row_bytes: int, agents: int, by_fragment: bool
 ) -> None:
-    """`agents` is how many act in a step, as far as the first one shows."""
+    """Sets an `auto` fragment length and checks the batch's size. `agents` act in each step."""
     per_step = agents if count_steps_by(config) == "agent_steps" else 1
     batch_steps = math.ceil(config["train_batch_size"] / per_step)
     all_envs = config["num_envs_per_worker"] * max(config["num_workers"], 1)

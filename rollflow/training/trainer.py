@@ -31,12 +31,18 @@ from rollflow.training.late_keys import awaited_groups
 from rollflow.training.tune_results import for_tune
 from rollflow.workers import WorkerSet
 
-_FIXED_FOR_AN_ACTOR = ("recreate_failed_workers", "num_gpus_per_worker")
-_OF_THE_ENVS = ("env", "env_config", "seed")
+# Changing one of these takes new actors, or new environments.
+_ACTOR_KEYS = ("recreate_failed_workers", "num_gpus_per_worker")
+_ENV_KEYS = ("env", "env_config", "seed")
 
 
 class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
-    """Subclasses give `default_policy` and a static `execution_plan`, or use `build_trainer`."""
+    """Starts workers, builds a plan on them, and gives one result for each `train()`.
+
+    It takes a `config` dictionary, and optionally the `env` apart from it. Only Tune passes
+    `storage`. Subclasses give `default_policy` and a static `execution_plan`, or use
+    `build_trainer`. Where Ray is installed, a trainer is a Tune `Trainable`.
+    """
 
     workers: WorkerSet
     plan: LocalIterator[dict[str, Any]]
@@ -50,7 +56,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             raise ConfigError(f"A config is a dictionary, not {describe(config)}.")
         given = declared(config or {}) | ({} if env is None else {"env": env})
         self._under_tune = tuning.is_trial(given, storage)
-        self._starting_over = self._is_in_the_plan = False
+        self._starting_over = self._in_plan = False
         self._stopped, self._trust = True, False
         self.run_id = secrets.token_hex(8)
         """Tells this run's checkpoints from those of any other."""
@@ -62,17 +68,20 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> Any:
+        """Returns what Tune is to reserve for a trial with this config."""
         config = merged(cls._defaults(), config)
-        # Tune calls this on the driver before each trial, which nothing else of ours is.
+        # This is the only method that Tune calls on the driver before each trial.
         tuning.share_registrations(config)
         return tuning.trial_resources(config)
 
     def setup(self, config: dict[str, Any]) -> None:
+        """Starts the workers and builds the plan. The constructor calls it."""
         if not self._stopped:
             raise RuntimeError("This trainer is set up already. Use reset_config or reset.")
         self._start(config, reusing=None)
 
     def _start(self, given: Config, reusing: WorkerSet | None) -> None:
+        """Builds the trainer from `given`, on new workers unless it is `reusing` some."""
         self.config = self.resolve_config(given)
         self._given = merged(given, {})
         self.before_init()
@@ -80,7 +89,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         self._evaluation = _not_evaluated(arguments["policy_spec"])
         self._env_creator = arguments["env_creator"]
         classes = [spec.policy_class for spec in arguments["policy_spec"].values()]
-        self._standard = self._standard_keys(classes)
+        self._builtin_keys = self._standard_keys(classes)
         if self._under_tune:
             hooks = type(self).before_init, type(self).after_init, type(self).step
             self._digest = tuning.settings_digest(self.config, self.execution_plan, hooks, *classes)
@@ -101,23 +110,23 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             raise
 
     def _run_after_init(self) -> None:
-        self._assignments = changes.Assignments(self.config, self.workers.local_worker())
+        self._assignments = changes.AssignmentTracker(self.config, self.workers.local_worker())
         self.after_init()
-        for key in changes.changed_keys(self._assignments.config, self.config):
-            if key in self._standard:
+        for key in changes.changed_keys(self._assignments.applied, self.config):
+            if key in self._builtin_keys:
                 raise ConfigError(
                     f"after_init changes {key!r}, which the workers have read by then. "
                     "Change it in before_init."
                 )
-        self._assignments.config = merged(self.config, {})
+        self._assignments.applied = merged(self.config, {})
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """Changes these keys, and keeps the other settings, the actors and what it has learned."""
+        """Changes the keys in `new_config`, and returns True. All that it has learned is kept."""
         if self._starting_over:
             self._restart(new_config)
             return True
         self._check_is_running()
-        if self._is_in_the_plan:
+        if self._in_plan:
             raise RuntimeError("A plan cannot change its own config. Do that in on_train_result.")
         new_config = merged(new_config, {})  # It may be `self.config`.
         self._apply_assignments()
@@ -125,33 +134,34 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         return True
 
     def _apply_assignments(self) -> None:
-        """Takes what was assigned to `config`, or to the local worker, to every worker."""
-        if self._is_in_the_plan:
+        """Applies on every worker what was assigned to `config`, or to the local worker."""
+        if self._in_plan:
             return
         try:
             assigned = self._assignments.take(self.config)
         finally:
-            self.config = self._assignments.of_the_plan
+            self.config = self._assignments.plan_config
         live = {
             key: value
             for key, value in assigned.items()
-            if key in self.config and key not in self._standard
+            if key in self.config and key not in self._builtin_keys
             if not changes.is_read_while_building(self.execution_plan, key)
         }
         if live:  # A user's own keys, which are read from these dictionaries.
             self.workers.foreach_policy(lambda policy, _: policy.config.update(live))
             self.config.update(live)
-            self._assignments.config.update(merged(live, {}))
+            self._assignments.applied.update(merged(live, {}))
             declared_keys = self._defaults().keys() | self._given.keys()
             self._given |= merged({key: live[key] for key in live.keys() & declared_keys}, {})
         if rest := {key: value for key, value in assigned.items() if key not in live}:
-            before = self._assignments.config
+            before = self._assignments.applied
             self._change_to(merged({**self._given, **rest}, {}), rest)
             for key in rest.keys() - changes.changed_keys(before, self.config):
                 if rest[key] != "auto" and key != "multiagent":
                     raise ConfigError(f"{key!r} cannot be assigned, since this trainer sets it.")
 
     def _change_to(self, given: Config, asked: Config) -> None:
+        """Rebuilds the trainer from `given` with its state, or raises and changes nothing."""
         old, config = self._given, self.resolve_config(given)
         changes.check_can_change(running := self.resolve_config(old), config, asked)
         if not (changed := changes.changed_keys(running, config)):
@@ -159,7 +169,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             return
         self.check_config(given)
         workers, described = self.workers, describe_config(self.config)
-        keeps_envs = self._fits_the_actors(config) and not set(changed) & set(_OF_THE_ENVS)
+        keeps_envs = self._can_reuse_actors(config) and not set(changed) & set(_ENV_KEYS)
         edits = self._assignments.policy_edits(leaving_out=changed)
         workers.foreach_worker(lambda worker: worker.retain(keeps_envs, "callbacks" not in changed))
         try:
@@ -180,26 +190,26 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             workers.foreach_worker(lambda worker: worker.release())
             self.workers.foreach_policy(lambda policy, name: policy.config.update(edits[name]))
 
-    def _fits_the_actors(self, config: Config) -> bool:
+    def _can_reuse_actors(self, config: Config) -> bool:
         # Not `self.config`, which Tune has replaced by now.
         running = self.workers.local_worker().config
         return config["num_workers"] == len(self.workers.remote_workers()) and all(
-            config[key] == running[key] for key in _FIXED_FOR_AN_ACTOR
+            config[key] == running[key] for key in _ACTOR_KEYS
         )
 
     def _restart(self, given: Config) -> None:
-        same_actors = self._fits_the_actors(self.resolve_config(given))
+        same_actors = self._can_reuse_actors(self.resolve_config(given))
         self.plan.close()
         if not same_actors:
             self.workers.stop()
         self._start(given, self.workers if same_actors else None)
 
     def _adopt_settings(self, settings: Config) -> None:
-        """Starts again with settings that a checkpoint's weights depend on."""
+        """Rebuilds the trainer with settings that a checkpoint's weights depend on."""
         self._restart(merged(self._given, settings))
 
     def reset(self, new_config: dict[str, Any], storage: Any = None) -> bool:
-        """Starts a new run on the same actors. `new_config` is all of its config."""
+        """Starts a new run on the same actors, with `new_config` as its whole config."""
         self._check_is_running()
         self.run_id = secrets.token_hex(8)
         if self._under_tune:
@@ -248,7 +258,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         return {"done": False, "training_iteration": self.iteration, **result, **timing}
 
     def _evaluation_keys(self, is_due: bool) -> dict[str, Any]:
-        """Every result has them all, since Tune refuses one that lacks its metric."""
+        """Returns a result's evaluation keys. Each result has them all, because Tune needs that."""
         measured = without_scores(self._evaluation)
         if is_due:
             measured = merged(measured, self.evaluate()["evaluation"])
@@ -258,9 +268,10 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         return {"evaluation": measured, "latest_evaluation": merged(self._evaluation, {})}
 
     def step(self) -> dict[str, Any]:
+        """Returns the plan's next result, without the keys and callbacks that `train` adds."""
         self._check_is_running()
         self._apply_assignments()
-        self._is_in_the_plan = True
+        self._in_plan = True
         try:
             with self.workers.following_changes():
                 result = next(self.plan)
@@ -269,7 +280,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
                 f"The plan has ended: {self.plan.stage} has no more items."
             ) from None
         finally:
-            self._is_in_the_plan = False
+            self._in_plan = False
         if not isinstance(result, dict) or isinstance(result, SampleBatch):
             raise TypeError(
                 f"The plan's last stage, {self.plan.stage}, gave {describe(result)}, but a "
@@ -282,7 +293,10 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             raise RuntimeError("This trainer has been stopped.")
 
     def evaluate(self, episodes: int | None = None) -> dict[str, Any]:
-        """`{"evaluation": episode keys}`, over `evaluation_duration` episodes. Changes nothing."""
+        """Plays `episodes`, or `evaluation_duration`, episodes without any effect on training.
+
+        Returns `{"evaluation": ...}` with the episode keys of a result.
+        """
         self._apply_assignments()
         episodes = self.config["evaluation_duration"] if episodes is None else episodes
         seed = derive_seed(self.config["seed"], "evaluation", self.iteration)
@@ -297,7 +311,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         return self.workers.foreach_worker(lambda worker: worker.env_statistics())
 
     def export_model(self, export_formats: Any, export_dir: Any = None) -> dict[str, str]:
-        """Writes `"onnx"`, `"checkpoint"` or both, and gives the folder of each."""
+        """Writes `"onnx"`, `"checkpoint"` or both under `export_dir`. Returns each one's folder."""
         self._check_is_running()
         if (folder := export_dir or self.logdir) is None:
             raise ConfigError("Outside Tune a trainer has no logdir, so give an export_dir.")
@@ -307,21 +321,21 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
     def save(self, checkpoint_dir: str | os.PathLike[str] | None = None) -> Any:
         """Writes a checkpoint to a folder, or to an address such as `s3://bucket/run`.
 
-        One that is there is replaced only once the new one is whole.
+        Returns where it went, which by default is a new temporary folder. An existing checkpoint
+        is replaced only once the new one is complete.
         """
         given = folder_at(checkpoint_dir) if checkpoint_dir else None
         if self._under_tune and isinstance(given, LocalFolder | None):
             saved = super().save(given.address if given else None)
-            if isinstance(copy := folder_at(saved.checkpoint), LocalFolder):
-                for file in copy.path.iterdir() if copy.path.is_dir() and not given else ():
-                    file.chmod(PRIVATE | file.is_dir() * 0o100)  # Tune's copy is open to all.
+            if given is None:
+                _make_private(folder_at(saved.checkpoint))
             return saved
         address = given.address if given else tempfile.mkdtemp(prefix="rollflow-checkpoint-")
         self.save_checkpoint(address)
         return tuning.SavedCheckpoint(address)
 
     def restore(self, checkpoint_path: Any, trust: Any = False) -> None:
-        """Goes on from a folder, an address, what `save` returned, or a Tune result or checkpoint.
+        """Loads a checkpoint: a folder, an address, what `save` gave, or a Tune result.
 
         The settings stay this trainer's. A checkpoint that is refused changes nothing.
         `trust` lists further classes and modules that the checkpoint may name, or is True for any.
@@ -336,26 +350,30 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             self._trust = False
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
+        """Writes a checkpoint into `checkpoint_dir`. Both `save` and Tune call it."""
         self._check_is_running()
         self._apply_assignments()
         trainer_state.save_trainer(self, checkpoint_dir)
 
     def load_checkpoint(self, checkpoint: Any) -> None:
+        """Loads the checkpoint in a folder. Both `restore` and Tune call it."""
         self._check_is_running()
         self._apply_assignments()
         self._last_restored = trainer_state.restore_trainer(self, checkpoint, self._trust)
         self._mark_restored()
 
     def get_own_state(self) -> dict[str, Any]:
-        """What the trainer itself adds to a checkpoint. A subclass may add to it."""
+        """Returns the trainer's own part of a checkpoint. A subclass may add to it."""
         return self._get_counters() | {"evaluation": self._evaluation}
 
     def set_own_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_own_state` gave."""
         self._set_counters(state)
         # An older checkpoint does not say which iteration its evaluation measured.
         self._evaluation = _not_evaluated(()) | state["evaluation"]
 
     def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Policy:
+        """Returns the local worker's policy with this id."""
         return self.workers.local_worker().get_policy(policy_id)
 
     def compute_single_action(
@@ -367,10 +385,10 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         state: Any = None,
         prev_reward: float | None = None,
     ) -> Any:
-        """An action for the environment, from one raw observation.
+        """Returns the action for one observation, in the form that the environment takes.
 
-        `explore` defaults to the config's.
-        A policy with memory needs its `state`, and then this gives `(action, state, extras)`.
+        `explore` defaults to the config's. A recurrent policy needs its `state`, and then this
+        returns `(action, state, extras)`.
         """
         policy = self.get_policy(policy_id)
         if state is not None:
@@ -379,11 +397,11 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         return policy.compute_single_action(obs, explore=explore)[0]
 
     def get_weights(self, policies: list[str] | None = None) -> dict[str, Any]:
-        """Each policy's weights, by policy id."""
+        """Returns the weights of `policies`, or of all, by policy id."""
         return self.workers.local_worker().get_weights(policies)
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
-        """Sets them on every worker."""
+        """Sets weights, given by policy id, on every worker."""
         self.workers.local_worker().settle()
         self.workers.local_worker().set_weights(weights)
         self.workers.send_unmerged(list(weights))
@@ -396,6 +414,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             self.cleanup()
 
     def cleanup(self) -> None:
+        """Closes the plan and ends the workers. `stop` calls it."""
         if not self._stopped:
             self._stopped = True
             try:
@@ -408,6 +427,13 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+
+def _make_private(folder: Any) -> None:
+    """Restricts Tune's copy of a checkpoint, which anyone could read, to its owner."""
+    if isinstance(folder, LocalFolder) and folder.path.is_dir():
+        for file in folder.path.iterdir():
+            file.chmod(0o700 if file.is_dir() else PRIVATE)
 
 
 def _not_evaluated(policy_ids: Collection[str]) -> dict[str, Any]:
@@ -426,7 +452,11 @@ def build_trainer(
     before_init: Callable[[Trainer], None] | None = None,
     after_init: Callable[[Trainer], None] | None = None,
 ) -> type[Trainer]:
-    """A trainer class. `default_config` declares keys of your own, and changes other defaults."""
+    """Returns a trainer class called `name`, which runs `execution_plan` on `default_policy`.
+
+    `default_config` declares keys of your own, and changes other defaults. The other arguments
+    replace the `Trainer` methods of the same names.
+    """
     return Trainer.with_updates(
         name,
         default_policy=default_policy,

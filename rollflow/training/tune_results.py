@@ -47,6 +47,7 @@ class Score(float):
 
 
 def for_tune(result: Mapping[str, Any], awaited: tuple[str, ...]) -> TuneResult:
+    """Returns `result` as a `TuneResult`, with a `Score` for each number that may be NaN."""
     converted = TuneResult(result)
     converted.awaited = awaited
     for key, value in result.items():

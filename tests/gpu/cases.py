@@ -1,10 +1,20 @@
 """The bodies of the GPU tests. With `fake=True` they run on the CPU, which keeps them working."""
 
+import importlib.util
 import warnings
+
+import pytest
 
 from rollflow import load_policy, start_ray
 from rollflow.algorithms import DDPPOTrainer, PPOTrainer
 from tests.helpers import assert_same, flat, make_worker, relative_error
+
+
+def skip_without(package):
+    """Skips the test unless `package`, or that of a framework, is installed. Imports nothing."""
+    package = "tensorflow" if package == "tf2" else package
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"needs {package}")
 
 
 def same_update_as_the_cpu(framework, gpus, compile, fake=False):

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from tests.gpu.cases import skip_without
 from tests.helpers import FRAMEWORKS, run_python
 
 pytestmark = pytest.mark.gpu
@@ -20,6 +21,7 @@ def gpus_found(framework):
 
 
 def run_case(case, framework, gpus, *arguments):
+    skip_without(framework)
     if gpus_found(framework) < gpus:
         pytest.skip(f"needs {gpus} GPU(s) in {framework}")
     call = f"from tests.gpu import cases; cases.{case}({framework!r}, {gpus}, *{arguments!r})"
@@ -45,8 +47,10 @@ def test_the_host_waits_no_more_often_for_more_epochs(gpus):
 
 
 def test_two_trials_share_one_gpu(tmp_path):
+    skip_without("ray")
     run_case("trials_share_a_gpu", "torch", 1, str(tmp_path))
 
 
 def test_ddppo_learns_over_nccl():
+    skip_without("ray")
     run_case("ddppo_learns", "torch", 2)

@@ -47,3 +47,17 @@ PROGRAM = """
 
 def test_ppo_trains_saves_and_resumes_and_what_needs_ray_says_so(tmp_path):
     assert "training_iteration reached" in run_python(PROGRAM, tmp_path)
+
+
+def test_a_folder_called_ray_is_not_taken_for_ray():
+    run_python("""
+        import sys, types, pytest
+        sys.modules["ray"] = folder = types.ModuleType("ray")
+        folder.__path__ = []
+        from rollflow import ConfigError
+        from rollflow.core.ray_runtime import is_actor, ray_is_running, start_ray
+
+        assert not is_actor(object()) and not ray_is_running()
+        with pytest.raises(ConfigError, match="needs Ray"):
+            start_ray()
+    """)
