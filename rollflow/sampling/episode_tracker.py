@@ -26,6 +26,8 @@ class EpisodeTracker:
         self._lengths = np.zeros(num_envs, np.int64)
         self._finished: deque[EpisodeSummary] = deque(maxlen=_MOST_SUMMARIES_KEPT)
         self._total = 0
+        self.finished_steps = 0
+        """The summed length of all episodes that have ended."""
 
     def abandon(self) -> None:
         """Forgets the episodes under way, because their environments are about to be reset."""
@@ -69,6 +71,7 @@ class EpisodeTracker:
             map(EpisodeSummary, *fields, custom_metrics or itertools.repeat(None))
         )
         self._total += len(in_order)
+        self.finished_steps += sum(fields[1])
         return ids
 
     def add_finished(self, summary: EpisodeSummary) -> None:
@@ -76,6 +79,7 @@ class EpisodeTracker:
         self._numbers[summary.env_index] += 1
         self._finished.append(summary)
         self._total += 1
+        self.finished_steps += summary.length
 
     def take_finished(self) -> FinishedEpisodes:
         finished = FinishedEpisodes(self._total, list(self._finished))

@@ -60,9 +60,9 @@ class Fragment:
     def rows(self, grids: dict[str, Nest]) -> dict[str, Nest]:
         """Flattens grids by environment, then time, without the steps spent on a reset."""
         valid = self.ends.valid
-        if valid.all():
-            return map_leaves(lambda grid: grid.reshape(valid.size, *grid.shape[2:]), grids)
-        return map_leaves(lambda grid: grid[valid], grids)
+        if self._envs.spends_rows_on_resets and not valid.all():
+            return map_leaves(lambda grid: grid[valid], grids)
+        return map_leaves(lambda grid: grid.reshape(valid.size, *grid.shape[2:]), grids)
 
 
 def _by_env_and_step(steps: Sequence[np.ndarray]) -> np.ndarray:

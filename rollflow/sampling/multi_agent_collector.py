@@ -67,13 +67,12 @@ class MultiAgentCollector:
         collector.update_agents(turn)
         return collector
 
-    def collect(self, step_numbers: Iterable[int]) -> int:
-        """Samples a fragment. Returns the steps to hand out of the episodes that ended in it."""
+    def collect(self, step_numbers: Iterable[int]) -> None:
+        """Samples a fragment, and holds its rows for `take_rows`."""
         ended = [collector for _ in step_numbers for collector in self._step()]
         self._ended += ended
         for name, agents in self._agents_with_rows(ended + self._running).items():
             self._policies[name].finish_fragment(agents)
-        return sum(collector.unsent_steps for collector in ended)
 
     def _step(self) -> list[EpisodeCollector]:
         """Steps every environment. Returns the episodes that ended, and starts new ones."""

@@ -52,10 +52,11 @@ class Sampler:
                 seed, self._next_seed = self._next_seed, None
                 self.episodes.abandon()
                 collector.reset(seed)
-            finished_steps = collector.collect(self._steps())
-            while self._whole_episodes and finished_steps < self._length * self.envs.num_envs:
+            enough = self.episodes.finished_steps + self._length * self.envs.num_envs
+            collector.collect(self._steps())
+            while self._whole_episodes and self.episodes.finished_steps < enough:
                 collector.check_memory()
-                finished_steps += collector.collect(self._steps())
+                collector.collect(self._steps())
             batch, owners = collector.take_rows(self._whole_episodes)
             return postprocess(self._worker, batch, owners) if batch.count else batch
         except BaseException:

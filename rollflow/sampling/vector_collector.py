@@ -30,6 +30,7 @@ class VectorCollector:
         self.observer = EpisodeObserver(envs, worker) if follows_episodes else None
         envs.copies_infos = follows_episodes
         self._env_ids = np.indices((envs.num_envs, length), np.int32)[0]
+        self._worker_ids = np.full_like(self._env_ids, worker.worker_index)
         self._floats = [i for i, s in enumerate(envs.observations.leaves) if s.dtype.kind == "f"]
         self._scaler = RewardScaler()
         self.clear()
@@ -52,8 +53,8 @@ class VectorCollector:
         if self.observer is not None:
             self.observer.start_all(self._episodes.current_ids(), self._obs)
 
-    def collect(self, step_numbers: Iterable[int]) -> int:
-        """Samples a fragment. Returns the total length of the episodes that ended in it."""
+    def collect(self, step_numbers: Iterable[int]) -> None:
+        """Samples a fragment, and holds its rows for `take_rows`."""
         envs, obs, observer = self._envs, self._obs, self.observer
         policy, config = self._worker.get_policy(), self._worker.config
         fragment = Fragment(envs, self._env_ids.shape, wants_infos(policy, config))
@@ -82,9 +83,7 @@ class VectorCollector:
                     check_finite("The policy", envs.actions.names, chosen, self._place)
                     check_finite("The environment", envs.observations.names, obs, self._place)
         self._obs, self._memory = obs, recurrent.state if recurrent else None
-        open_steps = self._episodes.current_lengths().sum()
-        self._held.append(batch := self._as_batch(fragment, policy, None if recurrent else actor))
-        return open_steps + batch.count - self._episodes.current_lengths().sum()
+        self._held.append(self._as_batch(fragment, policy, None if recurrent else actor))
 
     def _place(self, env: int) -> str:
         return f"worker {self._worker.worker_index}, environment {env}"
@@ -114,7 +113,7 @@ class VectorCollector:
             SampleBatch.EPS_ID: ids,
             SampleBatch.REWARDS: self._rewards_to_learn_from(fragment, policy),
             SampleBatch.ENV_ID: self._env_ids.copy(),
-            SampleBatch.WORKER_INDEX: np.full(fragment.shape, self._worker.worker_index, np.int32),
+            SampleBatch.WORKER_INDEX: self._worker_ids.copy(),
         }
         for name in wanted_previous(self._worker.config, columns):
             grids[f"prev_{name}"] = self._delayed(name, (acted | grids)[name], dones | ~ends.valid)

@@ -7,6 +7,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from rollflow import ConfigError
 from rollflow.core import memory
 from rollflow.envs import CountingEnv
+from rollflow.workers import EpisodeSummary
 from tests.helpers import ZeroPolicy, assert_same, make_worker
 
 
@@ -53,7 +54,8 @@ def test_no_row_spans_two_episodes(mode, truncate, length):
     rows = check_counting(worker, truncate)
     resets = sum(5 * length // (env + 2) for env in range(3))
     assert rows == 15 * length - (resets if mode is AutoresetMode.NEXT_STEP else 0)
-    assert set(worker.take_episodes().latest) == {(1, 1, 0, None), (3, 2, 1, None), (6, 3, 2, None)}
+    wanted = {EpisodeSummary(1, 1, 0), EpisodeSummary(3, 2, 1), EpisodeSummary(6, 3, 2)}
+    assert set(worker.take_episodes().latest) == wanted
 
 
 @pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP])

@@ -95,3 +95,19 @@ def test_callbacks_that_nobody_set_follow_no_episode(monkeypatch):
 def test_a_callback_that_would_never_run_is_refused(callbacks, message):
     with pytest.raises(ConfigError, match=message):
         make_worker(callbacks=callbacks)
+
+
+@pytest.mark.parametrize("batch_mode", ["truncate_episodes", "complete_episodes"])
+def test_new_episodes_start_after_an_error_in_postprocessing(batch_mode):
+    class FailsOnce(Callbacks):
+        has_failed = False
+
+        def on_sample_end(self):
+            if not self.has_failed:
+                self.has_failed = True
+                raise RuntimeError("once")
+
+    worker = make_worker(CountingEnv, ZeroPolicy, 2, 1, callbacks=FailsOnce, batch_mode=batch_mode)
+    with pytest.raises(RuntimeError, match="once"):
+        worker.sample()
+    assert worker.sample()["obs"][:2, 1].tolist() == [0, 1]
