@@ -93,8 +93,9 @@ def page():
             lines.append(f"| `{key}` | `{default}` | {' '.join(field.description.split())} |")
         lines.append("")
     lines += ["## Other defaults", ""]
-    for name in algorithms.__all__:
-        member = getattr(algorithms, name)
+    members = {name: getattr(algorithms, name) for name in algorithms.__all__}
+    members |= {cls.default_policy.__name__: cls.default_policy for cls in members.values()}
+    for name, member in sorted(members.items()):
         is_trainer = name.endswith("Trainer")
         if changed := member.default_config if is_trainer else member.get_default_config():
             lines.append(f"- `{name}`: {listed(f'{k}={v}' for k, v in changed.items())}")

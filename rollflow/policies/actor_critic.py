@@ -36,6 +36,8 @@ class VTraceConfig(Section):
 
 
 class EpochsConfig(Section):
+    """The config keys of algorithms that run epochs of SGD on each batch."""
+
     num_sgd_iter: Size = 10
     """Epochs over each batch."""
     sgd_minibatch_size: Count = 256
