@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import importlib
 import logging
 import os
 import shutil
@@ -27,16 +28,16 @@ _start_lock = threading.Lock()
 _own_cluster: str | None = None
 
 
-def import_ray(needed_for: str) -> Any:
-    """Returns the `ray` module, or raises a `ConfigError` that says how to install it."""
+def import_ray(needed_for: str, part: str = "ray.actor") -> Any:
+    """Imports `part` and returns `ray`, or raises a `ConfigError` that says how to install it."""
     try:
-        import ray.actor  # Any folder called `ray` would satisfy a plain import.
+        importlib.import_module(part)  # Any folder called `ray` would satisfy `import ray`.
     except ImportError as error:
         raise ConfigError(
             f"{needed_for} needs Ray, which cannot be imported ({error}). "
             "Install it: pip install 'ray[tune]'"
         ) from error
-    return ray
+    return sys.modules["ray"]
 
 
 def is_actor(candidate: Any) -> bool:

@@ -12,6 +12,7 @@ import gymnasium
 from rollflow.core.errors import ConfigError
 from rollflow.core.pickling import code_digest, digest, text_digest
 from rollflow.core.ray_compat import check_trainable_fields
+from rollflow.core.ray_runtime import import_ray
 from rollflow.core.registry import Registry
 from rollflow.core.settings import Config
 from rollflow.envs.creation import ENVS, make_from_spec
@@ -22,12 +23,12 @@ try:
     import ray
     from ray import tune
     from ray.tune.result import TRIAL_INFO
-except ImportError as error:
-    _why_no_tune: str | None = str(error)
+except ImportError:
+    _HAS_TUNE = False
 else:
-    _why_no_tune = None
+    _HAS_TUNE = True
 
-if TYPE_CHECKING or _why_no_tune is None:
+if TYPE_CHECKING or _HAS_TUNE:
     Trainable = tune.Trainable
 else:
 
@@ -41,19 +42,11 @@ else:
             """Override it to see each result."""
 
 
-def _require_tune(needed_for: str) -> None:
-    if _why_no_tune is not None:
-        raise ConfigError(
-            f"{needed_for} needs Ray Tune, which cannot be imported ({_why_no_tune}). "
-            "Install it: pip install 'ray[tune]'"
-        )
-
-
 def is_trial(config: Config, storage: Any) -> bool:
     """Whether Tune gave a trainer these arguments. Raises if this Tune cannot run it."""
-    if storage is None and (_why_no_tune is not None or TRIAL_INFO not in config):
+    if storage is None and not (_HAS_TUNE and TRIAL_INFO in config):
         return False
-    _require_tune("A trial")
+    import_ray("A trial", "ray.tune")
     check_trainable_fields(Trainable)
     return True
 
@@ -69,7 +62,7 @@ class SavedCheckpoint(str):
     @property
     def checkpoint(self) -> Any:
         """The same as a `tune.Checkpoint`, as on what Tune's own `save` returns."""
-        _require_tune("A tune.Checkpoint")
+        import_ray("A tune.Checkpoint", "ray.tune")
         return tune.Checkpoint(str(self))
 
 
@@ -78,7 +71,7 @@ def trial_resources(config: Config) -> Any:
 
     Raises `ConfigError` if the trial could never fit the running Ray.
     """
-    _require_tune("A trial")
+    import_ray("A trial", "ray.tune")
     cpu_keys = "num_workers", "num_cpus_per_worker", "num_cpus_for_driver"
     gpu_keys = "num_gpus", "num_gpus_per_worker", "_fake_gpus"
     try:
