@@ -199,5 +199,6 @@ class _JSONDecoder(rapidjson.Decoder):
         plain = {}
         for key, item in value.items():
             self.line = value.key_lines[key]
+            self._values += 1  # A key is a value too, as it is in YAML.
             plain[key] = self._plain(item, levels + 1)
         return plain
