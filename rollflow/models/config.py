@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rollflow.core.settings import Auto, Number, Section, Size, SmallCount
+from rollflow.core.nests import leaves
+from rollflow.core.settings import Auto, Config, Number, Section, Size, SmallCount
 
 
 def _as_conv_layer(layer: Any) -> Any:
@@ -70,3 +71,10 @@ class ModelConfig(Section):
                 "of its own, and get_initial_state()."
             )
         return self
+
+
+def widest_key(settings: Config) -> str:
+    """Returns the key under `model` that has the widest layer."""
+    keys = "fcnet_hiddens", "conv_filters", "lstm_cell_size", "attention_dim"
+    widths = {key: [n for n in leaves(settings[key]) if isinstance(n, int)] for key in keys}
+    return max(keys, key=lambda key: max(widths[key], default=0))

@@ -29,6 +29,7 @@ from rollflow.learning.statistics import flat_statistics
 from rollflow.learning.weight_groups import WeightGroup, check_groups
 from rollflow.models import features
 from rollflow.models.calls import run_once
+from rollflow.models.config import widest_key
 from rollflow.models.custom import custom_model
 from rollflow.models.network import Network, resolve_model_config
 from rollflow.models.recurrent_network import MEMORY_KEYS, RecurrentNetwork
@@ -197,7 +198,7 @@ class GradientPolicy(Policy):
         check_fits_in_memory(
             _BYTES_PER_WEIGHT * network.num_weights(),
             f"A model of {network.num_weights():,} weights",
-            lambda _: "Make 'model.fcnet_hiddens' narrower.",
+            lambda _: f"Make 'model.{widest_key(settings)}' narrower.",
         )
         rng = np.random.default_rng(derive_seed(self.config["seed"], "weights"))
         return self.backend.DefaultModel(network, network.initial_weights(rng))

@@ -115,3 +115,16 @@ def test_the_keys_of_curiosity(kind, no_workers):
 
 def test_a_buffer_that_cannot_fit_is_refused_before_any_sampling():
     assert_refused_by_name(algorithms.DQNTrainer, {"env": "CartPole-v1"}, "buffer_size", 10**18)
+
+
+@pytest.mark.parametrize(
+    ("key", "model"),
+    [
+        ("fcnet_hiddens", {"fcnet_hiddens": [2**20, 2**20]}),
+        ("lstm_cell_size", {"use_lstm": True, "lstm_cell_size": 2**20}),
+        ("attention_dim", {"use_attention": True, "attention_dim": 2**20}),
+    ],
+)
+def test_a_model_that_cannot_fit_is_refused_by_its_widest_key(key, model):
+    with pytest.raises(ConfigError, match=f"GiB.*'model.{key}'"):
+        algorithms.PPOTrainer({"env": "CartPole-v1", "model": model})
