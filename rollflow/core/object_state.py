@@ -214,8 +214,7 @@ class ObjectState:
             elif entry.members is not None:
                 now = self._members(entry)
                 kept = {k for k, v in entry.members.items() if k in now and _is_same(now[k], v)}
-                if len(kept) < len(entry.members) or list(now) != list(entry.members):
-                    changes += self._changes_of_members(entry, now, kept)
+                changes += self._changes_of_members(entry, now, kept)
                 if is_data:
                     data_keys[entry] = kept if entry.root in self._random else entry.members
                     made |= _digests_of_members(entry, kept)
@@ -235,14 +234,19 @@ class ObjectState:
     def _changes_of_members(
         self, holder: _Entry, now: Members, kept: Collection[Any]
     ) -> Iterator[_Change]:
-        """Gives one for each member, in their order, and then for each that has been removed."""
-        for key, value in now.items():
-            fate = _AS_MADE if key in kept else self._fate_of_new(value)
-            saved = value if fate == _REPLACED else None
-            yield _Change(holder.path, _path(holder, key), fate, key, saved)
-        for key in holder.members or ():
-            if key not in now:
+        """Gives the steps that turn the members it was made with into those it has `now`."""
+        made = holder.members or {}
+        staying = [key for key in made if key in now]
+        # To change their order, all are removed and then added again.
+        is_reordered = staying != list(now)[: len(staying)]
+        for key in made:
+            if is_reordered or key not in now:
                 yield _Change(holder.path, _path(holder, key), _REMOVED, key)
+        for key, value in now.items():
+            if is_reordered or key not in kept:
+                fate = _AS_MADE if key in kept else self._fate_of_new(value)
+                saved = value if fate == _REPLACED else None
+                yield _Change(holder.path, _path(holder, key), fate, key, saved)
 
     def _fate_of_new(self, value: Any) -> int:
         if (
@@ -371,18 +375,19 @@ class ObjectState:
     ) -> None:
         """`stale` has the paths that hold edited data. It is None if all can be restored."""
         made, now = holder.members or {}, attributes.read_members(holder.value)
-        members, removed = {}, set()
+        members = dict(made)
         for _, name, fate, key, value in changes:
             is_stale = stale is not None and (
                 name in stale or _may_be_derived(value, made.get(key))
             )
             if fate == _REMOVED:
-                removed.add(key)
+                members.pop(key, None)
             elif fate == _REPLACED and not is_stale:
                 members[key] = value
-            elif key in (source := now if fate == _NOT_SAVED else made):
-                members[key] = source[key]
-        members |= {k: v for k, v in made.items() if k not in members and k not in removed}
+            elif fate == _NOT_SAVED and key in now:
+                members[key] = now[key]
+            elif key in made:
+                members[key] = made[key]
         if holder.parent is None:
             members |= {key: now[key] for key in self._ignored if key in now}
         if list(members) != list(now) or any(members[key] is not now[key] for key in now):

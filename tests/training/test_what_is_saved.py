@@ -424,3 +424,12 @@ def test_what_is_exported_has_nothing_of_the_environment(tmp_path):
     assert {(file.parent.name, file.stat().st_mode & 0o777) for file in holding} == {
         ("private", 0o600)
     }
+
+
+def test_a_value_that_has_become_another_kind_of_object_is_left_as_it_was_made():
+    old, new = Node(items=[1], count=0), Node(items=[Node()], count=0)
+    states = [ObjectState({"it": root}) for root in (old, new)]
+    old.items.append(2)
+    old.count = 5
+    assert states[1].set(states[0].get()).left_out == ["it.items: it is another kind of object now"]
+    assert (list(map(type, new.items)), new.count) == ([Node], 5)
