@@ -8,16 +8,20 @@ PYTHON38 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.8*/bin/python) pyth
 unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 TEST_EXTRAS := dev,atari,envpool,gym,mujoco,multiagent,onnx,plot,rllib,tf-cpu,video
 FOR_ATARI := ale-py opencv-python-headless
 
-.PHONY: demo test test-gpu bench-gpu gpu test-install learning scores lint format bench docs
+.PHONY: demo test test-slow test-gpu bench-gpu gpu test-install learning scores lint format bench docs
 
 demo: $(VENV)/.core  ## Watch PPO solve CartPole on the compiled learner.
 	$(BIN)/rollflow train experiments/cartpole-ppo.yaml
 
-test: $(VENV)/.dev  ## The tests, less the long learning runs.
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+test: $(VENV)/.dev  ## The quick tests.
+	$(PYTEST)
+
+test-slow: $(VENV)/.dev  ## Compiling, processes, failures, clusters and exporting.
+	$(PYTEST) -m slow
 
 test-gpu: $(GPU_VENV)/.ready  ## The tests that need GPUs. Each skips if there are too few.
 	$(GPU_VENV)/bin/python -m pytest -m gpu tests/gpu

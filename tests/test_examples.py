@@ -6,6 +6,8 @@ import pytest
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = sorted(p for p in (ROOT / "examples").glob("*.py") if not p.name.startswith("test_"))
 # Well beyond random play, which scores about 22 on CartPole and under 0.3 on the other two.
 LEAST_RETURNS = {
@@ -19,12 +21,9 @@ LEAST_RETURNS = {
     "self_play": 0.4,  # Random play scores 0.
     "centralized_critic": 0.8,  # Random play scores 0.11.
 }
-MARKS = {"tune_sweep": pytest.mark.learning}  # The manual's page on Tune runs a sweep too.
 
 
-@pytest.mark.parametrize(
-    "script", [pytest.param(p, id=p.stem, marks=MARKS.get(p.stem, ())) for p in SCRIPTS]
-)
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
 def test_each_example_learns(script, tmp_path):
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -20,7 +20,7 @@ from rollflow.policies.exploration import Exploration, logp_and_values
 from rollflow.policies.model_runner import ModelRunner, in_chunks
 
 
-class FragmentActor(NamedTuple):
+class ActionSampler(NamedTuple):
     """How a policy acts during one fragment."""
 
     step: Callable[[Nest], Any]
@@ -38,9 +38,9 @@ class Forward(NamedTuple):
     """(a fragment's observations, what `outputs` gave for them) → the values."""
 
 
-def action_sampler_of(
+def make_action_sampler(
     forward: Forward, exploration: Exploration, normalize: Callable[[Nest], Nest]
-) -> FragmentActor:
+) -> ActionSampler:
     """Combines a forward function and an exploration rule, for raw observations."""
     outputs, choose = forward.outputs, exploration.choose
 
@@ -50,7 +50,7 @@ def action_sampler_of(
         values = forward.values(normalize(columns[SampleBatch.OBS]), inputs)
         return exploration.describe(inputs, columns[SampleBatch.ACTIONS], values)
 
-    return FragmentActor(lambda obs: choose(obs, outputs(normalize(obs))), finish)
+    return ActionSampler(lambda obs: choose(obs, outputs(normalize(obs))), finish)
 
 
 def numpy_forward(runner: ModelRunner) -> Forward:
@@ -83,10 +83,10 @@ class RecordedModel:
         self._recorder, self._runner = recorder, runner
         self.has_failed = False
 
-    def action_sampler(self, exploration: Exploration, fallback: FragmentActor) -> FragmentActor:
+    def action_sampler(self, exploration: Exploration, fallback: ActionSampler) -> ActionSampler:
         """If the fragment's first step cannot be recorded, `fallback` acts instead."""
         replay, normalize = self._recorder.for_a_fragment(), self._runner.normalizers.normalize
-        chosen: list[FragmentActor] = []
+        chosen: list[ActionSampler] = []
 
         def outputs(obs: Nest) -> np.ndarray:
             replayed = replay(obs)
@@ -94,11 +94,13 @@ class RecordedModel:
 
         def step(obs: Nest) -> Any:
             if not chosen:
-                recorded = action_sampler_of(Forward(outputs, self._values), exploration, normalize)
+                recorded = make_action_sampler(
+                    Forward(outputs, self._values), exploration, normalize
+                )
                 chosen.append(fallback if replay(normalize(obs)) is None else recorded)
             return chosen[0].step(obs)
 
-        return FragmentActor(step, lambda columns: chosen[0].finish(columns) if chosen else {})
+        return ActionSampler(step, lambda columns: chosen[0].finish(columns) if chosen else {})
 
     def _values(self, obs: Nest, replayed: np.ndarray) -> np.ndarray | None:
         outputs, values = self._runner.run(obs)

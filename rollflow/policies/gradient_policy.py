@@ -34,10 +34,10 @@ from rollflow.models.custom import custom_model
 from rollflow.models.network import Network, resolve_model_config
 from rollflow.models.recurrent_network import MEMORY_KEYS, RecurrentNetwork
 from rollflow.policies.acting import (
-    FragmentActor,
+    ActionSampler,
     RecordedModel,
     act_in_backend,
-    action_sampler_of,
+    make_action_sampler,
     numpy_forward,
 )
 from rollflow.policies.building import updated_policy_class
@@ -284,14 +284,16 @@ class GradientPolicy(Policy):
         has_own = self.config["model"]["custom_action_dist"] is not None
         return has_own or self._overrides("extra_action_out")
 
-    def fragment_actor(self, explore: bool) -> FragmentActor:
+    def action_sampler(self, explore: bool) -> ActionSampler:
         self.finish_learning()
-        runner, recorded, plain = self.runner, self._recorded, super().fragment_actor(explore)
+        runner, recorded, plain = self.runner, self._recorded, super().action_sampler(explore)
         if runner.recurrence or self._overrides("compute_actions") or self._needs_tensors_to_act():
             return plain
         exploration = self._make_exploration(explore)
         if runner.in_numpy:
-            return action_sampler_of(numpy_forward(runner), exploration, self.normalizers.normalize)
+            return make_action_sampler(
+                numpy_forward(runner), exploration, self.normalizers.normalize
+            )
         # A recording is checked against stored distribution inputs, which only this rule keeps.
         can_check = isinstance(exploration, DistributionExploration)
         if recorded and can_check and not (recorded.has_failed or self.placement.gpus):

@@ -23,7 +23,7 @@ from rollflow.learning.statistics import learner_info
 from rollflow.models.buffers import ModelBuffers
 from rollflow.models.config import ModelConfig
 from rollflow.models.normalizers import Normalizers
-from rollflow.policies.acting import FragmentActor
+from rollflow.policies.acting import ActionSampler
 from rollflow.policies.action_scaling import ActionScaling
 from rollflow.policies.config import PolicyConfig
 from rollflow.policies.env_actions import for_the_environment, raw_actions_from
@@ -171,9 +171,9 @@ class Policy:
         action = layout.row(layout.flatten(actions), 0)
         return action, state, {k: map_leaves(lambda x: x[0], v) for k, v in extras.items()}
 
-    def fragment_actor(self, explore: bool) -> FragmentActor:
+    def action_sampler(self, explore: bool) -> ActionSampler:
         """Returns the object with which a worker chooses this policy's actions for one fragment."""
-        return FragmentActor(lambda obs: self.compute_raw_actions(obs, None, explore)[::2])
+        return ActionSampler(lambda obs: self.compute_raw_actions(obs, None, explore)[::2])
 
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
         """Returns a whole fragment with more columns. It may hold many trajectories."""

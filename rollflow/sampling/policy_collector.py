@@ -61,7 +61,7 @@ class PolicyCollector:
         policy, count = self._policy, len(refs)
         observations, layout = policy.observation_layout, policy.action_layout
         if self._actor is None:
-            self._actor = policy.fragment_actor(policy.config["explore"])
+            self._actor = policy.action_sampler(policy.config["explore"])
         obs = self._latest_obs(refs)
         # Copies, since a policy may change what it is given, or reuse what it returns.
         given = observations.unflatten([leaf.copy() for leaf in obs])

@@ -58,7 +58,7 @@ class VectorCollector:
         envs, obs, observer = self._envs, self._obs, self.observer
         policy, config = self._worker.get_policy(), self._worker.config
         fragment = Fragment(envs, self._env_ids.shape, wants_infos(policy, config))
-        actor, recurrent = policy.fragment_actor(config["explore"]), None
+        actor, recurrent = policy.action_sampler(config["explore"]), None
         if policy.get_initial_state():
             whole = config["batch_mode"] == "complete_episodes"
             lengths = self._episodes.current_lengths() if whole else None

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -71,6 +70,7 @@ def evaluate_policies(
     # Each copy keeps its policy's model, with nothing of the trainer's merged into it.
     config.pop("model", None)
     with generators_kept(policies.values()), global_worker_kept():
+        # With callbacks no model is recorded, so no failed recording can restart an episode.
         counter = EpisodeCounter(Hooks(config.get("callbacks")), LONGEST_EPISODE, show)
         worker = RolloutWorker(
             env_creator=env,
@@ -149,5 +149,3 @@ def _check_fits(env_spaces: Mapping[str, Any], policy: Policy) -> None:
 def _copy_into(acting: Policy, policy: Policy) -> None:
     with policy.lock:
         acting.set_state(copy.deepcopy(for_acting(policy.get_state())))
-    # Never a recorded forward pass, whose failure would start the episodes again.
-    vars(acting)["fragment_actor"] = functools.partial(Policy.fragment_actor, acting)

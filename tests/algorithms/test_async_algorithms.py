@@ -54,7 +54,7 @@ CONFIG = {"env": "CartPole-v1", "seed": 0, "observation_filter": "MeanStdFilter"
 CONFIG |= {"lr_schedule": {"type": "linear", "total_steps": 10**6}}
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_on_real_workers_easgd_conserves_the_sum_and_saves_the_centre(tmp_path):
     with EASGDTrainer.with_updates(default_policy=Walking)(CONFIG) as trainer:
         start = vector(trainer.get_policy())
@@ -85,7 +85,7 @@ def assert_schedules_and_normalisers_reach_the_workers(trainer, result):
     )
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_on_real_workers_each_asp_replica_is_what_it_should_be(tmp_path):
     with ASPTrainer.with_updates(default_policy=Walking)(CONFIG | {"max_staleness": 3}) as trainer:
         start = vector(trainer.get_policy())

@@ -50,6 +50,7 @@ def everyones_weights(trainer):
     return trainer.workers.foreach_worker(lambda worker: worker.get_weights())
 
 
+@pytest.mark.slow
 def test_workers_stay_identical_and_follow_schedules_and_the_kl_penalty(trainer):
     start = trainer.get_weights()
     results = [trainer.train() for _ in range(3)]
@@ -165,7 +166,7 @@ def test_it_resumes_exactly_with_batch_norm_and_normalisers(trainer, tmp_path):
     assert_same(everyones_weights(trainer), expected)
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_a_worker_that_a_checkpoint_lacks_gets_the_others_optimizer(trainer, tmp_path):
     with type(trainer)(CONFIG | {"num_workers": 1}) as smaller:
         smaller.train()

@@ -17,6 +17,8 @@ from rollflow.policies import (
     sac_loss,
 )
 
+pytestmark = pytest.mark.slow
+
 MODELS = [
     *(
         f"tests.stateful_models:{name}"

@@ -13,7 +13,7 @@ from tests.many_agents import Relay
 
 QUICK = {"seed": 0, "learning_starts": 50, "timesteps_per_iteration": 40, "train_batch_size": 16}
 NARROW = {"model": {"fcnet_hiddens": [16]}}
-SLOW = pytest.mark.learning
+SLOW = pytest.mark.slow
 
 
 @pytest.mark.parametrize(

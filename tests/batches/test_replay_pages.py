@@ -82,6 +82,7 @@ def test_a_buffer_restored_from_many_pages_goes_on_exactly(by_episode, monkeypat
         assert_same(dict(old.replay()[P]), dict(new.replay()[P]))
 
 
+@pytest.mark.slow
 def test_saving_and_restoring_take_less_than_half_the_buffers_size(tmp_path):
     buffer = MultiAgentReplayBuffer(capacity=20_000)
 
@@ -103,6 +104,7 @@ def test_saving_and_restoring_take_less_than_half_the_buffers_size(tmp_path):
     assert len(buffer) == 20_000
 
 
+@pytest.mark.slow
 def test_apex_keeps_its_rows_in_fewer_shards(tmp_path, ray_cluster):
     config = {"env": "CartPole-v1", "num_workers": 0, "learning_starts": 64, "buffer_size": 10_000}
     config |= {

@@ -14,6 +14,8 @@ import pytest
 from rollflow.cli import run_folder
 from tests.cli.test_train import FLAGS, QUICK, results, start, train
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"train_batch_size": 64, "num_sgd_iter": 1, "compile": False}
 
 

@@ -132,7 +132,7 @@ def test_a_terminal_gets_the_live_panel():
 
 
 @pytest.mark.parametrize(
-    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.learning)]
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
 )
 def test_an_interrupt_leaves_whole_lines_a_checkpoint_and_no_process(tmp_path, number):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -151,7 +151,7 @@ def test_an_interrupt_leaves_whole_lines_a_checkpoint_and_no_process(tmp_path, n
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_an_interrupt_while_ray_starts_is_as_clean(tmp_path):
     arguments = [*FLAGS, "--config", '{"num_workers": 1}', "--out", "out"]
     with start(*arguments, start_new_session=True, stderr=subprocess.PIPE, text=True) as process:

@@ -29,6 +29,7 @@ def no_ray_call(ray_cluster, monkeypatch):
     monkeypatch.setattr(ray.actor.ActorHandle, "__getattr__", without_it)
 
 
+@pytest.mark.slow
 def test_without_ray_call_shards_run_through_apply(no_ray_call, caplog):
     doubled = from_range(4).for_each(lambda x: 2 * x).gather_sync()
     assert sorted(doubled) == [0, 2, 4, 6]
@@ -36,6 +37,7 @@ def test_without_ray_call_shards_run_through_apply(no_ray_call, caplog):
     assert caplog.text.count("has no __ray_call__") == 1
 
 
+@pytest.mark.slow
 def test_without_ray_call_a_worker_samples_and_is_restarted(no_ray_call):
     with PPOTrainer(SMALL | {"num_workers": 1, "recreate_failed_workers": True}) as trainer:
         trainer.train()
@@ -44,6 +46,7 @@ def test_without_ray_call_a_worker_samples_and_is_restarted(no_ray_call):
     assert (results[-1]["timesteps_total"], results[-1]["num_healthy_workers"]) == (48, 1)
 
 
+@pytest.mark.slow
 def test_without_ray_call_an_actor_that_has_no_apply_is_refused(no_ray_call):
     @ray.remote(num_cpus=0)
     class Sampler:

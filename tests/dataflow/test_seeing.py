@@ -71,6 +71,7 @@ def test_a_planted_slow_stage_is_the_bottleneck():
     assert plan.profile().stages[2].items == 0
 
 
+@pytest.mark.slow
 def test_a_planted_slow_remote_stage_is_the_bottleneck(ray_cluster):
     def sleepy(item):
         time.sleep(0.1)

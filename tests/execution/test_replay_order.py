@@ -12,6 +12,8 @@ from rollflow.dataflow import LocalIterator
 from rollflow.execution import Replay, ReplayActor, StoreToReplayBuffer
 from rollflow.testing import make_batch
 
+pytestmark = pytest.mark.slow
+
 P = "default_policy"
 ROUNDS = 1000
 

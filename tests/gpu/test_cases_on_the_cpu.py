@@ -3,7 +3,7 @@ import pytest
 from tests.gpu import cases
 from tests.helpers import FRAMEWORKS
 
-pytestmark = pytest.mark.learning
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

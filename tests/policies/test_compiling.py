@@ -11,6 +11,8 @@ from rollflow.policies import A2CPolicy, PPOPolicy, ppo_loss, pure
 from tests.helpers import assert_same, flat, make_worker, relative_error, run_python
 from tests.policies.test_models import Small, observing, pixels
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"kl_coeff": 0.2, "entropy_coeff": 0.01, "vf_clip_param": 0.05}
 
 
@@ -39,15 +41,12 @@ def gradient_of_step(policy, batch):
     "arguments",
     [
         {},
-        pytest.param({"env": "Pendulum-v1"}, marks=pytest.mark.learning),
-        pytest.param({"policy": A2CPolicy}, marks=pytest.mark.learning),
-        pytest.param(
-            {
-                "env": observing(pixels(8, 8, 3)),
-                "model": {"vf_share_layers": False, "fcnet_hiddens": [8]},
-            },
-            marks=pytest.mark.learning,
-        ),
+        {"env": "Pendulum-v1"},
+        {"policy": A2CPolicy},
+        {
+            "env": observing(pixels(8, 8, 3)),
+            "model": {"vf_share_layers": False, "fcnet_hiddens": [8]},
+        },
     ],
     ids=["discrete", "continuous", "a2c", "images"],
 )
@@ -195,7 +194,6 @@ def test_what_cannot_be_traced_runs_eagerly_and_says_so_once(policy, reason, cap
     assert "eagerly" in notice and reason in notice
 
 
-@pytest.mark.learning
 def test_without_a_compiler_it_runs_eagerly_and_says_so_once():
     printed = run_python(
         """
@@ -219,7 +217,6 @@ class Tempered(Small):
         return super().forward(batch)[0] / self.temperature, []
 
 
-@pytest.mark.learning
 def test_a_python_value_that_changes_on_a_model_is_not_left_frozen(caplog):
     eager, compiled, batch = eager_and_compiled(model={"custom_model": Tempered})
     for policy in (eager, compiled):

@@ -22,6 +22,8 @@ from rollflow.policies import (
 )
 from rollflow.policies.torch import TorchModel
 
+pytestmark = pytest.mark.slow
+
 VECTOR, CHOICE = spaces.Box(-9, 9, (3,)), spaces.Discrete(4, start=2)
 TORQUES = spaces.Box(np.float32([-0.1, 0]), np.float32([0.1, 5]))
 MASKED = spaces.Dict(observations=VECTOR, action_mask=spaces.MultiBinary(4))
@@ -30,7 +32,6 @@ MIXED = spaces.Dict(
     rest=spaces.Tuple([CHOICE, spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 1, (2,), np.float64)]),
 )
 PREVIOUS = {"lstm_use_prev_action": True, "lstm_use_prev_reward": True}
-slow = pytest.mark.learning
 
 
 class Mine(TorchModel):
@@ -77,12 +78,12 @@ def run(session, given):
     [
         (PPOPolicy, MIXED, spaces.Tuple([TORQUES, spaces.MultiDiscrete([2, 3])]), {}),
         (DQNPolicy, MASKED, CHOICE, {}),
-        pytest.param(PPOPolicy, MASKED, CHOICE, {"model": {"custom_model": Mine}}, marks=slow),
-        pytest.param(PPOPolicy, VECTOR, spaces.MultiBinary(3), {"framework": "tf2"}, marks=slow),
-        pytest.param(SACPolicy, VECTOR, TORQUES, {}, marks=slow),
-        pytest.param(VMPOPolicy, VECTOR, TORQUES, {}, marks=slow),
-        pytest.param(DualPPOPolicy, VECTOR, CHOICE, {}, marks=slow),
-        pytest.param(LookaheadPolicy, MASKED, CHOICE, {}, marks=slow),
+        (PPOPolicy, MASKED, CHOICE, {"model": {"custom_model": Mine}}),
+        (PPOPolicy, VECTOR, spaces.MultiBinary(3), {"framework": "tf2"}),
+        (SACPolicy, VECTOR, TORQUES, {}),
+        (VMPOPolicy, VECTOR, TORQUES, {}),
+        (DualPPOPolicy, VECTOR, CHOICE, {}),
+        (LookaheadPolicy, MASKED, CHOICE, {}),
     ],
 )
 def test_batches_of_any_size_act_as_the_policy_does(policy_class, obs, actions, config, tmp_path):
@@ -103,7 +104,7 @@ def test_batches_of_any_size_act_as_the_policy_does(policy_class, obs, actions, 
 
 @pytest.mark.parametrize(
     "memory",
-    ["use_lstm", pytest.param("use_gru", marks=slow), pytest.param("use_attention", marks=slow)],
+    ["use_lstm", "use_gru", "use_attention"],
 )
 def test_a_memory_carries_over_from_step_to_step(memory, tmp_path):
     policy = shaken(PPOPolicy(VECTOR, TORQUES, {"seed": 0, "model": {memory: True, **PREVIOUS}}))

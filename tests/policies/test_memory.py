@@ -76,8 +76,8 @@ def test_the_learner_gives_the_sampled_log_probabilities_on_two_towers(memory, f
     ("framework", "memory"),
     [
         ("tf2", "use_lstm"),
-        pytest.param("tf2", "use_attention", marks=pytest.mark.learning),
-        *(pytest.param("torch", memory, marks=pytest.mark.learning) for memory in MEMORIES),
+        pytest.param("tf2", "use_attention", marks=pytest.mark.slow),
+        *(pytest.param("torch", memory, marks=pytest.mark.slow) for memory in MEMORIES),
     ],
 )
 def test_so_does_the_compiled_learner(framework, memory):

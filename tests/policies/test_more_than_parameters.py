@@ -68,6 +68,7 @@ class ReadsAGlobal(models.Base):
         return x * OUTSIDE["gain"]
 
 
+@pytest.mark.slow
 def test_a_compiled_learner_follows_a_global(monkeypatch):
     worker = make_worker(model={"custom_model": ReadsAGlobal}, lr=0, compile=True)
     policy = worker.get_policy()

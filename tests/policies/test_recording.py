@@ -72,7 +72,7 @@ def test_masks_and_categories_are_replayed_too():
         "b": np.ones((3, 1)),
         "action_mask": np.int8([[0, 1], [1, 0], [1, 1]]),
     }
-    actor = policy.fragment_actor(explore=True)
+    actor = policy.action_sampler(explore=True)
     actor.step(obs)
     calls.clear()
     actions, extras = actor.step(obs)

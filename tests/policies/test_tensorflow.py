@@ -207,7 +207,7 @@ class WithTorchSGD(PPOPolicy):
         return torch.optim.SGD(self.model.parameters(), 2 * self.config["lr"], momentum=0.5)
 
 
-@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.learning)])
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_keras_optimizer_follows_the_rate_is_saved_and_survives_a_nan(compile):
     worker = make_worker(policy=WithTorchSGD)
     twin, batch = worker.get_policy(), worker.sample()
@@ -471,7 +471,7 @@ def test_a_checkpoint_opens_in_the_other_framework(saver, opener, tmp_path):
     assert relative_error(*moved) < 1e-3
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_remote_workers_act_on_a_keras_models_weights(ray_cluster):
     config = {"framework": "tf2", "num_workers": 1, "train_batch_size": 64, "num_sgd_iter": 1}
     with PPOTrainer(config | {"model": {"custom_model": functional}}, "CartPole-v1") as trainer:
@@ -549,7 +549,7 @@ def test_without_tensorflow_it_says_what_to_install_before_ray_starts():
     assert run_python(source).endswith("pip install '.[tf]'\nFalse False\n")
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_keras_on_another_backend_is_refused():
     printed = run_python(START.format(before="", config={}), KERAS_BACKEND="jax")
     assert "KERAS_BACKEND=tensorflow" in printed

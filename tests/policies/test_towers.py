@@ -48,8 +48,8 @@ def on_towers(towers, state, policy=PerRow, **arguments):
     ("framework", "compile", "env", "counts"),
     [
         *[(f, False, env, (2, 3, 4)) for f in FRAMEWORKS for env in ("CartPole-v1", "Pendulum-v1")],
-        pytest.param("tf2", True, "CartPole-v1", (2, 3, 4), marks=pytest.mark.learning),
-        pytest.param("torch", True, "CartPole-v1", (2,), marks=pytest.mark.learning),
+        pytest.param("tf2", True, "CartPole-v1", (2, 3, 4), marks=pytest.mark.slow),
+        pytest.param("torch", True, "CartPole-v1", (2,), marks=pytest.mark.slow),
     ],
 )
 def test_any_number_of_towers_gives_the_gradients_and_statistics_of_one(
@@ -136,7 +136,7 @@ class Shared(Small):
 
 
 @pytest.mark.parametrize(
-    ("towers", "compile"), [(2, False), pytest.param(1, True, marks=pytest.mark.learning)]
+    ("towers", "compile"), [(2, False), pytest.param(1, True, marks=pytest.mark.slow)]
 )
 def test_a_layer_with_several_names_and_a_hook_trains_as_it_does_eagerly_on_one(towers, compile):
     moved = []

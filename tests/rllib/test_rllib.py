@@ -210,7 +210,7 @@ def test_a_plan_in_the_old_style_learns_on_our_workers(name):
 
 
 @pytest.mark.parametrize("name", PLANS)
-@pytest.mark.parametrize("remote", [0, pytest.param(2, marks=pytest.mark.learning)])
+@pytest.mark.parametrize("remote", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_same_plan_drives_rllibs_workers_and_policies(name, remote, request):
     if remote:
         request.getfixturevalue("ray_cluster")

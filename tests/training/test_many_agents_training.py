@@ -168,12 +168,12 @@ def test_an_algorithm_without_batches_refuses_count_steps_by():
         A3CTrainer(two(count_steps_by="agent_steps"), Relay)
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_tensorflow_policies_train_and_resume(tmp_path):
     check_resumes(SMALL | RESUMED["turns"] | {"framework": "tf2"}, tmp_path)
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 @pytest.mark.usefixtures("ray_cluster")
 class TestRemoteWorkers:
     def test_a_run_resumes_bit_for_bit(self, tmp_path):

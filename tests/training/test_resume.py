@@ -43,7 +43,7 @@ RUN = """
     [
         (0, False),
         *(
-            pytest.param(*case, marks=pytest.mark.learning)
+            pytest.param(*case, marks=pytest.mark.slow)
             for case in [(0, True), (0, "auto"), (2, False), (2, True)]
         ),
     ],
@@ -207,7 +207,7 @@ def test_another_seed_goes_on_differently_and_no_seed_goes_on_the_same(tmp_path)
     assert losses[0] == losses[1] != losses[2]
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_the_number_of_workers_and_environments_may_change(tmp_path, ray_cluster, caplog):
     with PPOTrainer(SMALL) as trainer:
         trainer.train()

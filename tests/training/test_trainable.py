@@ -34,6 +34,7 @@ class Logging(PPOTrainer):
         result["logged_evaluation"] = "evaluation" in result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [None, 1])
 def test_tunes_best_checkpoint_is_one_that_was_evaluated(ray_cluster, tmp_path, keep):
     keeping = {"num_to_keep": keep, "checkpoint_score_attribute": SCORE} if keep else {}
@@ -69,6 +70,7 @@ def sweep(tmp_path, metric, length, trainer=PPOTrainer, **options):
     return tune.run(trainer, config=config, **options)
 
 
+@pytest.mark.slow
 def test_tune_waits_for_a_custom_metric_and_exports(ray_cluster, tmp_path):
     metric = "custom_metrics/success_mean"
     options = {"stop": {metric: 1}, "scheduler": ASHAScheduler(), "export_formats": ["checkpoint"]}
@@ -77,6 +79,7 @@ def test_tune_waits_for_a_custom_metric_and_exports(ray_cluster, tmp_path):
     assert analysis.best_dataframe[metric].isna().tolist() == [True, True, False]
 
 
+@pytest.mark.slow
 def test_a_mistyped_metric_ends_the_sweep_once_enough_episodes_have(ray_cluster, tmp_path):
     with pytest.raises(Exception, match="did not include the specified metric"):
         sweep(tmp_path, "custom_metrics/sucess_mean", 1)
@@ -94,6 +97,7 @@ def test_a_custom_metric_stays_when_no_recent_episode_has_it():
     assert first == 1 and math.isnan(second)
 
 
+@pytest.mark.slow
 def test_trials_share_a_line_only_if_they_differ_in_their_seeds(ray_cluster, tmp_path):
     options = {"stop": {"training_iteration": 1}, "storage_path": str(tmp_path), "verbose": 0}
     options |= {"trial_dirname_creator": lambda trial: trial.trial_id, "reuse_actors": True}

@@ -143,7 +143,7 @@ def test_weights_carry_a_trainers_behaviour_to_another():
         assert_same(*(t.compute_single_action([1, 0, 3], explore=False) for t in (first, second)))
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_one_seed_gives_identical_weights_in_two_processes(num_workers):
     source = """

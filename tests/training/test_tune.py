@@ -29,7 +29,7 @@ def statistic(result, name):
     return result["info"]["learner"]["default_policy"]["learner_stats"][name]
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_a_grid_of_four_trials_of_a_custom_plan_with_workers_on_two_cpus(ray_cluster, tmp_path):
     def plan(workers, config):
         train_op = ParallelRollouts(workers).for_each(TrainOneStep(workers, None, config["epochs"]))
@@ -93,7 +93,7 @@ class Scoring(Callbacks):
         )
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_a_tuner_with_random_search_and_asha_on_reused_actors(ray_cluster, tmp_path):
     gymnasium.register("DriversOwn-v0", lambda: CountingEnv())
     rates = iter([5e-3, 4e-3, 1e-5, 2e-5, 3e-5])
@@ -162,7 +162,7 @@ if resuming:
 """
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_an_interrupted_experiment_resumes_to_the_same_weights(tmp_path):
     command = [sys.executable, "-c", EXPERIMENT, tmp_path, json.dumps(SMALL)]
     with subprocess.Popen([*command, "start"], env=child_environment()) as process:

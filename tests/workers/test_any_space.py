@@ -217,6 +217,7 @@ def test_trainers_evaluation_and_loaded_policies(player, data):
     assert_same(loaded.compute_single_action(obs, state, False)[0], greedy)
 
 
+@pytest.mark.slow
 @settings(max_examples=4, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(st.lists(ANY, min_size=3, max_size=3), st.lists(LEARNABLE, min_size=4, max_size=4))
 def test_onnx(obs_parts, action_parts):

@@ -56,7 +56,7 @@ class Everything(Callbacks):
         result["twice"] = 2 * result["training_iteration"]
 
 
-@pytest.mark.parametrize("num_workers", [0, pytest.param(1, marks=pytest.mark.learning)])
+@pytest.mark.parametrize("num_workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_custom_metrics_reach_the_result_and_training_is_unchanged(num_workers, request):
     if num_workers:
         request.getfixturevalue("ray_cluster")

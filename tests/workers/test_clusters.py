@@ -11,6 +11,8 @@ import pytest
 
 from tests.helpers import child_environment, run_python
 
+pytestmark = pytest.mark.slow
+
 # Two nodes on this machine, kept on loopback as `start_ray` keeps its own.
 CLUSTER = """
     import json, os, pathlib, subprocess, sys
@@ -33,7 +35,6 @@ CLUSTER = """
 """
 
 
-@pytest.mark.learning
 @pytest.mark.parametrize("name", ["IMPALA", "PPO"])
 def test_training_goes_on_when_a_node_is_lost_and_uses_the_next_that_joins(name):
     printed = run_python(
@@ -83,7 +84,6 @@ def test_training_goes_on_when_a_node_is_lost_and_uses_the_next_that_joins(name)
     ]
 
 
-@pytest.mark.learning
 def test_the_command_line_joins_a_cluster_and_leaves_it_running(tmp_path):
     printed = run_python(
         CLUSTER
@@ -117,7 +117,6 @@ LEFTOVERS = """
 """
 
 
-@pytest.mark.learning
 @pytest.mark.parametrize("times", [1, 10])
 def test_starts_and_stops_leave_no_thread_actor_process_or_segment(times):
     printed = run_python(
@@ -142,7 +141,6 @@ def test_starts_and_stops_leave_no_thread_actor_process_or_segment(times):
 
 
 # Ray's two agents take a minute to give up on the processes that have gone.
-@pytest.mark.learning
 @pytest.mark.parametrize("agents_too", [False, True])
 def test_a_killed_driver_leaves_no_process_or_segment(agents_too):
     source = (

@@ -14,7 +14,7 @@ from rollflow.workers import WorkerSet
 from tests.algorithms.test_async_algorithms import assert_replicas_agree, land_everything
 from tests.helpers import assert_same
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
 
 def pids_by_index(workers):
@@ -62,7 +62,7 @@ def start(tmp_path):
         workers.stop()
 
 
-@pytest.mark.parametrize("mode", [pytest.param("bulk_sync", marks=pytest.mark.learning), "async"])
+@pytest.mark.parametrize("mode", ["bulk_sync", "async"])
 def test_a_worker_that_dies_hangs_or_raises_comes_back_under_its_index_with_current_weights(
     start, mode, caplog
 ):
@@ -122,7 +122,6 @@ def test_a_call_that_waits_behind_slow_fragments_is_no_hang(start):
     assert len(workers.foreach_worker(id)) == 3
 
 
-@pytest.mark.learning
 def test_a_worker_that_keeps_failing_ends_the_run_with_its_cause(start):
     workers, orders = start(recreate_failed_workers=True, max_worker_failures=3)
     for order, cause in [("raise", "OSError: the simulator is on fire"), ("die", "died")]:
@@ -164,7 +163,6 @@ def counting(trainer_class):
 RECREATING = {"env": "CartPole-v1", "seed": 0, "num_workers": 2, "recreate_failed_workers": True}
 
 
-@pytest.mark.learning
 @pytest.mark.parametrize(("trainer_class", "kills"), [(IMPALATrainer, 10), (PPOTrainer, 10)])
 def test_training_goes_on_through_kills_and_its_counters_stay_true(trainer_class, kills, tmp_path):
     with counting(trainer_class)(RECREATING) as trainer:
@@ -186,7 +184,6 @@ def test_training_goes_on_through_kills_and_its_counters_stay_true(trainer_class
         print(f" {kills} kills, {rows:,} steps trained and counted, best return {best:.0f}")
 
 
-@pytest.mark.learning
 def test_ddppos_workers_are_identical_again_after_a_kill():
     config = RECREATING | {"train_batch_size": 128, "sgd_minibatch_size": 64, "num_sgd_iter": 1}
     with DDPPOTrainer(config) as trainer:
@@ -199,7 +196,6 @@ def test_ddppos_workers_are_identical_again_after_a_kill():
         assert first["learner"]["optimizer"]["steps"] == result["info"]["num_steps_trained"] / 64
 
 
-@pytest.mark.learning
 def test_asps_replicas_agree_after_a_kill():
     with ASPTrainer(RECREATING | {"max_staleness": 5, "timesteps_per_iteration": 800}) as trainer:
         kill_and_recover(trainer, 1)

@@ -158,7 +158,7 @@ def test_a_revived_worker_starts_new_episodes():
 
 @pytest.mark.parametrize(
     ("episode_length", "steps"),
-    [(2, 6_000), (10**9, 6_000), pytest.param(2, 200_000, marks=pytest.mark.learning)],
+    [(2, 6_000), (10**9, 6_000), pytest.param(2, 200_000, marks=pytest.mark.slow)],
 )
 def test_memory_is_flat_though_every_agent_is_new(episode_length, steps):
     worker = worker_for(

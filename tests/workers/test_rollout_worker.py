@@ -87,7 +87,7 @@ def test_one_action_for_many_observations_is_not_broadcast():
         make_worker(policy=Single).sample()
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_memory_is_flat_over_100_000_short_episodes():
     worker = make_worker(CountingEnv, ZeroPolicy, 100, 20, env_config={"length": 1})
     tracemalloc.start()

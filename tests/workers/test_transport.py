@@ -13,6 +13,8 @@ from rollflow.workers import WorkerSet
 from tests.helpers import assert_same
 from tests.policies.test_models import observing, pixels
 
+pytestmark = pytest.mark.slow
+
 
 class Heavy(StandInPolicy):
     """200 kB of weights, all equal. It reports their value, and how much they differ."""

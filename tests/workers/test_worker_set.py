@@ -77,7 +77,7 @@ def test_workers_made_by_hand_join_a_set_and_stopping_ends_them():
     assert psutil.wait_procs([process], timeout=20)[1] == []
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_registrations_reach_workers_and_a_remote_nan_names_its_worker():
     def make(context):
         bad = context.worker_index == 3
