@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollflow import NonFiniteError, SampleBatch
+from rollflow import ConfigError, NonFiniteError, SampleBatch
 from rollflow.backends.torch.updater import TorchUpdater
 from rollflow.learning.minibatches import minibatch_rows
 from rollflow.learning.statistics import reduce_statistic
@@ -118,8 +118,9 @@ def test_a_nan_names_its_column_and_worker_and_changes_nothing(policy_class):
     policy.load_batch_into_buffer(spoilt)
     with pytest.raises(NonFiniteError, match="'advantages'.* row 40, from worker 3"):
         policy.learn_epochs(2, 4)
-    with pytest.raises(NonFiniteError, match="'advantages'"):
-        policy.compute_gradients(spoilt)
+    for single_step in (policy.compute_gradients, policy.learn_on_batch):
+        with pytest.raises(NonFiniteError, match="'advantages'"):
+            single_step(spoilt)
     gradients, _ = policy.compute_gradients(batch)
     gradients["value.head.bias"][0] = np.inf
     with pytest.raises(NonFiniteError, match="value.head.bias"):
@@ -199,3 +200,7 @@ def test_weights_that_are_rebound_frozen_or_thawed_are_followed():
     assert changed() == {"value"}
     policy.model.policy.requires_grad_(True)
     assert changed() == {"policy", "value"}
+    policy.model.requires_grad_(False)
+    for _ in range(2):
+        with pytest.raises(ConfigError, match="no weights to train"):
+            changed()

@@ -53,11 +53,12 @@ def acting(model: nn.Module) -> Any:
 
 
 def make_runner(model: nn.Module, may_trace: bool, run: Callable[..., Any]) -> Runner:
-    @torch.no_grad()
-    def runner(given: Nest) -> tuple[Any, ...]:
-        return tuple(map(to_arrays, run(model, to_tensors(given, model))))
+    return functools.partial(_run, run, model)
 
-    return runner
+
+@torch.no_grad()
+def _run(run: Callable[..., Any], model: nn.Module, given: Nest) -> tuple[Any, ...]:
+    return tuple(map(to_arrays, run(model, to_tensors(given, model))))
 
 
 def seed_generator(seed: int | None) -> None:

@@ -156,15 +156,15 @@ class TorchUpdater(Updater):
     def _step(
         self, buffer: DeviceBuffer, shards: list[Tensor], compiled: bool, threads: Any
     ) -> _Step:
+        """Takes one step: fused if it can be, else gradients, their mean, and `apply`."""
         rows = [shard.shape[0] for shard in shards]
         if len(self._towers) == 1 and self._is_built_in and self.peers is None:
             job = Job(self._fused_step, self._towers[0], self._updated, buffer, shards[0])
             if compiled and (step := self._compiled_step(job)):
                 norm, only = step.run(job)
             else:
-                norm, only = job.function(
-                    job.updated, [*job.tower.weights.values()], job.minibatch()
-                )
+                weights = list(job.tower.weights.values())
+                norm, only = self._fused_step(job.updated, weights, job.minibatch())
             return _Step(norm, [only], rows)
         gradient, statistics = self._reduced_gradient(buffer, shards, compiled, threads)
         if self.peers is not None:
@@ -206,9 +206,8 @@ class TorchUpdater(Updater):
         results: list[Callable[[], tuple[Tensor, Packed]]] = []
         for job, step in zip(jobs, steps, strict=True):
             rest = functools.partial(step.run, job) if step else self._forward_now(job)
-            in_order = (
-                step and step.draws_random_numbers and not devices.is_accelerator(self.device)
-            )
+            # Towers on the CPU share one generator, so they have to draw in order.
+            in_order = step and step.draws_random_numbers and self.device.type == "cpu"
             results.append(rest if in_order or threads is None else threads.submit(rest).result)
         gradients, statistics = zip(*(result() for result in results), strict=True)
         return self.reduce(gradients, [shard.shape[0] for shard in shards]), list(statistics)
@@ -257,9 +256,9 @@ class TorchUpdater(Updater):
     def _follow_model(self) -> None:
         """Catches up with whatever a user has changed on the model since the last call."""
         if self._snapshot.has_changed():
-            trained = self._snapshot.trained
-            self._take_snapshot()
-            if self._snapshot.trained != trained:
+            if ModelSnapshot(self._model).trained == self._snapshot.trained:
+                self._take_snapshot()
+            else:
                 self._adopt_weights()
         self._compiled.drop_if_stale()
         for replica in self._towers[1:]:
