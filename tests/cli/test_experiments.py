@@ -133,7 +133,8 @@ def test_parsing_runs_no_code(tmp_path):
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("experiments/**/*.yaml")), ids=lambda f: f.stem)
-def test_the_shipped_experiments_are_valid(file):
+def test_the_shipped_experiments_are_valid(file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MuJoCo writes its log to the current folder.
     [experiment] = read_experiments(file, None, None, None, None)
     assert experiment.name == file.stem
     trainer_class(experiment.run.lower()).check_config(experiment.config)

@@ -318,8 +318,7 @@ def mpe(_):
 @pytest.mark.parametrize(
     "env", [Rolls, Simulates, "InvertedPendulum-v5", "FrozenLake-v1", mpe], ids=range(5)
 )
-def test_these_environments_resume_exactly(env, tmp_path, caplog, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # MuJoCo writes its log to the current folder.
+def test_these_environments_resume_exactly(env, tmp_path, caplog):
     config = CONFIG | {"env": env}
     with PPOTrainer(config) as straight:
         for _ in range(3):
