@@ -53,7 +53,7 @@ class Learner:
         normalize: Callable[[Nest], Nest],
         num_states: int = 0,
     ) -> None:
-        self.updater: Any = updater
+        self.updater = updater
         self._name = name
         self._current_hyper = current_hyper
         self._normalize = normalize
@@ -159,7 +159,7 @@ class Learner:
     @property
     def peers(self) -> Any:
         """The learners in other processes that each gradient is averaged with, or None."""
-        return getattr(self.updater, "peers", None)
+        return self.updater.peers
 
     def join_peers(self, connect: Callable[[Any], Any]) -> None:
         """`connect` takes the device that this learns on, and returns the backend's `Peers`."""
@@ -172,7 +172,7 @@ class Learner:
 
     def follow_peers(self, steps: int) -> None:
         """Takes the steps that the peers take, with no rows of its own."""
-        self.updater.follow_peers(steps)
+        self.updater.follow_peers(steps)  # type: ignore[attr-defined]  # PyTorch's alone.
 
     def get_state(self) -> dict[str, Any]:
         """The optimizer's state. The weights are the model's to save."""

@@ -6,11 +6,13 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from gymnasium.spaces import Box, Discrete
 
 from rollflow import ConfigError
 from rollflow.algorithms import PPOTrainer
 from rollflow.policies import DQNPolicy, PPOPolicy, SACPolicy, VMPOPolicy
+from rollflow.policies.torch import TorchModel
 from tests import stateful_models as models
 from tests.helpers import assert_same, make_worker
 
@@ -209,3 +211,23 @@ def test_a_new_config_changes_the_models_settings_and_keeps_the_rest():
         assert policy.model.norm.running_mean.all()
         for schedule in ({"type": "linear", "total_steps": 99}, {"type": "constant"}):
             trainer.reset_config({"lr_schedule": schedule})
+
+
+class WithAPhase(TorchModel):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.head = torch.nn.Linear(4, self.num_outputs)
+        self.register_buffer("phase", torch.tensor([1j, 2j, 3j, 4j], dtype=torch.complex128))
+
+    def forward(self, batch):
+        return self.head(batch["obs"] * self.phase.imag.float()), []
+
+
+def test_a_target_network_keeps_a_complex_buffer_whole():
+    config = {"model": {"custom_model": WithAPhase}, "dueling": False}
+    policy = DQNPolicy(spaces.Box(-1, 1, (4,)), spaces.Discrete(2), config)
+    policy.update_target()
+    obs = np.ones((3, 4), np.float32)
+    np.testing.assert_allclose(
+        policy.target_q(torch.tensor(obs)), policy.compute_q_values(obs), atol=1e-6
+    )

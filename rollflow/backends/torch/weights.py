@@ -62,6 +62,8 @@ def call_with(
     by_original = {}
     for name, stand_in in stand_ins.items():
         original = places[name][2]
+        if original.is_complex() and not stand_in.is_complex():  # No target network follows it.
+            continue
         # A target network keeps every weight in single precision.
         is_same_type = stand_in.dtype == original.dtype
         by_original[id(original)] = stand_in if is_same_type else stand_in.to(original.dtype)
@@ -115,6 +117,8 @@ def make_polyak_update(model: nn.Module, sources: Mapping[str, str]) -> Callable
             return place[0][place[1]]
         path, _, attribute = name.rpartition(".")
         return getattr(model.get_submodule(path), attribute)
+
+    sources = {target: name for target, name in sources.items() if not tensor(name).is_complex()}
 
     @torch.no_grad()
     def update(share: float) -> None:
