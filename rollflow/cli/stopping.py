@@ -8,7 +8,7 @@ from typing import Any
 from rollflow.cli.results import flattened, numbers
 from rollflow.core.errors import ConfigError, brief, suggest
 from rollflow.core.notices import warn_once
-from rollflow.training.late_keys import awaited_groups
+from rollflow.training.result_keys import awaited_groups
 
 _STANDARD_KEYS = (
     "episode_reward_mean",

@@ -13,7 +13,7 @@ from rollflow.batches import SampleBatch, discounted_sums
 from rollflow.core.nests import Nest
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Count, NonNegative, Section, Sections, Size
-from rollflow.distributions.catalog import distribution_for
+from rollflow.distributions.composite import distribution_for
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.learning.learner import Learner
 from rollflow.learning.minibatches import Minibatch, minibatch_rows

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, Generic, TypeVar
 
 from rollflow.core.errors import check_count, describe
-from rollflow.core.pages import with_pages_read
+from rollflow.core.paged_state import with_pages_read
 from rollflow.dataflow import linear_stages
 from rollflow.dataflow.branching_stages import Fork, Union
 from rollflow.dataflow.explaining import explain

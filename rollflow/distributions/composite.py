@@ -1,10 +1,10 @@
-"""Distributions of independent parts, for MultiDiscrete, Dict and Tuple actions."""
+"""Which distribution each action space gets, and those made of independent parts."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -107,3 +107,10 @@ def default_distribution(leaf: Space) -> type[Distribution]:
 def input_size(leaf: Space) -> int:
     """How many inputs that distribution takes."""
     return default_distribution(leaf).required_model_output_shape(leaf)
+
+
+def distribution_for(actions: SpaceLayout) -> Callable[..., Distribution]:
+    """The `dist_class` of an action space, to be called with `(dist_inputs, model)`."""
+    if actions.nested:
+        return functools.partial(Nested, layout=actions)
+    return functools.partial(default_distribution(actions.space), space=actions.space)

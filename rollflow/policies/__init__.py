@@ -1,9 +1,9 @@
 """The policy contract, models, distributions, losses, and the policies made of them."""
 
 from rollflow.distributions.base import Distribution
-from rollflow.distributions.catalog import register_distribution
 from rollflow.distributions.composite import MultiCategorical
 from rollflow.distributions.continuous import DiagGaussian, SquashedGaussian
+from rollflow.distributions.custom import register_distribution
 from rollflow.distributions.discrete import Bernoulli, Categorical
 from rollflow.learning.hyper import pure
 from rollflow.learning.statistics import Spanning

@@ -17,8 +17,8 @@ from rollflow.core.nests import Arrays, Nest
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections
 from rollflow.distributions.base import Distribution
-from rollflow.distributions.catalog import custom_distribution, distribution_for
-from rollflow.distributions.composite import input_size
+from rollflow.distributions.composite import distribution_for, input_size
+from rollflow.distributions.custom import custom_distribution
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.learning.hyper import is_pure, pure
 from rollflow.learning.learner import Learner

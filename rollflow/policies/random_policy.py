@@ -8,8 +8,7 @@ from gymnasium import Space, spaces
 
 from rollflow.core.nests import Nest, leaves
 from rollflow.core.settings import Config
-from rollflow.distributions.catalog import distribution_for
-from rollflow.distributions.composite import input_size
+from rollflow.distributions.composite import distribution_for, input_size
 from rollflow.envs.spaces import has_action_mask
 from rollflow.models import features
 from rollflow.policies.policy import Policy

@@ -11,10 +11,10 @@ from rollflow.envs.multi_agent import AgentEnvs, AgentID
 from rollflow.sampling.agent_mapping import AgentPolicyMapper
 from rollflow.sampling.agents import AgentRef
 from rollflow.sampling.callbacks import call_episode_hook
-from rollflow.sampling.episode_collector import EpisodeCollector
 from rollflow.sampling.episode_tracker import EpisodeTracker
 from rollflow.sampling.episodes import MultiAgentEpisode
-from rollflow.sampling.policy_collector import PolicyCollector
+from rollflow.sampling.multi_agent_episode import EpisodeCollector
+from rollflow.sampling.multi_agent_rows import PolicyCollector
 from rollflow.sampling.postprocessing import Owners
 from rollflow.sampling.whole_episodes import LONG_EPISODE, check_unfinished_fit
 

@@ -18,7 +18,7 @@ from rollflow.dataflow import LocalIterator, ParallelIterator
 from rollflow.learning.placement import Placement
 from rollflow.policies import Policy
 from rollflow.training.config import COMMON_SECTIONS, PARENTS, declared, resolve_config
-from rollflow.training.misplaced import refuse_unread_attributes
+from rollflow.training.misplaced_settings import refuse_unread_attributes
 from rollflow.training.policies import keys_of, listed_classes, policy_specs
 from rollflow.training.setup import worker_arguments
 from rollflow.workers import RolloutWorker, WorkerSet

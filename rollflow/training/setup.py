@@ -8,7 +8,7 @@ from rollflow.core.memory import check_fits_in_memory
 from rollflow.core.notices import warn_once
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, merged
-from rollflow.distributions.catalog import DISTRIBUTIONS
+from rollflow.distributions.custom import DISTRIBUTIONS
 from rollflow.envs.creation import EnvContext, EnvCreator, env_creator_for
 from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.envs.spaces import SpaceLayout

@@ -27,7 +27,7 @@ from rollflow.training.config import declared
 from rollflow.training.definition import TrainerDefinition
 from rollflow.training.evaluation import evaluate_policies, summarize_evaluation, without_scores
 from rollflow.training.exports import export_trainer
-from rollflow.training.late_keys import awaited_groups
+from rollflow.training.result_keys import awaited_groups
 from rollflow.training.tune_results import for_tune
 from rollflow.workers import WorkerSet
 

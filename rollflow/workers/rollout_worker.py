@@ -28,9 +28,9 @@ from rollflow.sampling.postprocessing import works_per_trajectory
 from rollflow.sampling.sampler import Sampler
 from rollflow.workers import policy_setup, sampler_factory
 from rollflow.workers.config import SamplingConfig
+from rollflow.workers.kept_on_rebuild import Retained, RetainedEnvs
 from rollflow.workers.policy_holder import PolicyHolder
 from rollflow.workers.policy_specs import PolicyMapping, read_multiagent
-from rollflow.workers.retained import Retained, RetainedEnvs
 
 T = TypeVar("T")
 

@@ -5,8 +5,7 @@ import tree
 from gymnasium import spaces
 from torch import distributions as reference
 
-from rollflow.distributions.catalog import distribution_for
-from rollflow.distributions.composite import input_size
+from rollflow.distributions.composite import distribution_for, input_size
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.policies import ops
 

@@ -15,7 +15,7 @@ from rollflow.cli.commands import app
 from rollflow.cli.curves import find_runs, grouped
 from rollflow.cli.stopping import StopCriteria
 from rollflow.envs import CountingEnv
-from rollflow.training.late_keys import awaited_groups
+from rollflow.training.result_keys import awaited_groups
 from rollflow.training.tune_results import for_tune
 from rollflow.training.tuning import settings_digest
 from tests.helpers import assert_same

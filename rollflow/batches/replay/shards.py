@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rollflow.core.pages import Pages
+from rollflow.core.paged_state import Pages
 
 Call = Callable[..., Any]
 """`call(method, *arguments)` runs a method of one buffer, in this process or in an actor."""

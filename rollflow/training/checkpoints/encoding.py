@@ -16,7 +16,7 @@ from safetensors import numpy as safetensors
 
 from rollflow.batches import MultiAgentBatch, SampleBatch
 from rollflow.core import pickling
-from rollflow.core.pages import Pages
+from rollflow.core.paged_state import Pages
 from rollflow.core.pickling import Pickled
 from rollflow.core.ray_runtime import is_actor
 from rollflow.core.trust import Trust, Unloadable

@@ -1,4 +1,4 @@
-"""Choosing the distribution of an action space, or a user's own."""
+"""Registering and finding a user's own distribution."""
 
 import functools
 import inspect
@@ -12,8 +12,6 @@ from rollflow.core.errors import ConfigError
 from rollflow.core.registry import Registry
 from rollflow.core.settings import Config
 from rollflow.distributions.base import Distribution
-from rollflow.distributions.composite import Nested, default_distribution
-from rollflow.envs.spaces import SpaceLayout
 
 DISTRIBUTIONS = Registry("distribution")
 
@@ -21,13 +19,6 @@ DISTRIBUTIONS = Registry("distribution")
 def register_distribution(name: str, dist_class: Callable[..., Any]) -> None:
     """Lets `name` be used as `model.custom_action_dist`."""
     DISTRIBUTIONS.register(name, dist_class)
-
-
-def distribution_for(actions: SpaceLayout) -> Callable[..., Distribution]:
-    """The `dist_class` of an action space, to be called with `(dist_inputs, model)`."""
-    if actions.nested:
-        return functools.partial(Nested, layout=actions)
-    return functools.partial(default_distribution(actions.space), space=actions.space)
 
 
 def custom_distribution(action_space: Space, model: Config) -> tuple[Callable[..., Any], int]:
