@@ -65,7 +65,7 @@ class _Gather(Stage):
         for client, call in self._requests:
             is_late = call is not None and client.is_late(call)
             if is_late and all(client is not other for other, _ in answered):
-                client.link.overdue()
+                client.link.handle_timeout()
         for client, call in answered:
             if not (call and client.lost(call)):
                 self._requests.remove((client, call))
@@ -82,7 +82,7 @@ class _Gather(Stage):
         for client in () if usable else down:
             left.append(client.link.seconds_left())
             if left[-1] <= 0:
-                client.link.overdue()
+                client.link.handle_timeout()
         shards = sorted({client.index for client, _ in asked} | {client.index for client in down})
         return ActorWait(
             f"an item from shard {', '.join(map(str, shards))} of {self.inputs[0].name}",

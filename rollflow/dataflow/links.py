@@ -19,7 +19,7 @@ class ActorLink:
     """The number of restarts. A call made before the latest one is lost."""
     has_ended = False
     """Whether its failure has been raised, so that it will not be restarted."""
-    is_excused = False
+    is_skipped = False
     """Whether it is treated as down for now, so that nothing waits for it."""
 
     def is_up(self) -> bool:
@@ -53,18 +53,18 @@ class ActorLink:
                 return result
             except Exception as error:
                 if type(error) is not ray.exceptions.GetTimeoutError:
-                    if not self.absorbs(error):
+                    if not self.handle_error(error):
                         raise
                     return LOST
             if self.seconds_left(call.asked_at) <= 0:
-                self.overdue()
+                self.handle_timeout()
                 return LOST
 
-    def absorbs(self, error: Exception) -> bool:
+    def handle_error(self, error: Exception) -> bool:
         """Handles an error, and returns whether the plan can go on. It may raise a clearer one."""
         return False
 
-    def overdue(self) -> None:
+    def handle_timeout(self) -> None:
         """Handles a timeout, by raising or by restarting the actor."""
 
     def least_shared_bytes(self) -> float:

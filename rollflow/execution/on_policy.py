@@ -11,6 +11,8 @@ from rollflow.execution.common import OnPolicies
 from rollflow.execution.curiosity_ops import Curiosity
 from rollflow.execution.multi_gpu import MultiGPUTrainOneStep
 from rollflow.execution.rollout_ops import ConcatBatches, SelectExperiences
+from rollflow.learning.placement import ON_THE_CPU
+from rollflow.policies.actor_critic import EpochsConfig
 from rollflow.workers import WorkerSet
 from rollflow.workers.policy_specs import count_steps_by
 
@@ -66,5 +68,6 @@ def sgd_epochs(
     workers: WorkerSet, config: Config, policies: Collection[str] | None = None
 ) -> MultiGPUTrainOneStep:
     """Returns the `MultiGPUTrainOneStep` that a trainer's config describes."""
+    config = {**ON_THE_CPU, **config, **EpochsConfig.read(config), **ShufflingConfig.read(config)}
     keys = ("sgd_minibatch_size", "num_sgd_iter", "num_gpus", "_fake_gpus", "shuffle_sequences")
     return MultiGPUTrainOneStep(workers, policies=policies, **{key: config[key] for key in keys})

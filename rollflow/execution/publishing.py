@@ -10,6 +10,7 @@ from rollflow.dataflow import LocalIterator
 from rollflow.dataflow.stage import Stage
 from rollflow.execution.common import OnPolicies, get_global_vars, get_shared_metrics
 from rollflow.execution.metric_ops import StandardMetricsReporting
+from rollflow.policies.policy import Policy
 from rollflow.workers import WorkerSet
 
 TRAINING_STEP = "training_step"
@@ -39,7 +40,8 @@ class Publish(OnPolicies):
         get_shared_metrics().info[TRAINING_STEP] = self._updates
         if update is not None and self._updates % self._interval == 0:
             for policy in self.chosen().values():
-                policy.update_target()
+                if type(policy).update_target is not Policy.update_target:
+                    policy.update_target()
         elif update is not None and self._updates != self._last:
             return False
         self.workers.sync_weights(list(self.chosen()), get_global_vars())

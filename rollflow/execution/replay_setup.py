@@ -86,6 +86,7 @@ def _buffer_settings(
     workers: WorkerSet, config: Config, policies: Collection[str] | None
 ) -> dict[str, Any]:
     chosen = OnPolicies(workers, policies).chosen()
+    config = {**config, **ReplayConfig.read(config)}
     _check_policies(chosen, config.get("target_network_update_freq") == 0)
     row_bytes = (least_observation_bytes(p.observation_layout.leaves) for p in chosen.values())
     check_replay_fits(config["buffer_size"], sum(row_bytes))
@@ -104,8 +105,9 @@ def target_updates(
     workers: WorkerSet, config: Config, policies: Collection[str] | None, by_steps_trained: bool
 ) -> UpdateTargetNetwork:
     """Returns the `UpdateTargetNetwork` that a trainer's config describes."""
-    steps = config["target_network_update_freq"]
-    repeats = 1 if steps else config["updates_per_replay"]
+    settings = UpdatesConfig.read(config)
+    steps = settings["target_network_update_freq"]
+    repeats = 1 if steps else settings["updates_per_replay"]
     return UpdateTargetNetwork(workers, steps, by_steps_trained, policies, repeats=repeats)
 
 

@@ -1,4 +1,4 @@
-"""What lets a loss be traced: the promise of purity, and scalars that can change afterwards."""
+"""The `pure` mark that lets a loss be traced, and the scalars that can change after tracing."""
 
 import contextlib
 import math
@@ -55,7 +55,7 @@ class Hyper(Mapping[str, Tensor]):
         self._make_scalar = make_scalar
         self._assign = assign
         self.lock = CopyableLock()
-        """Its policy's, so that a scalar never changes in the middle of an update."""
+        """The policy's own lock, so that a scalar never changes in the middle of an update."""
         self._scalars: dict[str, Tensor] = {}
         self._values: dict[str, float] = {}
         self._first_values: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""The one minibatch indexer, and the minibatch as a loss sees it."""
+"""Splitting a batch's rows into minibatches, and the minibatch as a loss sees it."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping

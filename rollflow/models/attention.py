@@ -95,7 +95,7 @@ def _sinusoids(farthest: int, width: int) -> np.ndarray:
 
 
 def _shifted(by_distance: Tensor) -> Tensor:
-    """Moves each step's row right by its own number, so that columns are places, not distances."""
+    """Turns scores by relative distance into scores by position, by shifting row n right by n."""
     *outer, steps, window = by_distance.shape
     places = window + steps - 1
     flat = ops.reshape(ops.pad_last(by_distance, steps), (*outer, -1))

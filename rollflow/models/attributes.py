@@ -164,16 +164,16 @@ class ModelAttributes:
         return [n for n, crc in _checksums(self.get()).items() if self._as_made.get(n) == crc]
 
     def as_made(
-        self, names: Iterable[str], weights: Mapping[str, Any], twin: Callable[[], Any]
+        self, names: Iterable[str], weights: Mapping[str, Any], fresh: Callable[[], Any]
     ) -> list[str]:
         """Returns those of `names` for which this model's constructor overrides `weights`.
 
-        It does so if it made another value, and not at random. `twin` returns the attributes of a
+        It does so if it made another value, and not at random. `fresh` returns the attributes of a
         newly made model, which shows what is random.
         """
         given = _checksums({name: weights[name] for name in names if name in weights})
         differing = [name for name, crc in given.items() if self._as_made.get(name, crc) != crc]
-        again = _checksums(twin().peek()) if differing else {}
+        again = _checksums(fresh().peek()) if differing else {}
         return [name for name in differing if again.get(name) == self._as_made[name]]
 
     def peek(self) -> dict[str, np.ndarray]:

@@ -13,7 +13,7 @@ from rollflow.tensors.ops import Tensor
 class Memory(Protocol):
     width: int
     state_shapes: list[tuple[int, ...]]
-    """Of one sequence's state, which starts as zeros."""
+    """The shapes of one sequence's state, which starts as zeros."""
 
     def initial_weights(self, rng: np.random.Generator) -> dict[str, np.ndarray]: ...
 

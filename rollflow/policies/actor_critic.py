@@ -97,7 +97,7 @@ def value_weight_groups(policy: Any) -> Sequence[WeightGroup]:
         return []
     if all(n.startswith(tuple(policy.config["vf_weights"])) for n in policy.get_weights()):
         raise ConfigError("'vf_weights' names every weight, which leaves none for the policy.")
-    if policy.runner.is_default and policy.config["model"]["vf_share_layers"]:
+    if policy.model_runner.is_default and policy.config["model"]["vf_share_layers"]:
         raise ConfigError(
             "With 'vf_lr', policy and value must have no weights in common. "
             "Set 'model.vf_share_layers' to false."

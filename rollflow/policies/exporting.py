@@ -42,8 +42,10 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> list[str]:
     with replacing(Path(path), (".onnx",)) as draft, generators_kept([policy]):
         from rollflow.backends.torch.onnx import traced_as_onnx
 
-        twin = _on_torch(policy)  # Tracing leaves it unfit to act.
-        model = traced_as_onnx(twin.model, _Greedy(twin), _examples(policy, _ROWS_TRACED))
+        traced_copy = _on_torch(policy)  # Tracing leaves it unfit to act.
+        model = traced_as_onnx(
+            traced_copy.model, _Greedy(traced_copy), _examples(policy, _ROWS_TRACED)
+        )
         initial = {name: part.tolist() for name, part in _named_state(policy).items()}
         model.metadata_props.add(key="initial_state", value=json.dumps(initial))
         draft.write_bytes(model.SerializeToString())
@@ -60,15 +62,15 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> list[str]:
 
 def _on_torch(policy: GradientPolicy) -> GradientPolicy:
     """A copy of the policy in PyTorch on the CPU."""
-    if policy.config["framework"] != "torch" and not policy.runner.is_default:
+    if policy.config["framework"] != "torch" and not policy.model_runner.is_default:
         raise ConfigError(
             f"Exporting goes through PyTorch, and {type(policy.model).__name__} is a Keras model. "
             "The default model can be exported from either framework."
         )
     config = {**policy.config, **ON_THE_CPU, "framework": "torch", "seed": None}
-    twin = type(policy)(policy.observation_space, policy.action_space, config)
-    twin.set_weights(policy.get_weights())
-    return twin
+    traced_copy = type(policy)(policy.observation_space, policy.action_space, config)
+    traced_copy.set_weights(policy.get_weights())
+    return traced_copy
 
 
 def _named_state(policy: GradientPolicy) -> Arrays:
@@ -76,8 +78,8 @@ def _named_state(policy: GradientPolicy) -> Arrays:
     state = policy.get_initial_state()
     names = [f"state_in_{index}" for index in range(len(state))]
     if (
-        policy.runner.recurrence
-        and SampleBatch.PREV_REWARDS in policy.runner.recurrence.input_columns
+        policy.model_runner.recurrence
+        and SampleBatch.PREV_REWARDS in policy.model_runner.recurrence.input_columns
     ):
         names[-1] = SampleBatch.PREV_REWARDS
     return dict(zip(names, state, strict=True))
@@ -92,7 +94,7 @@ class _Greedy:
     def __call__(
         self, given: Mapping[str, Tensor], as_tensor: Callable[[np.ndarray], Tensor]
     ) -> dict[str, Tensor]:
-        policy, memory = self._policy, self._policy.runner.recurrence
+        policy, memory = self._policy, self._policy.model_runner.recurrence
         observations, layout = policy.observation_layout, policy.action_layout
         obs = observations.unflatten([given[name] for name in observations.names])
         obs = policy.normalizers.normalize(obs, as_tensor)

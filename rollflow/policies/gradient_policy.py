@@ -43,6 +43,7 @@ from rollflow.policies.acting import (
 from rollflow.policies.building import updated_policy_class
 from rollflow.policies.exploration import DistributionExploration, Exploration
 from rollflow.policies.model_runner import ModelRunner
+from rollflow.policies.off_policy import check_suits_replay
 from rollflow.policies.policy import Policy
 from rollflow.policies.randomness import generators_kept
 from rollflow.policies.running_statistics import RunningStatistics
@@ -57,7 +58,7 @@ _BYTES_PER_WEIGHT = 4 * 8
 class GradientPolicy(Policy):
     """A policy that trains a model on the `loss` that a subclass defines.
 
-    It builds three parts and passes its work on to them: `runner` runs the model, `learner`
+    It builds three parts and passes its work on to them: `model_runner` runs the model, `learner`
     trains it, and an exploration rule turns its outputs into actions. Batches hold raw
     observations, and the model sees normalised ones.
     """
@@ -93,6 +94,8 @@ class GradientPolicy(Policy):
         self.add_parts(np.random.default_rng(derive_seed(seed, "parts")))
         self._make_learner()
         self.after_init()
+        if self.model is not self.model_runner.model:
+            raise ConfigError(f"{type(self).__name__} replaces its model. Do that in make_model.")
         self.on_global_var_update({})
 
     @classmethod
@@ -136,22 +139,24 @@ class GradientPolicy(Policy):
 
     def _make_runner(self) -> None:
         layouts = self.observation_layout, self.action_layout
-        self.runner = ModelRunner(
+        self.model_runner = ModelRunner(
             self.make_model, self.backend, *layouts, self.normalizers, self.config, self.placement
         )
-        self.model = self.runner.model
-        if not self.runner.is_default:
-            self.runner.inspect_custom_model(self.action_space, self.num_outputs)
+        self.model = self.model_runner.model
+        if not self.model_runner.is_default:
+            self.model_runner.inspect_custom_model(self.action_space, self.num_outputs)
+        if self.learns_from_replay:
+            check_suits_replay(self)
         if self.needs_critic and not hasattr(self.model, "value_function"):
             raise ConfigError(
                 f"{type(self).__name__} has a critic, so {type(self.model).__name__} needs a "
                 "value_function() method."
             )
-        self.buffers = self.runner.buffers
-        self._statistics = RunningStatistics(self.runner)
+        self.buffers = self.model_runner.buffers
+        self._statistics = RunningStatistics(self.model_runner)
 
     def _make_learner(self) -> None:
-        name, runner, config = type(self).__name__, self.runner, self.config
+        name, runner, config = type(self).__name__, self.model_runner, self.config
         untraceable = self.buffers.attributes.untraceable if self.buffers else None
         if impure := [hook.__name__ for hook in (self.loss, self.stats) if not is_pure(hook)]:
             untraceable = f"{name}'s {impure[0]} is not marked @pure"
@@ -159,7 +164,7 @@ class GradientPolicy(Policy):
         weights = list(self.backend.weights.shapes(self.model))
         check_groups(groups, weights, self.hyper, optimizer is not None)
         updater = self.backend.make_updater(
-            self.model, self.objective, untraceable, self.hyper, config, optimizer, groups
+            self.model, self._objective, untraceable, self.hyper, config, optimizer, groups
         )
         num_states = runner.recurrence.num_states if runner.recurrence else 0
         self.learner = Learner(
@@ -181,7 +186,7 @@ class GradientPolicy(Policy):
     @locked
     def _move_to(self, placement: Placement) -> None:
         self.learner.place(placement)
-        self.runner.note_placement(placement)
+        self.model_runner.note_placement(placement)
 
     # What a subclass may define.
 
@@ -253,11 +258,11 @@ class GradientPolicy(Policy):
     # Acting.
 
     def get_initial_state(self) -> list[np.ndarray]:
-        recurrence = self.runner.recurrence
+        recurrence = self.model_runner.recurrence
         return [part.copy() for part in recurrence.initial] if recurrence else []
 
     def state_with_rewards(self, state: Sequence[Any], rewards: Any) -> list[np.ndarray]:
-        recurrence = self.runner.recurrence
+        recurrence = self.model_runner.recurrence
         return recurrence.with_rewards(state, rewards) if recurrence else list(state)
 
     @locked
@@ -266,14 +271,14 @@ class GradientPolicy(Policy):
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
         if self._needs_tensors_to_act():
             actions, after, extras = act_in_backend(
-                self.runner, self.dist_class, self.extra_action_out, obs, state, explore
+                self.model_runner, self.dist_class, self.extra_action_out, obs, state, explore
             )
         else:
-            inputs, values, *after = self.runner.forward(obs, state)
+            inputs, values, *after = self.model_runner.forward(obs, state)
             exploration = self._make_exploration(explore)
             actions, extras = exploration.choose(obs, inputs)
             extras |= exploration.describe(inputs, actions, values)
-        if (recurrence := self.runner.recurrence) is None:
+        if (recurrence := self.model_runner.recurrence) is None:
             return actions, [], extras
         if recurrence.input_columns:
             given = recurrence.given(obs, state)[0]
@@ -286,7 +291,7 @@ class GradientPolicy(Policy):
 
     def action_sampler(self, explore: bool) -> ActionSampler:
         self.finish_learning()
-        runner, recorded, plain = self.runner, self._recorded, super().action_sampler(explore)
+        runner, recorded, plain = self.model_runner, self._recorded, super().action_sampler(explore)
         if runner.recurrence or self._overrides("compute_actions") or self._needs_tensors_to_act():
             return plain
         exploration = self._make_exploration(explore)
@@ -303,7 +308,7 @@ class GradientPolicy(Policy):
     @locked
     def compute_values(self, obs: Nest, state: Sequence[Any] | None = None) -> np.ndarray:
         """Returns the critic's value for each row of raw observations."""
-        if (values := self.runner.values(obs, state)) is None:
+        if (values := self.model_runner.values(obs, state)) is None:
             raise ConfigError(
                 f"{type(self).__name__}'s model gives no values. "
                 "A model of your own needs a value_function() method."
@@ -313,7 +318,7 @@ class GradientPolicy(Policy):
     @locked
     def compute_outputs(self, batch: SampleBatch) -> tuple[Any, ...]:
         """Returns the distribution inputs and the values of a batch, by the current weights."""
-        return self.runner.outputs(batch)
+        return self.model_runner.outputs(batch)
 
     def logp_of(self, dist_inputs: np.ndarray, actions: Nest) -> np.ndarray:
         """Returns the log-probability of each row's action, given its distribution inputs."""
@@ -327,13 +332,15 @@ class GradientPolicy(Policy):
         bound = functools.partial(function, lambda inputs: self.dist_class(inputs, self.model))
         if self.config["model"]["custom_action_dist"] is None:
             return bound(*arrays)
-        return self.runner.in_backend(bound, *arrays)  # A user's may take only tensors.
+        return self.model_runner.in_backend(bound, *arrays)  # A user's may take only tensors.
 
     # Learning.
 
-    def objective(self, train_batch: Any) -> tuple[Tensor, dict[str, Any]]:
+    def _objective(self, train_batch: Any) -> tuple[Tensor, dict[str, Any]]:
         """Returns the checked loss on a minibatch of tensors, with all its statistics."""
-        model = SequenceModel(self.model, train_batch) if self.runner.recurrence else self.model
+        model = (
+            SequenceModel(self.model, train_batch) if self.model_runner.recurrence else self.model
+        )
         result = self.loss(model, self.dist_class, train_batch)
         loss, statistics = result if isinstance(result, tuple) else (result, {})
         if (shape := getattr(loss, "shape", None)) is None or len(shape):
@@ -352,10 +359,10 @@ class GradientPolicy(Policy):
         return count
 
     def _late_columns(self, batch: SampleBatch, buffer_index: int) -> dict[str, np.ndarray]:
-        if self.placement.gpus and not self.runner.recurrence:  # The observations are there.
+        if self.placement.gpus and not self.model_runner.recurrence:  # The observations are there.
             obs = self.learner.updater.loaded(SampleBatch.OBS, buffer_index)
             rows = take_rows(obs, slice(batch.count))
-            outputs = self.runner.in_backend(lambda: run_once(self.model, rows))
+            outputs = self.model_runner.in_backend(lambda: run_once(self.model, rows))
         else:
             outputs = self.compute_outputs(batch)
         return self.compute_late_columns(batch, *outputs)
@@ -403,43 +410,47 @@ class GradientPolicy(Policy):
 
     def add_weights(self, weights: Mapping[str, np.ndarray], trained: bool = True) -> None:
         """Makes these arrays weights of the model. A loss reads them from `tensors()`."""
-        self.runner.add_weights(weights, trained)
+        self.model_runner.add_weights(weights, trained)
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns the weights that `add_weights` added, by name."""
-        return self.runner.tensors()
+        return self.model_runner.tensors()
 
     @locked
     def run_parts(self, function: Callable[..., Nest], *arrays: Nest) -> Nest:
         """Returns `function(tensors(), *arrays)` outside a loss, from arrays to arrays."""
-        return self.runner.with_tensors(function, *arrays)
+        return self.model_runner.with_tensors(function, *arrays)
 
     def copy_of_model(self) -> Any:
         """Returns another model with the same weights, such as for a target network."""
-        return self.runner.copy_of_model()
+        return self.model_runner.copy_of_model()
 
     @locked
     def get_weights(self) -> Arrays:
         """Returns copies of the model's weights, buffers and attributes, and the filters'."""
-        return self.runner.get_weights()
+        return self.model_runner.get_weights()
 
     @locked
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Takes all of them, or raises and takes none. A leading `module.` is dropped."""
-        self.runner.set_weights(weights)
+        self.model_runner.set_weights(weights)
         self.weights_version += 1
 
     @locked
     def get_state(self) -> dict[str, Any]:
         self.finish_learning()
-        return super().get_state() | {"learner": self.learner.get_state()} | self.runner.get_state()
+        return (
+            super().get_state()
+            | {"learner": self.learner.get_state()}
+            | self.model_runner.get_state()
+        )
 
     @locked
     def set_state(self, state: Mapping[str, Any]) -> None:
         with generators_kept([self]):
-            state = {**state, "weights": self.runner.weights_to_restore(state)}
+            state = {**state, "weights": self.model_runner.weights_to_restore(state)}
         super().set_state(state)
-        self.runner.set_state(state)
+        self.model_runner.set_state(state)
         self._statistics.pending = None
         if state["learner"] is not None:
             self.learner.set_state(state["learner"])

@@ -63,7 +63,7 @@ class TargetNetwork:
 
 def check_suits_replay(policy: Any) -> None:
     """Refuses settings under which single stored steps would be learned from wrongly."""
-    if policy.runner.recurrence is not None:
+    if policy.model_runner.recurrence is not None:
         raise ConfigError(
             f"{type(policy).__name__} learns from single steps of replay, so its model cannot "
             "have a memory. Stack observations, or use PPO or IMPALA."
@@ -75,10 +75,15 @@ def check_suits_replay(policy: Any) -> None:
         )
 
 
+def target_tensors(policy: Any) -> dict[str, Tensor]:
+    """Returns the target network's weights, each under the name of the weight that it follows."""
+    return policy._target_network.tensors()
+
+
 @locked
 def update_target(policy: Any, tau: float | None = None) -> None:
     """Moves the target network `tau` of the way to the model: by default, the config's `tau`."""
-    policy.target.update(policy.config["tau"] if tau is None else tau)
+    policy._target_network.update(policy.config["tau"] if tau is None else tau)
 
 
 @locked
@@ -88,7 +93,9 @@ def compute_td_error(policy: Any, batch: SampleBatch) -> np.ndarray:
     columns = {name: batch[name] for name in numeric} | policy.derived_columns(batch)
     for name in (SampleBatch.OBS, SampleBatch.NEXT_OBS):
         columns[name] = policy.normalizers.normalize(batch[name])
-    return policy.runner.in_backend(lambda given: policy.objective(given)[1][TD_ERROR], columns)
+    return policy.model_runner.in_backend(
+        lambda given: policy._objective(given)[1][TD_ERROR], columns
+    )
 
 
 def add_priorities(policy: Any, batch: SampleBatch) -> SampleBatch:

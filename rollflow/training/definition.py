@@ -212,6 +212,7 @@ def _global_state_kept() -> Iterator[None]:
 _AS_MEMBER: dict[str, Callable[[Any], Any]] = {
     "default_policy": lambda policy: policy,
     "default_config": declared,
+    "config_sections": tuple,
     "execution_plan": staticmethod,
     "get_policy_class": staticmethod,
     "validate_config": staticmethod,

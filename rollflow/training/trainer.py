@@ -16,7 +16,7 @@ from rollflow.core.files import PRIVATE
 from rollflow.core.notices import warn_once
 from rollflow.core.ray_compat import TrainableFields
 from rollflow.core.seeding import derive_seed
-from rollflow.core.settings import Config, merged
+from rollflow.core.settings import Config, Sections, merged
 from rollflow.dataflow import LocalIterator, metrics_context
 from rollflow.policies import Policy
 from rollflow.training import changes, tuning
@@ -447,6 +447,7 @@ def build_trainer(
     default_policy: type[Policy] | None = None,
     execution_plan: Callable[..., Iterable[dict[str, Any]]],
     default_config: Config | None = None,
+    config_sections: Sections | None = None,
     get_policy_class: Callable[[Config], type[Policy] | None] | None = None,
     validate_config: Callable[[dict[str, Any]], None] | None = None,
     before_init: Callable[[Trainer], None] | None = None,
@@ -454,14 +455,16 @@ def build_trainer(
 ) -> type[Trainer]:
     """Returns a trainer class called `name`, which runs `execution_plan` on `default_policy`.
 
-    `default_config` declares keys of your own, and changes other defaults. The other arguments
-    replace the `Trainer` methods of the same names.
+    `default_config` declares keys of your own, and changes other defaults. `config_sections`
+    declares those that stock stages read. The other arguments replace the `Trainer` methods of the
+    same names.
     """
     return Trainer.with_updates(
         name,
         default_policy=default_policy,
         execution_plan=execution_plan,
         default_config=default_config,
+        config_sections=config_sections,
         get_policy_class=get_policy_class,
         validate_config=validate_config,
         before_init=before_init,

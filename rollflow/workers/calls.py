@@ -44,7 +44,7 @@ class WorkerFuture:
         call, self._call = self._call, None
         if call is not None and call.restart_count == self._link.restart_count:
             was_reported = self._link.has_ended and not self._had_ended
-            if not (was_reported or self._link.is_excused):
+            if not (was_reported or self._link.is_skipped):
                 self._value = self._link.result_of(call)
         return self._value
 

@@ -81,14 +81,14 @@ class WorkerLink(ActorLink):
 
         while not self.is_up():
             if (left := self.seconds_left()) <= 0:
-                self.overdue()
+                self.handle_timeout()
             ray.wait([self._probe.ref], timeout=None if left == math.inf else left)
 
     def is_up(self) -> bool:
         import ray
 
-        if self.is_excused or not self._is_down:
-            return not self.is_excused
+        if self.is_skipped or not self._is_down:
+            return not self.is_skipped
         try:
             if not self._has_replied():
                 return False
@@ -145,7 +145,7 @@ class WorkerLink(ActorLink):
         self._last_reply_at, self._failures_in_a_row = time.monotonic(), 0
         self.has_ended = False
 
-    def absorbs(self, error: Exception) -> bool:
+    def handle_error(self, error: Exception) -> bool:
         if _is_death(error):
             self._go_down(f"died: {_summary(error)}", error)
             return True
@@ -158,7 +158,7 @@ class WorkerLink(ActorLink):
             return True
         return False
 
-    def overdue(self) -> None:
+    def handle_timeout(self) -> None:
         import ray
 
         if self._is_down:

@@ -138,14 +138,14 @@ class WorkerSet:
         try:
             for link, ping in zip(links, pings, strict=True):
                 if not link.replies_to(ping, patience_s):
-                    link.is_excused = True
+                    link.is_skipped = True
                     warn_once(
                         f"Worker {link.index} does not answer, so its episodes are not saved."
                     )
             yield
         finally:
             for link in links:
-                link.is_excused = False
+                link.is_skipped = False
 
     def sampling_workers(self) -> list[Any]:
         """Returns the remote workers or, if there are none, the local one."""

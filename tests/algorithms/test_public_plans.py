@@ -8,6 +8,8 @@ import pkgutil
 import pytest
 
 import rollflow.algorithms
+from rollflow import build_trainer, execution
+from rollflow.policies import PPOPolicy
 
 PACKAGES = ["batches", "dataflow", "execution", "policies", "workers"]
 MODULES = [module.name for module in pkgutil.iter_modules(rollflow.algorithms.__path__)]
@@ -40,3 +42,18 @@ def test_a_plan_uses_only_public_names(name):
     assert used and "dataflow" in module.__all__
     assert [one for one in used if not is_public(one, getattr(module, one))] == []
     assert [one for one in attributes if one.startswith("_")] == []
+
+
+def test_a_built_trainer_uses_the_stock_stages_with_or_without_their_sections():
+    def plan(workers, config):
+        batches = execution.train_batches(execution.ParallelRollouts(workers), workers, config)
+        updates = batches.for_each(execution.sgd_epochs(workers, config))
+        published = updates.filter(execution.Publish(workers, 2))
+        return execution.StandardMetricsReporting(published, workers, config)
+
+    config = {"env": "CartPole-v1", "train_batch_size": 64, "num_sgd_iter": 1}
+    bare = build_trainer("Bare", default_policy=PPOPolicy, execution_plan=plan)
+    declared = bare.with_updates(config_sections=[execution.ShufflingConfig])
+    for trainer in (bare(config), declared(config | {"shuffle_sequences": False})):
+        with trainer:
+            assert trainer.train()["info"]["training_step"] == 2

@@ -16,6 +16,7 @@ from rollflow.policies import (
     pure,
     register_distribution,
 )
+from rollflow.policies.methods.dqn import DQNPolicy
 from tests.helpers import assert_same, make_worker
 from tests.policies.test_models import Small
 
@@ -164,3 +165,18 @@ def test_add_advantages_runs_on_whole_fragments_even_over_a_base_that_does_not()
     worker = make_worker(policy=Mine)
     assert_same(dict(worker.sample()), dict(make_worker().sample()))
     assert worker._sampler.collector.observer is None
+
+
+def test_a_subclass_may_use_common_names_but_not_replace_its_model():
+    class Mine(DQNPolicy):
+        def after_init(self):
+            self.target, self.objective, self.runner = self.copy_of_model(), "return", None
+
+    class Replacing(DQNPolicy):
+        def after_init(self):
+            self.model = self.copy_of_model()
+
+    worker = make_worker(policy=Mine)
+    assert worker.get_policy().learn_on_batch(worker.sample())["learner_stats"]["total_loss"] > 0
+    with pytest.raises(ConfigError, match="make_model"):
+        make_worker(policy=Replacing)

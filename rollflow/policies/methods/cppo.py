@@ -97,7 +97,8 @@ class CPPOPolicy(PPOPolicy):
     def compute_cost_values(self, obs: Nest, state: Any = None) -> np.ndarray:
         """Returns the cost critic's value of raw observations, in units of `cost_scale`."""
         return in_chunks(
-            lambda part: self.run_parts(self.cost_critic, part)[:, 0], self.runner.normalize(obs)
+            lambda part: self.run_parts(self.cost_critic, part)[:, 0],
+            self.model_runner.normalize(obs),
         )
 
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:

@@ -25,8 +25,8 @@ from rollflow.policies.off_policy import (
     TargetNetwork,
     add_priorities,
     bootstrapped,
-    check_suits_replay,
     compute_td_error,
+    target_tensors,
     update_target,
     weighted_mean,
 )
@@ -87,6 +87,7 @@ class DQNPolicy(GradientPolicy):
     config_sections: ClassVar[Sections] = (PolicyConfig, OffPolicyConfig, DQNPolicyConfig)
     loss = dqn_loss
     learns_from_replay = True
+    target_tensors = target_tensors
     update_target = update_target
     compute_td_error = compute_td_error
     postprocess_fragment = add_priorities
@@ -123,13 +124,14 @@ class DQNPolicy(GradientPolicy):
         return super()._make_network(critic=self.config["dueling"])
 
     def add_parts(self, rng: np.random.Generator) -> None:
-        check_suits_replay(self)
         if self.config["dueling"] and not hasattr(self.model, "value_function"):
             raise ConfigError(
                 f"A dueling network has a value, so {type(self.model).__name__} needs a "
                 "value_function() method. Or set 'dueling' to false."
             )
-        self.target = TargetNetwork(self.runner, self.backend.weights.shapes(self.model))
+        self._target_network = TargetNetwork(
+            self.model_runner, self.backend.weights.shapes(self.model)
+        )
 
     def action_indices(self, batch: Mapping[str, Any]) -> Tensor:
         """Returns the batch's actions, counted from 0."""
@@ -137,13 +139,13 @@ class DQNPolicy(GradientPolicy):
 
     def target_q(self, obs: Nest) -> Tensor:
         """Returns the target network's Q for normalised observations, inside a loss."""
-        outputs = self.backend.weights.run_with(self.model, self.target.tensors(), obs)
+        outputs = self.backend.weights.run_with(self.model, self.target_tensors(), obs)
         return q_values(outputs[0], outputs[1], self.config["dueling"])
 
     @locked
     def compute_q_values(self, obs: Nest) -> np.ndarray:
         """Returns Q with the shape [rows, actions], for raw observations."""
-        outputs, values = self.runner.forward(obs)
+        outputs, values = self.model_runner.forward(obs)
         return q_values(outputs, values, self.config["dueling"])
 
     def _on_distributions(self, function: Callable[..., Tensor], *arrays: Nest) -> np.ndarray:
@@ -179,5 +181,5 @@ class DQNPolicy(GradientPolicy):
         return super()._current_hyper() | rates
 
     def _make_exploration(self, explore: bool) -> EpsilonGreedy:
-        epsilon, is_masked = self.epsilon if explore else 0, self.runner.is_masked
+        epsilon, is_masked = self.epsilon if explore else 0, self.model_runner.is_masked
         return EpsilonGreedy(epsilon, self.rng, self.action_layout, self._first_action, is_masked)

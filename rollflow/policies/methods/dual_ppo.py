@@ -143,6 +143,6 @@ class DualPPOPolicy(PPOPolicy):
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
         values = batch["twin_vf_preds"] = batch[SampleBatch.ACTION_DIST_INPUTS][:, -1]
         batch["next_twin_vf_preds"] = values_after(
-            self, batch, values, lambda *given: self.runner.forward(*given)[0][:, -1]
+            self, batch, values, lambda *given: self.model_runner.forward(*given)[0][:, -1]
         )
         return super().postprocess_fragment(batch)

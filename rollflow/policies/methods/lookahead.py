@@ -50,7 +50,7 @@ def lookahead_loss(
     predicted, forward_losses = policy.dynamics.predictions_and_losses(
         weights, before, actions, after, batch
     )
-    ahead = policy.values_ahead(policy.target.tensors(), after, policy.target_q(next_obs))
+    ahead = policy.values_ahead(policy.target_tensors(), after, policy.target_q(next_obs))
     best = ops.max_last(ahead)
     targets = bootstrapped(
         batch, policy.config["gamma"], ops.where(features.is_legal(best), best, 0.0)
@@ -125,7 +125,7 @@ class LookaheadPolicy(DQNPolicy):
         return features.without(spread, sum(candidates) < 0.5)
 
     def _make_exploration(self, explore: bool) -> EpsilonGreedy:
-        runner = self.runner
+        runner = self.model_runner
         weights = self.model.arrays() if runner.in_numpy else self.backend.to_arrays(self.tensors())
 
         def score(obs: Nest, q: np.ndarray) -> np.ndarray:

@@ -25,8 +25,8 @@ from rollflow.policies.off_policy import (
     TargetNetwork,
     add_priorities,
     bootstrapped,
-    check_suits_replay,
     compute_td_error,
+    target_tensors,
     update_target,
     weighted_mean,
 )
@@ -64,7 +64,7 @@ def sac_loss(
 
     next_inputs, _ = policy.backend.weights.run_with(model, {}, next_obs)
     next_actions, next_logp = SquashedGaussian(next_inputs).unit_sample_and_logp()
-    next_q = policy.lowest_q(policy.target.tensors(), next_obs, next_actions)
+    next_q = policy.lowest_q(policy.target_tensors(), next_obs, next_actions)
     targets = bootstrapped(batch, policy.config["gamma"], next_q - alpha * next_logp)
     taken = [critic(weights, obs, batch[_UNIT_ACTIONS])[:, 0] for critic in policy.critics]
     critic_loss = weighted_mean(batch, sum(0.5 * (q - targets) ** 2 for q in taken))
@@ -91,6 +91,7 @@ class SACPolicy(GradientPolicy):
     hyper_keys = ("critic_lr", "alpha_lr")
     loss = sac_loss
     learns_from_replay = True
+    target_tensors = target_tensors
     update_target = update_target
     compute_td_error = compute_td_error
     postprocess_fragment = add_priorities
@@ -122,7 +123,6 @@ class SACPolicy(GradientPolicy):
         return super()._make_network(critic=False, free_log_std=False)
 
     def add_parts(self, rng: np.random.Generator) -> None:
-        check_suits_replay(self)
         config, size = self.config, self.num_outputs // 2
         wanted = config["target_entropy"]
         self.target_entropy = -size if wanted == "auto" else wanted
@@ -132,7 +132,7 @@ class SACPolicy(GradientPolicy):
         ]
         weights = {n: w for critic in self.critics for n, w in critic.initial_weights(rng).items()}
         self.add_weights({**weights, _LOG_ALPHA: np.array([math.log(config["initial_alpha"])])})
-        self.target = TargetNetwork(self.runner, weights)
+        self._target_network = TargetNetwork(self.model_runner, weights)
 
     def weight_groups(self) -> Sequence[WeightGroup]:
         critic_lr, alpha_lr = (key if key in self.hyper else "lr" for key in SACPolicy.hyper_keys)

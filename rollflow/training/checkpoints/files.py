@@ -108,7 +108,7 @@ def _manifest_digest(manifest: Mapping[str, Any]) -> str:
     return _digest(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode())
 
 
-class Refusal(CheckpointError):
+class UnusableCheckpointError(CheckpointError):
     """A `CheckpointError` whose message names the checkpoint already."""
 
 
@@ -121,7 +121,9 @@ class CheckpointFiles:
 
     def refusal(self, reason: str) -> CheckpointError:
         """Returns the error that refuses this checkpoint for a reason."""
-        return Refusal(f"Cannot use the checkpoint in {self.folder.address}: {reason}.")
+        return UnusableCheckpointError(
+            f"Cannot use the checkpoint in {self.folder.address}: {reason}."
+        )
 
     def _read_manifest(self) -> dict[str, Any]:
         try:
@@ -192,7 +194,7 @@ def read_checkpoint(place: Any, trust: Trust, read: Callable[[CheckpointFiles], 
             files = CheckpointFiles(folder, trust)
             try:
                 return read(files)
-            except Refusal:
+            except UnusableCheckpointError:
                 if manifest_in(folder) in (files.manifest, {}):
                     raise
             except (Untrusted, Unloadable) as error:

@@ -28,7 +28,7 @@ from rollflow.training.checkpoints.encoding import Decoder, Encoder
 from rollflow.training.checkpoints.files import (
     CheckpointFiles,
     CheckpointWriter,
-    Refusal,
+    UnusableCheckpointError,
     read_checkpoint,
     writing,
 )
@@ -133,7 +133,7 @@ def restore_trainer(trainer: Any, place: Any, trust: Any) -> Mapping[str, Any]:
     def restore(files: CheckpointFiles) -> Mapping[str, Any]:
         try:
             _restore(trainer, files)
-        except Refusal:
+        except UnusableCheckpointError:
             raise
         except Exception as error:
             cause = getattr(error, "cause", error)  # Ray wraps a worker's error.
