@@ -69,6 +69,7 @@ def training_on(trainer, batches, **sizes):
     return AllReduceTraining(given, trainer.workers, **sizes)
 
 
+@pytest.mark.slow
 def test_a_step_on_uneven_batches_is_a_step_on_both_together(trainer):
     alone = make_worker(length=40, kl_coeff=0.2, adam_epsilon=10)
     trainer.reset_config({"adam_epsilon": 10})  # So that a step is in proportion to its gradient.
@@ -100,6 +101,7 @@ def test_workers_with_different_numbers_of_minibatches_do_not_wait_for_ever(trai
     assert [optimizer["steps"] for optimizer in steps] == [0, 5, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
     [
@@ -151,6 +153,7 @@ def test_every_socket_of_the_workers_is_on_loopback(trainer):
     assert addresses and all((getattr(a, "ipv4_mapped", None) or a).is_loopback for a in addresses)
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_with_batch_norm_and_normalisers(trainer, tmp_path):
     config = CONFIG | {"model": {"custom_model": Normalised}, "observation_filter": "MeanStdFilter"}
     trainer._restart(config)

@@ -131,9 +131,8 @@ def test_a_terminal_gets_the_live_panel():
     assert "pPo-CartPole-v1 ─" in shown.decode() and "━" in shown.decode()
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_whole_lines_a_checkpoint_and_no_process(tmp_path, number):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     arguments = [*FLAGS, "--config", '{"num_workers": 2}', "--out", "out"]

@@ -228,6 +228,7 @@ def test_a_lone_worker_takes_a_new_mapping():
     assert list(worker.sample().policy_batches) == ["a"]
 
 
+@pytest.mark.slow
 def test_a_continuous_run_keeps_its_folder_under_a_new_config(ray_cluster, tmp_path):
     config = {"checkpoint_dir": str(tmp_path), "checkpoint_interval": 1, "publish_interval": 2}
     with ContinuousTrainer(config | {"compile": False}, CountingEnv) as trainer:

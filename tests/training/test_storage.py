@@ -65,6 +65,7 @@ SHARING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("locks", "rounds"), [("locks", 500), ("no locks", 100)])
 def test_two_savers_that_are_killed_and_a_reader_share_a_folder(locks, rounds, tmp_path):
     different = int(run_python(SHARING, tmp_path, CONFIG, rounds, locks))
@@ -118,6 +119,7 @@ def test_an_address_is_reached_or_the_save_fails(s3, tmp_path, monkeypatch):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_continuous_run_never_replaces_another_runs_checkpoint(tmp_path, ray_cluster):
     def trainer_in(folder):
         config = {"env": "CartPole-v1", "learning_starts_episodes": 1, "publish_interval": 1}

@@ -69,6 +69,7 @@ def test_a_trial_declares_its_workers_and_one_that_cannot_fit_is_refused(ray_clu
         bundles(num_workers=3)
 
 
+@pytest.mark.slow
 def test_workers_that_a_trials_own_resources_leave_out_fail_instead_of_hanging(
     ray_cluster, tmp_path
 ):
@@ -120,6 +121,7 @@ def test_a_tuner_with_random_search_and_asha_on_reused_actors(ray_cluster, tmp_p
         assert trainer.iteration == 4
 
 
+@pytest.mark.slow
 def test_under_pbt_a_mutated_value_changes_the_next_update(ray_cluster, tmp_path):
     scheduler = PopulationBasedTraining(
         time_attr="training_iteration",

@@ -35,6 +35,7 @@ def workers():
     workers.stop()
 
 
+@pytest.mark.slow
 def test_after_each_sync_every_worker_acts_on_the_new_version(workers):
     policy = workers.local_worker().get_policy()
     rollouts, train = ParallelRollouts(workers), TrainOneStep(workers)
