@@ -21,3 +21,10 @@ def ray_cluster():
 @pytest.fixture(autouse=True)
 def _forget_notices():
     notices._said.clear()
+
+
+@pytest.fixture(autouse=True)
+def _ray_is_still_running(request):
+    """`rollflow train` stops Ray when it ends, and some tests run it in this process."""
+    if "ray_cluster" in request.fixturenames:
+        start_ray(num_cpus=2)
