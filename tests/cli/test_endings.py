@@ -1,6 +1,7 @@
 """However a run ends, it saves what it learned, in a folder of its own that others cannot read."""
 
 import errno
+import functools
 import json
 import os
 import pathlib
@@ -70,7 +71,8 @@ def faulty(run, fault, worker, **config):
 def test_a_closed_terminal_or_a_schedulers_signal_saves_the_last_iteration(number, workers):
     arguments = [*FLAGS, "--config", json.dumps(SMALL | {"num_workers": workers}), "--out", "out"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with start(*arguments, start_new_session=True, **pipes) as process:
+    heed = functools.partial(signal.signal, number, signal.SIG_DFL)  # As nohup would ignore it.
+    with start(*arguments, start_new_session=True, preexec_fn=heed, **pipes) as process:
         await_results(process, 3)
         process.stdout.close()
         await_results(process, saved_and_had()[1] + 3)
