@@ -198,9 +198,14 @@ class TestRemoteWorkers:
         assert info["num_agent_steps_sampled"] == 2 * info["num_steps_sampled"]
         assert info["num_agent_steps_trained"] == 2 * info["num_steps_trained"] > 0
 
-    def test_ddppo_skips_a_policy_that_a_worker_has_no_rows_for(self):
+    def test_ddppo_trains_a_policy_that_only_one_worker_has_rows_for(self):
         def mapping(agent_id, episode, worker):
             return agent_id if worker.worker_index == 1 else "a"
 
         with DDPPOTrainer(SMALL | two(policy_mapping_fn=mapping), Relay) as trainer:
-            assert trainer.train()["info"]["learner"].keys() == {"a"}
+            before = trainer.get_policy("b").get_weights()["value.head.bias"]
+            assert trainer.train()["info"]["learner"].keys() == {"a", "b"}
+            weights = trainer.workers.foreach_worker(lambda w: w.get_policy("b").get_weights())
+        first, *others = (own["value.head.bias"] for own in weights)
+        assert first != before
+        assert others == [first, first]
