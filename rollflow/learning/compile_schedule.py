@@ -7,7 +7,7 @@ from typing import Any
 from rollflow.core.settings import Config
 
 # About as many steps as it takes to win back the time that compiling costs.
-EAGER_STEPS = {"torch": 10_000, "tf2": 100}
+EAGER_STEPS = {"native": 300, "torch": 10_000, "tf2": 100}
 MOST_COMPILATIONS = 12
 _MOST_SIZES_COMPILED_AT_ONCE = 3
 
@@ -20,7 +20,7 @@ class CompileSchedule:
 
     def __init__(self, config: Config) -> None:
         self.setting = config["compile"]
-        self._patience = EAGER_STEPS[config["framework"]]
+        self.patience = EAGER_STEPS[config["framework"]]
         self._eager_steps: Counter[int] = Counter()
         self._due: set[int] = set()
 
@@ -34,7 +34,7 @@ class CompileSchedule:
         if size not in self._due:
             has_room = len(self._due) < _MOST_SIZES_COMPILED_AT_ONCE
             at_once = self.setting is True and has_room and size >= full_size
-            if not at_once and self._eager_steps[size] < self._patience:
+            if not at_once and self._eager_steps[size] < self.patience:
                 self._eager_steps[size] += 1
                 return False
             self._due.add(size)

@@ -128,7 +128,18 @@ def lerp_all(targets: list[Tensor], sources: list[Tensor], share: float) -> None
         torch._foreach_lerp_(targets, sources, share)
 
 
-# These two have no probe. `TraceCache` falls back to eager updates if they raise, for any reason.
+# These have no probe. `TraceCache` falls back to eager updates if they raise, for any reason.
+def is_mutable(operator: Any) -> bool:
+    """Whether an ATen operator declares that it writes to an argument."""
+    return operator._schema.is_mutable
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
+    """Returns every argument of a call of an ATen operator by name, with defaults filled in."""
+    defaults = {one.name: one.default_value for one in operator._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
 def trace(function: Callable[..., Any], decompositions: Any, examples: Sequence[Tensor]) -> Any:
     """Returns the FX graph of a function, without running it on the examples."""
     from torch._inductor import cpp_builder, exc

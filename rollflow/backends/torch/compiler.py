@@ -1,15 +1,19 @@
 """Compiles a gradient step, backward pass included, into one call."""
 
+import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from rollflow.backends.torch import compat, devices, ops
+from rollflow.backends.torch.native.program import Program
+from rollflow.backends.torch.native.tracing import Trace
 from rollflow.backends.torch.towers import Tower
 from rollflow.backends.torch.weights import call_with
 from rollflow.core.nests import leaves, with_leaves
@@ -50,32 +54,14 @@ class Job(NamedTuple):
         return self.function, self.tower.index, self.rows.shape, self.buffer.signature
 
 
-class CompiledStep:
+class CompiledStep(ABC):
     """A job's function, compiled for every job with the same key."""
 
-    def __init__(self, job: Job) -> None:
-        logger.info("Compiling the learner for minibatches of %d rows.", len(job.rows))
-        # The rows are a slice, whose offset must not become part of the code.
-        examples = job._replace(rows=job.rows.clone()).inputs()
-        with (
-            job.tower.hyper.reading(job.tower.scalars, tracing=True),
-            global_generators_kept(),  # When compiling happens must not change what a seed gives.
-            devices.generators_kept(job.tower.device),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            traced = compat.trace(lambda *x: self._traced(job, *x), _DECOMPOSITIONS, examples)
-            graph, self._captured = _with_captured_tensors_as_inputs(traced)
-            storages = {example.untyped_storage().data_ptr() for example in examples}
-            if any(tensor.untyped_storage().data_ptr() in storages for tensor in self._captured):
-                raise RuntimeError("it reaches a weight through a reference kept outside the model")
-            tags = {tag for node in graph.graph.nodes for tag in getattr(node.target, "tags", ())}
-            self.draws_random_numbers = torch.Tag.nondeterministic_seeded in tags
-            self._call = compat.compile_graph(graph, [*examples, *self._captured])
+    draws_random_numbers: bool
 
+    @abstractmethod
     def run(self, job: Job) -> tuple[Tensor, Packed]:
         """Returns what the job's function would."""
-        result, values, *td_error = self._call(*job.inputs(), *self._captured)
-        return result, Packed(self._layout, values, td_error[0] if td_error else None)
 
     def _traced(self, job: Job, rows: Tensor, *tensors: Tensor) -> list[Tensor]:
         """Runs the job's function on stand-ins for `job.inputs()`."""
@@ -96,6 +82,66 @@ class CompiledStep:
         self._layout: Layout = statistics.layout
         td_error = [] if statistics.td_error is None else [statistics.td_error]
         return [result, statistics.values, *td_error]
+
+
+@contextlib.contextmanager
+def _tracing(job: Job) -> Iterator[None]:
+    with (
+        job.tower.hyper.reading(job.tower.scalars, tracing=True),
+        global_generators_kept(),  # When compiling happens must not change what a seed gives.
+        devices.generators_kept(job.tower.device),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield
+
+
+def _check_not_captured(inputs: Sequence[Tensor], captured: Iterable[Any]) -> None:
+    """Raises if one of the `captured` storages is that of an input."""
+    addresses = {tensor.untyped_storage().data_ptr() for tensor in inputs if tensor.numel()}
+    if any(storage.data_ptr() in addresses for storage in captured):
+        raise RuntimeError("it reaches a weight through a reference kept outside the model")
+
+
+class NativeStep(CompiledStep):
+    """A step in plain C, for a small model on the CPU. Unless it `waits`, it is only started."""
+
+    draws_random_numbers = True
+
+    def __init__(self, job: Job, waits: bool = True) -> None:
+        self._rows = job.rows.clone()
+        examples = [tensor.detach().clone() for tensor in job.inputs()]
+        with _tracing(job):
+            trace = Trace(lambda *tensors: self._traced(job, *tensors), examples)
+        _check_not_captured(job.inputs(), (trace.storages[buffer] for buffer in trace.captured))
+        self._program = Program(trace, examples)
+        if waits:
+            self._program.wait()
+
+    def run(self, job: Job) -> tuple[Tensor, Packed]:
+        inputs = job.inputs()
+        inputs[0] = self._rows.copy_(job.rows)
+        result, values, *td_error = map(Tensor.clone, self._program.run(inputs))
+        return result, Packed(self._layout, values, td_error[0] if td_error else None)
+
+
+class InductorStep(CompiledStep):
+    """A step that PyTorch's Inductor compiles, for GPUs, convolutions and large models."""
+
+    def __init__(self, job: Job) -> None:
+        logger.info("Compiling the learner for minibatches of %d rows.", len(job.rows))
+        # The rows are a slice, whose offset must not become part of the code.
+        examples = job._replace(rows=job.rows.clone()).inputs()
+        with _tracing(job):
+            traced = compat.trace(lambda *x: self._traced(job, *x), _DECOMPOSITIONS, examples)
+            graph, self._captured = _with_captured_tensors_as_inputs(traced)
+            _check_not_captured(examples, (tensor.untyped_storage() for tensor in self._captured))
+            tags = {tag for node in graph.graph.nodes for tag in getattr(node.target, "tags", ())}
+            self.draws_random_numbers = torch.Tag.nondeterministic_seeded in tags
+            self._call = compat.compile_graph(graph, [*examples, *self._captured])
+
+    def run(self, job: Job) -> tuple[Tensor, Packed]:
+        result, values, *td_error = self._call(*job.inputs(), *self._captured)
+        return result, Packed(self._layout, values, td_error[0] if td_error else None)
 
 
 def _with_captured_tensors_as_inputs(module: GraphModule) -> tuple[GraphModule, list[Tensor]]:

@@ -15,20 +15,23 @@ from rollflow.backends.backend import FEWEST_WEIGHTS_FOR_THREADS
 from rollflow.backends.torch import compat, devices
 from rollflow.backends.torch.buffers import TorchBuffer
 from rollflow.backends.torch.change_detection import ModelSnapshot
-from rollflow.backends.torch.compiler import CompiledStep, Job
+from rollflow.backends.torch.compiler import CompiledStep, InductorStep, Job, NativeStep
 from rollflow.backends.torch.models import DefaultModel
 from rollflow.backends.torch.optimizers import UsersOptimizer
 from rollflow.backends.torch.state import eval_mode, watch_values
 from rollflow.backends.torch.towers import FlatWeights, Tower, join
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Arrays
-from rollflow.learning.compile_schedule import MOST_COMPILATIONS
+from rollflow.learning.compile_schedule import EAGER_STEPS, MOST_COMPILATIONS
 from rollflow.learning.device_buffer import DeviceBuffer
 from rollflow.learning.minibatches import Minibatch
 from rollflow.learning.placement import Placement, shard_sizes
 from rollflow.learning.statistics import Packed, Updates, pack
 from rollflow.learning.updater import NonFiniteGradient, Updater
 from rollflow.learning.weight_groups import Groups
+
+# With more, the matrix products dominate, and PyTorch's own can use several threads.
+_MOST_NATIVE_WEIGHTS = 2_000_000
 
 
 class _Step(NamedTuple):
@@ -63,13 +66,21 @@ class TorchUpdater(Updater):
         places = enumerate(self._devices)
         self._towers = [Tower(self._weights, self._hyper, *place) for place in places]
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
+        is_small = len(self._weights.flat) <= _MOST_NATIVE_WEIGHTS
+        is_dense = all(weight.dim() <= 2 for weight in self._model.parameters())
+        is_native = is_small and is_dense and len(self._devices) == 1 and self.device.type == "cpu"
+        self._step_class = NativeStep if is_native else InductorStep
+        self._schedule.patience = EAGER_STEPS["native" if is_native else "torch"]
         self._take_snapshot()
 
     def _take_snapshot(self) -> None:
         self._snapshot = ModelSnapshot(self._model)
         self._model_buffers = dict(self._model.named_buffers())
         frozen = {n: p for n, p in self._model.named_parameters() if not p.requires_grad}
-        self._towers[0].untrained = self._model_buffers | frozen
+        untrained, earlier = self._model_buffers | frozen, self._towers[0].untrained
+        if _layouts(untrained) != _layouts(earlier):
+            self._compiled.traces.clear()
+        self._towers[0].untrained = untrained
 
     def gradients(
         self, updated: Sequence[Tensor], weights: Sequence[Tensor], minibatch: Minibatch
@@ -188,7 +199,7 @@ class TorchUpdater(Updater):
         run_loss = functools.partial(job.tower.run, lambda: self._objective(job.minibatch()))
         watch = functools.partial(watch_values, self._model, job.tower.device, run_loss)
         limit = MOST_COMPILATIONS * len(self._towers)
-        return self._compiled.add(job.key, watch, functools.partial(CompiledStep, job), limit)
+        return self._compiled.add(job.key, watch, functools.partial(self._step_class, job), limit)
 
     def _reduced_gradient(
         self, buffer: DeviceBuffer, shards: list[Tensor], compiled: bool, threads: Any
@@ -281,6 +292,10 @@ class TorchUpdater(Updater):
             for tensor, saved in zip(tensors, before, strict=True):
                 tensor.copy_(saved)
             raise
+
+
+def _layouts(tensors: Mapping[str, Tensor]) -> list[Any]:
+    return [(name, t.shape, t.stride(), t.dtype) for name, t in tensors.items()]
 
 
 def scalar_on(device: torch.device, value: float) -> Tensor:
