@@ -10,7 +10,12 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 TEST_EXTRAS := dev,atari,envpool,gym,mujoco,multiagent,onnx,plot,rllib,tf-cpu,video
-FOR_ATARI := ale-py opencv-python-headless
+PEERS := sb3 sbx torchrl pufferlib rejax rllib1
+PACKAGES_sb3 := stable-baselines3 ale-py opencv-python-headless
+PACKAGES_sbx := sbx-rl
+PACKAGES_torchrl := torchrl==0.15.0 gymnasium
+PACKAGES_pufferlib := torch gymnasium gym psutil pyro-ppl rich rich-argparse setuptools wheel
+PACKAGES_rejax := rejax==0.1.3 gymnax==0.0.9
 
 .PHONY: demo test test-slow test-gpu bench-gpu gpu test-install learning scores lint format bench docs
 
@@ -55,7 +60,7 @@ format: $(VENV)/.dev
 docs: $(VENV)/.core  ## Write docs/config.md from the code.
 	$(BIN)/python docs/generate_config.py
 
-bench: $(VENV)/.dev .peers/sb3/.ready .peers/sbx/.ready .peers/rllib1/.ready  ## Run nothing beside it.
+bench: $(VENV)/.dev $(PEERS:%=.peers/%/.ready)  ## Run nothing beside it.
 	$(BIN)/python benchmarks/speed.py --peers .peers --chart docs/speed.svg
 	$(BIN)/python benchmarks/cold_start.py --peers .peers
 	$(BIN)/python benchmarks/scale.py
@@ -93,12 +98,8 @@ $(VENV)/.ready: $(VENV)/.dev
 		gym==0.21.0 'numpy<1.24' 'protobuf<3.21' torch==1.12.1
 	touch $@
 
-.peers/sbx/.ready: constraints.txt
-	$(PYTHON) -m venv .peers/sbx
-	.peers/sbx/bin/python -m pip install --quiet --constraint constraints.txt sbx-rl $(FOR_ATARI)
-	touch $@
-
-.peers/sb3/.ready: constraints.txt
-	$(PYTHON) -m venv .peers/sb3
-	.peers/sb3/bin/python -m pip install --quiet --constraint constraints.txt stable-baselines3 $(FOR_ATARI)
+.peers/%/.ready: constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt $(PACKAGES_$*)
+	$(if $(filter pufferlib,$*),benchmarks/install_pufferlib.sh $(@D))
 	touch $@

@@ -2,6 +2,7 @@
 
 OURS = {"Rollflow, PyTorch": "#0b5cad", "Rollflow, TensorFlow": "#7db3e8"}
 PEER = "#9a9a9a"
+NO_PEERS = "Rollflow", "Floor", "Pure JAX"
 
 
 def draw_speeds(speeds, path):
@@ -12,7 +13,7 @@ def draw_speeds(speeds, path):
     figure = Figure((7.5, 0.7 + 0.62 * len(speeds)), layout="constrained")
     axes = figure.subplots()
     for row, of_systems in enumerate(speeds.values()):
-        peers = [name for name in of_systems if not name.startswith(("Rollflow", "Floor"))]
+        peers = [name for name in of_systems if not name.startswith(NO_PEERS)]
         peer = max(peers, key=of_systems.get)
         for place, name in enumerate([*OURS, peer]):
             ratio, label = (

@@ -48,7 +48,7 @@ def commands(peers, seed):
 
 def seconds(command):
     with tempfile.TemporaryDirectory() as folder:
-        no_cache = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": folder}
+        no_cache = {**os.environ, "ROLLFLOW_CACHE_DIR": folder}
         started = time.perf_counter()
         subprocess.run(command, check=True, cwd=folder, env=no_cache, stdout=subprocess.DEVNULL)
         return time.perf_counter() - started

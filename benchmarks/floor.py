@@ -1,17 +1,20 @@
 """What a workload cannot do without: stepping its environments, and its matrix products.
 
-The two are timed apart and added. Arguments: as for the systems.
+The two are timed apart and added, the products on one thread or two, whichever is faster.
+Arguments: as for the systems.
 """
 
+import functools
 import importlib
 import itertools
 import json
+import math
 import sys
 import time
 
 import gymnasium
 import torch
-from workloads import WORKLOADS, DQNWorkload, IMPALAWorkload
+from workloads import WORKLOADS, DQNWorkload, IMPALAWorkload, SACWorkload
 
 SECONDS = 1.0
 NATURE_CNN = [(4, 32, 8, 4, 84), (32, 64, 4, 2, 20), (64, 64, 3, 1, 9)]
@@ -27,11 +30,12 @@ def seconds_per_call(function):
 
 
 def env_seconds(workload):
-    if getattr(workload, "is_atari", False):
+    if getattr(workload, "is_atari", False) or getattr(workload, "native", False):
         importlib.import_module("ale_py")
         games = gymnasium.make_vec(workload.env, workload.envs)
         games.reset(seed=0)
-        return seconds_per_call(lambda: games.step(games.action_space.sample())) / workload.envs
+        actions = itertools.cycle([games.action_space.sample() for _ in range(100)])
+        return seconds_per_call(lambda: games.step(next(actions))) / workload.envs
     env = gymnasium.make(workload.env)
     env.reset(seed=0)
     actions = [env.action_space.sample() for _ in range(1000)]
@@ -46,17 +50,21 @@ def env_seconds(workload):
     return seconds_per_call(steps) / len(actions)
 
 
+def product(a, b):
+    return functools.partial(torch.mm, out=a @ b), a, b
+
+
 def dense(widths, rows, backward, is_first=True):
     """The products of one pass, each ready to call. The observations need no gradient."""
     for depth, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
         x, w, y = (
             torch.rand(n, m) for n, m in [(rows, inputs), (inputs, outputs), (rows, outputs)]
         )
-        yield torch.mm, x, w
+        yield product(x, w)
         if backward:
-            yield torch.mm, x.T, y
+            yield product(x.T, y)
         if backward and (depth or not is_first):
-            yield torch.mm, y, w.T
+            yield product(y, w.T)
 
 
 def convolutions(rows, backward):
@@ -97,8 +105,14 @@ def product_seconds(workload):
             for rows, backward in [(workload.envs, False), (workload.minibatch, True)]
         )
         return acting + workload.epochs * update
-    torch.set_num_threads(1)
     env = gymnasium.make(workload.env)
+    if isinstance(workload, SACWorkload):
+        size, rows, widths = env.observation_space.shape[0], workload.batch, [workload.width] * 2
+        actor, critic = [size, *widths, 2], [size + 1, *widths, 1]
+        # Each critic runs as a target, is trained, and runs forward and back for the actor's loss.
+        critics = [dense(critic, rows, backward) for backward in [False, True, False, False] * 2]
+        actors = dense(actor, 1, False), dense(actor, rows, False), dense(actor, rows, True)
+        return timed(*actors, *critics)
     hidden = [env.observation_space.shape[0], 64, 64]
     actor, critic = [*hidden, int(getattr(env.action_space, "n", 1))], [*hidden, 1]
     if isinstance(workload, DQNWorkload):
@@ -114,8 +128,11 @@ def product_seconds(workload):
 
 def main():
     workload = WORKLOADS[sys.argv[1]]
-    env, products = env_seconds(workload), product_seconds(workload)
     cores = getattr(workload, "workers", 1)
+    env, products = env_seconds(workload), math.inf
+    for threads in range(1, 2 // cores + 1):
+        torch.set_num_threads(threads)
+        products = min(products, product_seconds(workload))
     figures = {"env_us": 1e6 * env, "products_us": 1e6 * products}
     print(json.dumps({"steps_per_s": cores / (env + products), **figures}))
 

@@ -7,11 +7,10 @@ import time
 from workloads import WORKLOADS, measure
 
 
-def config_for(workload, seed, compile, workers=0, native=False, **settings):
+def config_for(workload, seed, workers=0, native=False, **settings):
     config = {
         "env": workload.env,
         "seed": seed,
-        "compile": compile,
         "num_workers": workers,
         "num_envs_per_worker": workload.envs // max(workers, 1),
         "rollout_fragment_length": workload.steps,
@@ -22,12 +21,12 @@ def config_for(workload, seed, compile, workers=0, native=False, **settings):
         "gamma": workload.gamma,
         **settings,
     }
-    if native:
+    if native or workload.native:
         import gymnasium
 
         config["env"] = lambda context: gymnasium.make_vec(workload.env, context.num_envs)
         # It spends rows on resets, so a round is a little short of a full batch.
-        config["train_batch_size"] = workload.batch // 2
+        config["train_batch_size"] = workload.batch * 4 // 5
     return config
 
 
@@ -50,8 +49,7 @@ def dqn_config(workload, seed, **settings):
     return {
         "env": workload.env,
         "seed": seed,
-        "rollout_fragment_length": workload.updates_at_a_time * workload.steps_per_update,
-        "updates_per_replay": workload.updates_at_a_time,
+        "rollout_fragment_length": workload.steps_per_update,
         "train_batch_size": workload.batch,
         "timesteps_per_iteration": workload.steps_per_iteration,
         "buffer_size": workload.buffer_size,
@@ -66,14 +64,29 @@ def dqn_config(workload, seed, **settings):
     }
 
 
+def sac_config(workload, seed, **settings):
+    return {
+        "env": workload.env,
+        "seed": seed,
+        "train_batch_size": workload.batch,
+        "timesteps_per_iteration": workload.steps_per_iteration,
+        "learning_starts": workload.learning_starts,
+        "lr": workload.lr,
+        "model": {"fcnet_hiddens": [workload.width] * 2},
+        **settings,
+    }
+
+
 def main():
     started = time.perf_counter()
-    from rollflow.algorithms import DQNTrainer, IMPALATrainer, PPOTrainer
+    from rollflow.algorithms import DQNTrainer, IMPALATrainer, PPOTrainer, SACTrainer
 
     workload, options = WORKLOADS[sys.argv[1]], json.loads(sys.argv[3])
     trainer_class, configure, counter = {
         "ppo": (PPOTrainer, config_for, "num_steps_trained"),
         "impala": (IMPALATrainer, impala_config, "num_steps_trained"),
+        "first": (PPOTrainer, config_for, "num_steps_trained"),
+        "sac": (SACTrainer, sac_config, "num_steps_sampled"),
         "dqn": (DQNTrainer, dqn_config, "num_steps_sampled"),
     }[sys.argv[1].partition("-")[0]]
     if options.pop("own_parts", False):
@@ -94,7 +107,7 @@ def main():
             for _ in range(workload.iterations):
                 iterate()
             print(trainer.plan.profile())
-        if options["compile"] and not trainer.get_policy().learner.compilations:
+        if options.get("compile") and not trainer.get_policy().learner.compilations:
             sys.exit("The learner did not compile, so this is no figure for a compiled one.")
 
 

@@ -45,8 +45,7 @@ def make_dqn(package, workload, seed):
         buffer_size=workload.buffer_size,
         learning_starts=workload.learning_starts,
         batch_size=workload.batch,
-        train_freq=workload.updates_at_a_time * workload.steps_per_update,
-        gradient_steps=workload.updates_at_a_time,
+        train_freq=workload.steps_per_update,
         tau=1.0,
         target_update_interval=workload.target_update,
         policy_kwargs={"net_arch": [64, 64]},
@@ -63,6 +62,20 @@ def make_dqn(package, workload, seed):
     return model, lambda: model.learn(workload.steps_per_iteration, reset_num_timesteps=False)
 
 
+def make_sac(package, workload, seed):
+    model = package.SAC(
+        "MlpPolicy",
+        workload.env,
+        learning_rate=workload.lr,
+        learning_starts=workload.learning_starts,
+        batch_size=workload.batch,
+        policy_kwargs={"net_arch": [workload.width] * 2},
+        seed=seed,
+        device="cpu",
+    )
+    return model, lambda: model.learn(workload.steps_per_iteration, reset_num_timesteps=False)
+
+
 def main():
     started = time.perf_counter()
     options = json.loads(sys.argv[3])
@@ -73,7 +86,7 @@ def main():
 
     workload, seed = WORKLOADS[sys.argv[1]], int(sys.argv[2])
     torch.set_num_threads(threads)
-    make = make_ppo if sys.argv[1].startswith("ppo") else make_dqn
+    make = {"dqn": make_dqn, "sac": make_sac}.get(sys.argv[1].partition("-")[0], make_ppo)
     model, learn = make(importlib.import_module(package), workload, seed)
 
     def iterate():
