@@ -68,7 +68,9 @@ class Trunk:
                 self.width += features.vector_size(leaf)
         self._dense = []
         for depth, width in enumerate(config["fcnet_hiddens"]):
-            self._dense.append(layer(f"{name}.hidden.{depth}", (width, self.width)))
+            # Orthogonal weights spread their input over all units, so a wider layer's are faint.
+            gain = math.sqrt(2 * max(width / max(self.width, 1), 1))
+            self._dense.append(layer(f"{name}.hidden.{depth}", (width, self.width), gain))
             self.width = width
         self.layers = [conv for convs in self._convs.values() for conv in convs] + self._dense
 

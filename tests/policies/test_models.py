@@ -202,3 +202,10 @@ class NoState(Small):
 def test_a_model_that_cannot_work_is_refused_at_the_start(space, model, message):
     with pytest.raises(ConfigError, match=message):
         PPOPolicy(space, spaces.Discrete(2), {"model": model})
+
+
+@pytest.mark.parametrize("inputs", [1, 4, 64, 200])
+def test_a_hidden_unit_starts_at_one_scale_however_few_its_inputs(inputs):
+    policy = PPOPolicy(spaces.Box(-1, 1, (inputs,)), spaces.Discrete(2), {"seed": 0})
+    for name in ("policy.hidden.0.weight", "value.hidden.0.weight", "value.hidden.1.weight"):
+        assert np.square(policy.get_weights()[name]).sum(1).mean() == pytest.approx(2, 1e-4)
