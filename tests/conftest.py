@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 
@@ -28,3 +29,11 @@ def _ray_is_still_running(request):
     """`rollflow train` stops Ray when it ends, and some tests run it in this process."""
     if "ray_cluster" in request.fixturenames:
         start_ray(num_cpus=2)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_compiler_cache(tmp_path_factory):
+    """One for all the processes of this run of the tests."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    os.environ.setdefault("ROLLFLOW_CACHE_DIR", str(folder / "compiled"))

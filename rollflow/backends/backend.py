@@ -80,6 +80,14 @@ class Backend(Protocol):
     def make_runner(self, model: Any, may_trace: bool, run: Callable[..., Any]) -> Runner:
         """Returns `run(model, inputs)` as a function of arrays, traced if that is allowed."""
 
+    def compile_forward(
+        self, model: Any, result: int, threads: int | None
+    ) -> Callable[[Nest, Arrays], Any]:
+        """Returns a function from observations and `model.arrays()` to its outputs or values.
+
+        `result` is 0 or 1 for those. The function returns None where NumPy has to do it.
+        """
+
     def make_recorder(self, model: Any) -> Any:
         """Returns an object that replays a user's model in NumPy, or None if there is none."""
 

@@ -57,16 +57,17 @@ class SampleBatch(dict[str, Any]):
         if isinstance(mapping, SampleBatch):
             super().__init__(mapping.items())
             self._final_obs = mapping._final_obs if final_obs is None else final_obs
-            self.update(more)
+            if more:
+                self.update(more)
             return
         super().__init__(mapping, **more)
+        counts = {len(x) if type(x) is np.ndarray and x.ndim else None for x in self.values()}
+        if len(counts) == 1 and None not in counts:
+            return
         counts = set()
         for name, column in self.items():
-            if type(column) is np.ndarray and column.ndim and name != self.SEQ_LENS:
-                counts.add(len(column))
-            else:
-                super().__setitem__(name, column := columns.as_column(name, column))
-                counts |= set() if name == self.SEQ_LENS else columns.row_counts(column)
+            super().__setitem__(name, column := columns.as_column(name, column))
+            counts |= set() if name == self.SEQ_LENS else columns.row_counts(column)
         if len(counts) > 1:
             each = ((n, columns.row_counts(c)) for n, c in self.items() if n != self.SEQ_LENS)
             listed = ", ".join(f"{name} has {'/'.join(map(str, rows))}" for name, rows in each)
@@ -194,12 +195,10 @@ class SampleBatch(dict[str, Any]):
 
     def segment_ends(self) -> np.ndarray:
         """Returns a mask of the rows whose next row is not the next step of their episode."""
-        ends = np.zeros(self.count, bool)
-        for name in (self.SEGMENT_END, self.DONES):
-            if name in self:
-                ends |= self[name].astype(bool)
-        if self.EPS_ID in self:
-            ends[:-1] |= self[self.EPS_ID][1:] != self[self.EPS_ID][:-1]
+        ends = np.empty(self.count, bool)
+        np.logical_or(self.get(self.SEGMENT_END, False), self.get(self.DONES, False), ends)
+        if (ids := dict.get(self, self.EPS_ID)) is not None:
+            ends[:-1] |= ids[1:] != ids[:-1]
         ends[-1:] = True
         return ends
 
@@ -209,6 +208,10 @@ class SampleBatch(dict[str, Any]):
         if self._final_obs is None:
             return columns.take_rows(self[self.NEXT_OBS], rows)
         ends = self[self.SEGMENT_END]
+        if rows.tobytes() == ends.nonzero()[0].tobytes():  # What returns and replay ask for.
+            return map_leaves(
+                lambda x, end: np.array(end, x.dtype), self[self.OBS], self._final_obs
+            )
         at_end = ends[rows]
         segments = ends.cumsum()[rows[at_end]] - 1
 

@@ -1,5 +1,8 @@
-"""Refusing, before it is allocated, what cannot fit."""
+"""The process's memory: refusing what cannot fit, and reusing what is freed."""
 
+import ctypes
+import functools
+import platform
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,6 +11,19 @@ import psutil
 from rollflow.core.errors import ConfigError
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Has glibc keep up to 256 MiB of freed memory for reuse.
+
+    By default it hands each minibatch's activations back to the kernel, and the page faults that
+    bring them back take longer than most operators.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
 def memory_limit() -> int:

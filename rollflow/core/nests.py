@@ -20,7 +20,10 @@ def is_nested(value: Any) -> bool:
 def map_leaves(function: Callable[..., Any], first: Nest, *others: Nest) -> Nest:
     """Returns a nest of `function` applied to the corresponding leaves of these nests."""
     if type(first) is dict and not others:  # A batch's columns.
-        return {key: map_leaves(function, value) for key, value in first.items()}
+        return {
+            key: function(value) if type(value) is np.ndarray else map_leaves(function, value)
+            for key, value in first.items()
+        }
     if isinstance(first, _NESTED):
         return tree.map_structure(function, first, *others, check_types=False)
     return function(first, *others)

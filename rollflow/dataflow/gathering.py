@@ -146,6 +146,10 @@ class GatherRounds(_Gather):
         return super().set_state(state)
 
     def _next_round(self) -> Signal | list[BufferedItem]:
+        if len(self.clients) == 1 and not (only := self.clients[0]).is_remote:
+            # Nothing can be late or lost, and short fragments would feel the bookkeeping.
+            item = END if only.ended else only.receive(only.request(), self)
+            return END if item is END else [(item, only.actor, only.began_round)]
         while True:
             usable = self._ask_for_the_round()
             while request := self._take_answered():

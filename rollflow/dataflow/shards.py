@@ -129,7 +129,7 @@ class ShardClient:
         self.began_round = False
         """Whether the item last received began a round."""
         self._shard = shard
-        self._remote = is_actor(shard.actor)
+        self.is_remote = is_actor(shard.actor)
         self._key = uuid.uuid4().hex
         self._opened: Any = None
         self._opened_at_restart = 0
@@ -142,7 +142,7 @@ class ShardClient:
             self._opened_at_restart = self.link.restart_count
             self.unpacker.abandon()
             plan = shard.steps, [(stage.name, stage.site) for stage in shard.stages]
-            if self._remote:
+            if self.is_remote:
                 self._opened = self._call(_open, shard.open_source, *plan)
             else:
                 self._opened = _Runner(shard.open_source(self.actor), *plan)
@@ -151,7 +151,7 @@ class ShardClient:
     def request(self) -> ActorCall | None:
         """Asks for the next item. In this process nothing happens until `receive`."""
         opened = self._open()
-        if not self._remote:
+        if not self.is_remote:
             return None
         if self.unpacker.is_worthwhile and self.link.least_shared_bytes() < math.inf:
             lease = self.unpacker.lease()
@@ -171,7 +171,7 @@ class ShardClient:
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """Returns what a method of the shard's runner returns, or `LOST` if its actor is down."""
-        if not self._remote:
+        if not self.is_remote:
             return getattr(self._open(), method)(*arguments)
         if self.link.has_ended or not self.link.is_up():
             return LOST
@@ -213,7 +213,7 @@ class ShardClient:
     def close(self) -> None:
         self.ended = True
         self.unpacker.abandon()
-        if not self._remote:
+        if not self.is_remote:
             if self._opened is not None:
                 self._opened.iterator.close()
         elif ray_is_running():

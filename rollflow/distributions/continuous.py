@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,10 @@ class DiagGaussian(ArrayDistribution):
         super().__init__(inputs, model, space)
         size = inputs.shape[1] // 2
         self.mean, self.log_std = inputs[:, :size], inputs[:, size:]
-        self.std = ops.exp(self.log_std)
+
+    @cached_property
+    def std(self) -> Tensor:
+        return ops.exp(self.log_std)
 
     @staticmethod
     def required_model_output_shape(action_space: Any, model_config: Any = None) -> int:
@@ -55,7 +59,6 @@ class SquashedGaussian(DiagGaussian):
     def __init__(self, inputs: Tensor, model: Any = None, space: Any = None) -> None:
         super().__init__(inputs, model, space)
         self.log_std = ops.clip(self.log_std, *_LOG_STD_RANGE)
-        self.std = ops.exp(self.log_std)
 
     def _centre_and_reach(self) -> tuple[Tensor, Tensor]:
         low, high = (-1, 1) if self.space is None else (self.space.low, self.space.high)

@@ -38,6 +38,7 @@ class SpaceLayout:
         self.leaves: list[Any] = [leaf for _, leaf in with_paths]
         self.kinds = [(leaf.shape, leaf.dtype) for leaf in self.leaves]
         self._bounds = [(s.low, s.high) if isinstance(s, spaces.Box) else None for s in self.leaves]
+        self._categorical = [index for index, box in enumerate(self._bounds) if not box]
         self.names = [".".join([name, *map(str, path)]) for path in self.paths]
 
     def flatten(self, value: Nest) -> list[Any]:
@@ -91,7 +92,8 @@ class SpaceLayout:
 
         Otherwise it would be one-hot in no column, and go unnoticed.
         """
-        for name, leaf, array in zip(self.names, self.leaves, leaves, strict=True):
+        for index in self._categorical:
+            name, leaf, array = self.names[index], self.leaves[index], leaves[index]
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
                 size: Any = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
                 outside = (array < leaf.start) | (array >= leaf.start + size)
@@ -99,7 +101,7 @@ class SpaceLayout:
                 outside = (array < 0) | (array > 1)
             else:
                 continue
-            if outside.any():
+            if np.count_nonzero(outside):
                 raise ConfigError(f"{name} holds {array[outside][0]}, which is outside {leaf}.")
 
     def row(self, leaves: Sequence[np.ndarray], index: int) -> Nest:

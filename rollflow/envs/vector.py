@@ -28,8 +28,10 @@ class Steps(NamedTuple):
     rewards: Any
     terminateds: Any
     truncateds: Any
-    last_obs: dict[int, Leaves]
-    """The real last observation of each episode that ended, by environment. These are copies."""
+    ended: list[int]
+    """The environments whose episodes ended, in rising order."""
+    last_obs: Leaves
+    """Copies of those episodes' real last observations. Empty if none ended."""
     infos: Any
     resets: np.ndarray | None = None
     """The environments that spent this step on a reset, and ignored their action."""
@@ -63,7 +65,7 @@ class SerialEnvs(EnvGroup):
         obs = self.observations.empty(count)
         only, shape, plain = obs[0], obs[0].shape[1:], self._plain_dtypes
         rewards, terminateds, truncateds, infos = [], [False] * count, [False] * count, []
-        last_obs = {}
+        last = {}
         for index, env in enumerate(self._envs):
             result = env.step(each_action[index])
             if len(result) != 5:
@@ -76,18 +78,19 @@ class SerialEnvs(EnvGroup):
             infos.append(copied(info) if self.copies_infos else info)
             if terminated or truncated:
                 terminateds[index], truncateds[index] = bool(terminated), bool(truncated)
-                last_obs[index] = self.observations.stack([value])
+                last[index] = self.observations.stack([value])
                 value = _first_obs(env, None) if resetting else value
             # Stored at once, since environments may all return one and the same array.
             if type(value) is np.ndarray and value.shape == shape and value.dtype in plain:
                 only[index] = value
             else:
                 self._store(obs, index, value)
-        return Steps(obs, rewards, terminateds, truncateds, last_obs, infos)
+        last_obs = [*map(np.concatenate, zip(*last.values(), strict=True))] if last else []
+        return Steps(obs, rewards, terminateds, truncateds, [*last], last_obs, infos)
 
     def reset_ended(self, steps: Steps) -> None:
         """Resets the environments that ended in `steps`, and stores their first observations."""
-        for index in steps.last_obs:
+        for index in steps.ended:
             self._store(steps.obs, index, _first_obs(self._envs[index], None))
 
     def _store(self, obs: Leaves, index: int, value: Any) -> None:
@@ -157,11 +160,12 @@ class NativeEnvs(EnvGroup):
         ended = np.logical_or(terminateds, truncateds)
         if self.spends_rows_on_resets:
             resets, self._ended = self._ended, ended
-        last_obs = {i: self._last_obs(obs, infos, i) for i in np.flatnonzero(ended).tolist()}
+        indices = ended.nonzero()[0].tolist()
+        last_obs = self._last_obs(obs, infos, indices) if indices else []
         if last_obs and self._mode is AutoresetMode.DISABLED:
             rewards, terminateds, truncateds = map(np.copy, (rewards, terminateds, truncateds))
             obs = self._reset_only(ended, obs)
-        return Steps(obs, rewards, terminateds, truncateds, last_obs, infos, resets)
+        return Steps(obs, rewards, terminateds, truncateds, indices, last_obs, infos, resets)
 
     def reset_ended(self, steps: Steps) -> None:
         """Does nothing, since a vector environment's resets cannot be put off."""
@@ -194,20 +198,19 @@ class NativeEnvs(EnvGroup):
             f"{self.num_envs} environments."
         )
 
-    def _last_obs(self, obs: Leaves, infos: Any, index: int) -> Leaves:
-        """Returns the real last observation of the episode that ended in member `index`."""
+    def _last_obs(self, obs: Leaves, infos: Any, ended: list[int]) -> Leaves:
+        """Returns the real last observations of the episodes that ended in these members."""
         if self._mode is not AutoresetMode.SAME_STEP:
-            return [leaf[index : index + 1].copy() for leaf in obs]
+            return [leaf.take(ended, 0) for leaf in obs]
         try:
-            last = (
-                infos["final_obs"][index] if isinstance(infos, dict) else infos[index]["final_obs"]
-            )
+            by_key = isinstance(infos, dict)
+            last = [infos["final_obs"][i] if by_key else infos[i]["final_obs"] for i in ended]
         except KeyError:
             raise ConfigError(
                 f"{self._env} resets in the same step, so its info must hold each episode's last "
                 "observation as 'final_obs'."
             ) from None
-        return self.observations.stack([last])
+        return self.observations.stack(last)
 
     def _reset_only(self, ended: np.ndarray, obs: Leaves) -> Leaves:
         """Resets the members that have `ended`, for a vector environment without autoreset."""
@@ -227,7 +230,8 @@ class NativeEnvs(EnvGroup):
         rows = self._rows(steps.infos)
         if self._mode is not AutoresetMode.SAME_STEP:
             return rows
-        return [self._own_info(row, i in steps.last_obs) for i, row in enumerate(rows)]
+        ended = set(steps.ended)
+        return [self._own_info(row, i in ended) for i, row in enumerate(rows)]
 
     def _rows(self, infos: Any) -> list[dict[str, Any]]:
         if isinstance(infos, dict):

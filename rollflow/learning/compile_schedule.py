@@ -40,6 +40,19 @@ class CompileSchedule:
             self._due.add(size)
         return True
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether a step of any size has been due."""
+        return bool(self._due) and self.setting is not False
+
+    def is_compiled(self, size: int) -> bool:
+        """Whether steps of this size have been due before."""
+        return size in self._due and self.setting is not False
+
+    def is_time_to_start(self, size: int) -> bool:
+        """Whether a compiler that works beside training should start after this eager step."""
+        return self._eager_steps[size] == self.patience // 3 and self.setting is not False
+
     def get_state(self) -> dict[str, Any]:
         return {
             "eager_steps": sorted(map(list, self._eager_steps.items())),

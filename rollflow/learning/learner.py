@@ -8,6 +8,7 @@ import numpy as np
 from rollflow.batches.columns import non_finite_rows
 from rollflow.batches.sample_batch import SampleBatch
 from rollflow.core.errors import NonFiniteError
+from rollflow.core.memory import keep_freed_memory
 from rollflow.core.nests import Arrays, Nest, named_leaves
 from rollflow.core.settings import Config
 from rollflow.learning.placement import Placement
@@ -78,6 +79,7 @@ class Learner:
 
     def load(self, batch: SampleBatch, buffer_index: int, late_columns: Sequence[str] = ()) -> None:
         """Copies the batch to the devices, all but the `late_columns`."""
+        keep_freed_memory()
         sequences = Sequences(batch, self._num_states) if self._num_states else None
         extras = sequences.columns() if sequences else {}
         self._loaded[buffer_index] = _Loaded(batch, sequences, late_columns, extras)

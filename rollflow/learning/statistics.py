@@ -168,7 +168,9 @@ def _info(
     for name, value in reduced.items():
         group = CUSTOM_METRICS_KEY if name.startswith(_CUSTOM) else LEARNER_STATS_KEY
         info[group][name.removeprefix(_CUSTOM)] = value
-    if td_errors and all(errors is not None for errors in td_errors):
+    if len(td_errors) == 1 and td_errors[0] is not None:
+        info[TD_ERROR] = np.asarray(td_errors[0], np.float32)[minibatches[0].argsort()]
+    elif td_errors and all(errors is not None for errors in td_errors):
         was_trained = np.bincount(np.concatenate(minibatches)) > 0
         latest = np.empty(len(was_trained), np.float32)
         for errors, minibatch in zip(td_errors, minibatches, strict=True):

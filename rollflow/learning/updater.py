@@ -78,6 +78,11 @@ class Updater(ABC):
         return self._compiled.compilations
 
     @property
+    def is_long_run(self) -> bool:
+        """Whether it has taken enough steps to be compiling them. A checkpoint keeps this."""
+        return self._schedule.has_begun
+
+    @property
     def device(self) -> Any:
         """The first tower's device."""
         return self._devices[0]
@@ -116,7 +121,8 @@ class Updater(ABC):
     def get_state(self) -> dict[str, Any]:
         """Returns the state of the optimizer and of the compile schedule."""
         optimizer = {"kind": self._optimizer.kind, **self._optimizer.get_state()}
-        return {"optimizer": optimizer, "compile": self._schedule.get_state()}
+        gave_up = {"gave_up": reason} if (reason := self._compiled.get_state()) else {}
+        return {"optimizer": optimizer, "compile": self._schedule.get_state() | gave_up}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Restores what `get_state` returned. Another kind of optimizer's state is left out."""
@@ -126,6 +132,7 @@ class Updater(ABC):
         else:
             warn_once(f"The saved optimizer is {saved}, so {own} starts fresh.")
         self._schedule.set_state(state["compile"])
+        self._compiled.set_state(state["compile"].get("gave_up"))
 
     @abstractmethod
     def _adopt_weights(self) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -35,9 +36,14 @@ class PythonValues:
         changes = (path for path, _ in before.changes() if not f"{path}.".startswith(ignored))
         self._changed_by_forward = next(changes, None)
         self._found = _Search(*find(), skipped=replaced)
+        self._reads = [read for _, read, _ in self._found.values]
+        self._firsts = [first for _, _, first in self._found.values]
 
     def changed(self) -> str | None:
         """Returns the name of a value that has changed, or None."""
+        # Nearly always each is the very same object, and this finds that out without a Python loop.
+        if all(map(operator.is_, map(operator.call, self._reads), self._firsts)):
+            return self._changed_by_forward
         return self._changed_by_forward or next((path for path, _ in self._found.changes()), None)
 
 
@@ -45,7 +51,7 @@ class _Search:
     """Finds the values. Of any object but a module, only attributes that code names count."""
 
     def __init__(self, modules: list[Any], slots: list[Slot], skipped: set[str]) -> None:
-        self._values: list[tuple[str, Callable[[], Any], Any]] = []
+        self.values: list[tuple[str, Callable[[], Any], Any]] = []
         """Each value's path, a function that reads it, and what that first returned."""
         self._skipped = skipped
         self._seen = {id(module) for module in modules}
@@ -62,7 +68,7 @@ class _Search:
                     self._watch(name, functools.partial(vars(module).get, name, _MISSING))
 
     def _search(self) -> None:
-        while self._waiting and len(self._values) < _MOST_VALUES:
+        while self._waiting and len(self.values) < _MOST_VALUES:
             path, value = self._waiting.popleft()
             if id(value) not in self._seen:
                 self._seen.add(id(value))
@@ -76,7 +82,7 @@ class _Search:
 
     def _watch(self, path: str, read: Callable[[], Any]) -> None:
         if path not in self._skipped:
-            self._values.append((path, read, value := read()))
+            self.values.append((path, read, value := read()))
             if not isinstance(value, _SCALAR):
                 self._waiting.append((path, value))
 
@@ -123,7 +129,7 @@ class _Search:
 
     def changes(self) -> Iterator[tuple[str, Any]]:
         """Yields the path and the present value of each value that has changed."""
-        for path, read, old in self._values:
+        for path, read, old in self.values:
             if (now := read()) is not old and not _is_same_scalar(now, old):
                 yield path, now
 

@@ -11,13 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollflow.batches.sample_batch import SampleBatch
-from rollflow.core.nests import Nest
+from rollflow.core.nests import Nest, leaves
 from rollflow.core.notices import warn_once
 from rollflow.models import features
 from rollflow.models.calls import run_once
 from rollflow.models.recurrence import run_step
 from rollflow.policies.exploration import Exploration, logp_and_values
 from rollflow.policies.model_runner import ModelRunner, in_chunks
+
+# From these numbers of rows on, compiled code wins back the time of compiling even in a short run.
+_FEWEST_COMPILED_ACTIONS = 256
+_FEWEST_COMPILED_VALUES = 8192
 
 
 class ActionSampler(NamedTuple):
@@ -53,20 +57,30 @@ def make_action_sampler(
     return ActionSampler(lambda obs: choose(obs, outputs(normalize(obs))), finish)
 
 
-def numpy_forward(runner: ModelRunner) -> Forward:
-    """The forward function of the default network."""
-    network, weights = runner.model.network, runner.model.arrays()
-    unmasked = network.bound_outputs(weights)
+def default_forward(runner: ModelRunner, is_long_run: bool) -> Forward:
+    """The forward function of the default network: compiled where that pays, and else in NumPy."""
+    network, weights, compiled = runner.model.network, runner.model.arrays(), runner.compiled
+    # For a few rows of a large network, NumPy's products are the faster.
+    fewest_rows = 1 if is_long_run and runner.is_small else _FEWEST_COMPILED_ACTIONS
+    dense = None
 
-    def masked(obs: Nest) -> np.ndarray:
-        return features.masked_logits(unmasked(obs), obs)
+    def outputs(obs: Nest) -> np.ndarray:
+        nonlocal dense
+        pays = compiled and len(leaves(obs)[0]) >= fewest_rows
+        if not pays or (found := compiled[0](obs, weights)) is None:
+            dense = dense or network.bound_outputs(weights)
+            found = dense(obs)
+        return features.masked_logits(found, obs) if runner.is_masked else found
 
-    def values(obs: Nest, _: np.ndarray) -> np.ndarray | None:
+    def values(obs: Nest, inputs: np.ndarray) -> np.ndarray | None:
         if not network.has_critic:
             return None
+        pays = compiled and (fewest_rows == 1 or len(inputs) >= _FEWEST_COMPILED_VALUES)
+        if pays and (found := compiled[1](obs, weights)) is not None:
+            return found
         return in_chunks(functools.partial(network.values_alone, weights), obs)
 
-    return Forward(masked if runner.is_masked else unmasked, values)
+    return Forward(outputs, values)
 
 
 class RecordingFailed(Exception):

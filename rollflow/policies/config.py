@@ -33,10 +33,10 @@ class PolicyConfig(Section):
     seed: Seed | None = None
     """Makes a synchronous run repeatable. Also seeds the global generators of each process."""
     compile: bool | Auto = "auto"
-    """Whether to compile the learner. `auto` does so after 10,000 gradient steps, or on
-    TensorFlow 100."""
+    """Whether to compile the learner. `auto` does so after a fixed number of
+    [gradient steps](policies.md#the-compiled-learner)."""
     num_threads: SmallCount | Auto = "auto"
-    """CPU threads for learning. `auto` is one for a small model, else the backend's default."""
+    """CPU threads for the model. `auto` is one for little work, else the backend's default."""
     model: dict[str, Any] = Field(default_factory=dict)
     """The network's settings."""
     observation_filter: Literal["NoFilter", "MeanStdFilter"] = "NoFilter"

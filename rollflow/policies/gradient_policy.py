@@ -37,8 +37,8 @@ from rollflow.policies.acting import (
     ActionSampler,
     RecordedModel,
     act_in_backend,
+    default_forward,
     make_action_sampler,
-    numpy_forward,
 )
 from rollflow.policies.building import updated_policy_class
 from rollflow.policies.exploration import DistributionExploration, Exploration
@@ -174,7 +174,7 @@ class GradientPolicy(Policy):
         runner.note_placement(self.placement)
         self._recorded: RecordedModel | None = None
         if not untraceable and config["compile"] is not False:
-            runner.allow_tracing()
+            runner.allow_tracing(None if config["num_threads"] == "auto" else config["num_threads"])
             # Callbacks may look at what the model keeps of each step.
             may_record = not (runner.is_default or config.get("callbacks"))
             if may_record and (recorder := self.backend.make_recorder(self.model)):
@@ -291,14 +291,14 @@ class GradientPolicy(Policy):
 
     def action_sampler(self, explore: bool) -> ActionSampler:
         self.finish_learning()
-        runner, recorded, plain = self.model_runner, self._recorded, super().action_sampler(explore)
+        runner, recorded = self.model_runner, self._recorded
         if runner.recurrence or self._overrides("compute_actions") or self._needs_tensors_to_act():
-            return plain
+            return super().action_sampler(explore)
         exploration = self._make_exploration(explore)
         if runner.in_numpy:
-            return make_action_sampler(
-                numpy_forward(runner), exploration, self.normalizers.normalize
-            )
+            forward = default_forward(runner, self.learner.updater.is_long_run)
+            return make_action_sampler(forward, exploration, self.normalizers.normalize)
+        plain = super().action_sampler(explore)
         # A recording is checked against stored distribution inputs, which only this rule keeps.
         can_check = isinstance(exploration, DistributionExploration)
         if recorded and can_check and not (recorded.has_failed or self.placement.gpus):

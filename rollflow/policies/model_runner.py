@@ -1,5 +1,6 @@
 """Running a model outside its loss, on arrays, and reading and writing its weights."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from rollflow.tensors.ops import Tensor
 _TRIAL_ROWS = 3
 # With more, OpenBLAS wakes its threads for a small network, and they then spin on a core each.
 _ROWS_AT_A_TIME = 64
+_FEW_WEIGHTS = 30_000
 
 
 class ModelRunner:
@@ -62,6 +64,9 @@ class ModelRunner:
         self.run = self.eager_function()
         """Runs the model in its backend on what it takes, as arrays."""
         self.in_numpy = False
+        self.is_small = False
+        self.compiled: list[Callable[[Nest, Arrays], Any]] = []
+        """For the default network: the outputs' function, and the values'."""
         self.buffers: ModelBuffers | None = None
 
     def eager_function(self) -> Runner:
@@ -100,9 +105,12 @@ class ModelRunner:
             )
             self.buffers = ModelBuffers(self.model, self.backend, attributes, self._trial)
 
-    def allow_tracing(self) -> None:
+    def allow_tracing(self, threads: int | None) -> None:
         """Lets the backend trace the model from now on. It must have all its weights."""
         self.run = self.backend.make_runner(self.model, True, self._step_function)
+        if self.is_default:
+            self.is_small = self.model.network.num_weights() < _FEW_WEIGHTS
+            self.compiled = [self.backend.compile_forward(self.model, n, threads) for n in (0, 1)]
 
     def note_placement(self, placement: Placement) -> None:
         """Chooses between NumPy and the backend, once the model has its weights and its device."""
@@ -129,7 +137,8 @@ class ModelRunner:
     def values(self, obs: Nest, state: Sequence[Any] | None = None) -> np.ndarray | None:
         """The values alone, or None if the model has no critic."""
         if self.in_numpy and not self.recurrence:
-            return self.model.network.values_alone(self.model.arrays(), self.normalize(obs))
+            values = functools.partial(self.model.network.values_alone, self.model.arrays())
+            return in_chunks(values, self.normalize(obs))
         return self.forward(obs, state)[1]
 
     def outputs(self, batch: SampleBatch) -> tuple[Any, ...]:

@@ -291,7 +291,8 @@ class Policy:
         If another thread is in an update, this does not wait, and they move when it ends.
         """
         self.global_timestep = global_vars.get("timestep", self.global_timestep)
-        self.lock.when_free(self._follow_schedules)
+        if any(self.config.get(f"{name}_schedule") for name in self.hyper):
+            self.lock.when_free(self._follow_schedules)
 
     def _follow_schedules(self) -> None:
         for name in self.hyper:

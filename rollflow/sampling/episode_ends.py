@@ -34,7 +34,8 @@ class EpisodeEnds:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._terminateds = np.zeros(shape, bool)
         self._truncateds = np.zeros(shape, bool)
-        self._last_obs: dict[tuple[int, int], Leaves] = {}
+        self._ended: list[int] = []
+        self._last_obs: list[Leaves] = []
         self.valid = np.ones(shape, bool)
         """False where a vector environment spent the step on a reset."""
 
@@ -42,23 +43,29 @@ class EpisodeEnds:
         """Records a step in which some episodes ended."""
         self._terminateds[:, step] = steps.terminateds
         self._truncateds[:, step] = steps.truncateds
-        for env, obs in steps.last_obs.items():
-            self._last_obs[env, step] = obs
+        self._ended += steps.ended
+        self._last_obs.append(steps.last_obs)
 
     def columns(self) -> dict[str, np.ndarray]:
         return _end_columns(self._terminateds, self._truncateds, -1)
 
-    def final_obs(self, current: Leaves) -> tuple[list[int], Leaves]:
+    def final_obs(self, current: Leaves) -> tuple[np.ndarray, Leaves]:
         """Returns each segment's environment, and the observation after its last row.
 
         `current` is what the environments show after the fragment's last step.
         """
-        after, last = dict(self._last_obs), self.valid.shape[1] - 1
-        for env in np.flatnonzero(self.valid[:, last]).tolist():
-            after.setdefault((env, last), [leaf[env : env + 1] for leaf in current])
-        places = sorted(after)
-        rows = [[leaf[:0] for leaf in current], *(after[place] for place in places)]
-        return [env for env, _ in places], [*map(np.concatenate, zip(*rows, strict=True))]
+        if not self._last_obs:
+            envs = self.valid[:, -1].nonzero()[0]
+            return envs, [leaf[envs] for leaf in current]
+        dones = self._terminateds | self._truncateds
+        segment_ends = dones.copy()
+        segment_ends[:, -1] |= self.valid[:, -1]
+        envs, is_done = segment_ends.nonzero()[0], dones[segment_ends]
+        final = [leaf[envs] for leaf in current]
+        by_env = np.argsort(self._ended, kind="stable")
+        for leaf, steps in zip(final, zip(*self._last_obs, strict=True), strict=True):
+            leaf[is_done] = np.concatenate(steps)[by_env]
+        return envs, final
 
 
 def agent_end_columns(agents: Sequence[Agent], last_rows: np.ndarray) -> dict[str, np.ndarray]:

@@ -49,12 +49,13 @@ class EpisodeTracker:
         custom_metrics: Sequence[Mapping[str, float]] | None,
     ) -> np.ndarray:
         """Adds up a fragment, given as [envs, steps] arrays, and returns each step's episode id."""
-        envs, ended_before = len(dones), dones.cumsum(1) - dones
-        ids = self.current_ids()[:, None] + envs * ended_before
-        if not dones.any():
-            self._rewards = self._rewards + np.add.reduce(rewards, 1, where=valid)
-            self._lengths = self._lengths + np.add.reduce(valid, 1)
-            return ids
+        envs, first_ids = len(dones), self.current_ids()[:, None]
+        if not np.count_nonzero(dones) and np.count_nonzero(valid) == valid.size:
+            self._rewards = self._rewards + np.add.reduce(rewards, 1)
+            self._lengths = self._lengths + dones.shape[1]
+            return first_ids.repeat(dones.shape[1], 1)
+        ended_before = dones.cumsum(1) - dones
+        ids = first_ids + envs * ended_before
         # A slot for each episode that an environment touches, and one for its next.
         ended = dones.sum(axis=1)
         first_slots = np.cumsum(ended + 1) - (ended + 1)

@@ -46,7 +46,7 @@ class Fragment:
             self.rewards[:, step] = steps.rewards
         except (TypeError, ValueError):
             self.rewards[:, step] = [as_reward(reward) for reward in steps.rewards]
-        if steps.last_obs:
+        if steps.ended:
             self.ends.store(step, steps)
         if steps.resets is not None:
             self.ends.valid[:, step] = ~steps.resets
@@ -60,9 +60,11 @@ class Fragment:
     def rows(self, grids: dict[str, Nest]) -> dict[str, Nest]:
         """Flattens grids by environment, then time, without the steps spent on a reset."""
         valid = self.ends.valid
+        rows = map_leaves(lambda grid: grid.reshape((valid.size, *grid.shape[2:])), grids)
         if self._envs.spends_rows_on_resets and not valid.all():
-            return map_leaves(lambda grid: grid[valid], grids)
-        return map_leaves(lambda grid: grid.reshape(valid.size, *grid.shape[2:]), grids)
+            kept = np.flatnonzero(valid)
+            return map_leaves(lambda column: column.take(kept, 0), rows)
+        return rows
 
 
 def _by_env_and_step(steps: Sequence[np.ndarray]) -> np.ndarray:

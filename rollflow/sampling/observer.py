@@ -31,11 +31,13 @@ class EpisodeObserver:
     def observe(self, actions: Leaves, steps: Steps, rewards: np.ndarray) -> None:
         """Records a step. Ended environments are reset only after their callbacks have run."""
         envs, infos = self._envs, self._envs.infos_by_env(steps)
+        last_rows = {index: row for row, index in enumerate(steps.ended)}
         for index, episode in self._current.items():
             if steps.resets is not None and steps.resets[index]:
                 continue
-            ended = steps.last_obs.get(index)
-            episode.last_obs = self._obs_at(ended, 0) if ended else self._obs_at(steps.obs, index)
+            ended = index in last_rows
+            last = (steps.last_obs, last_rows[index]) if ended else (steps.obs, index)
+            episode.last_obs = self._obs_at(*last)
             episode.last_action = envs.actions.row(actions, index)
             episode.last_reward, episode.last_info = float(rewards[index]), infos[index]
             episode.length += 1
@@ -47,7 +49,7 @@ class EpisodeObserver:
                 call_episode_hook(self._hooks.episode_end, episode, self._envs, self._worker)
                 self._just_ended.append(episode)
         envs.reset_ended(steps)
-        reset = steps.last_obs if steps.resets is None else np.flatnonzero(steps.resets).tolist()
+        reset = steps.ended if steps.resets is None else np.flatnonzero(steps.resets).tolist()
         for index in reset:
             self._start(index, self._current[index].episode_id + self._envs.num_envs, steps.obs)
 

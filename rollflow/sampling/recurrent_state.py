@@ -59,7 +59,7 @@ class RecurrentState:
         """Adds the step's rewards to the state, and resets it where an episode has ended."""
         rewards = np.nan_to_num(self._rewards[:, self._step])  # A NaN is reported later.
         state = self.state = self._policy.state_with_rewards(self.state, rewards)
-        ended = list(steps.last_obs)
+        ended = steps.ended
         for env in range(len(rewards)) if self._step == self._last else ended:
             if not steps.terminateds[env]:  # Its value is bootstrapped from here.
                 self._after[env, self._step] = state_at(state, env)

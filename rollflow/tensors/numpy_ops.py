@@ -75,6 +75,8 @@ def argmax(x: ndarray) -> ndarray:
 
 
 def log_softmax(x: ndarray) -> ndarray:
+    if x.shape[-1] < 8:  # NumPy is slow to reduce many short rows that lie side by side.
+        x = np.asfortranarray(x)
     shifted = x - np.maximum.reduce(x, -1, keepdims=True)
     return shifted - np.log(np.add.reduce(np.exp(shifted), -1, keepdims=True))
 

@@ -214,7 +214,7 @@ class WorkerSet:
             self._weight_sync.send(statistics_snapshot(self._local), [worker])
 
     def _collect_statistics(self, workers: Sequence[Any]) -> list[Any]:
-        if any(map(changes_on_workers, self._local.policy_map.values())):
+        if workers and any(map(changes_on_workers, self._local.policy_map.values())):
             return self._collect(workers, "take_statistics")
         return []
 

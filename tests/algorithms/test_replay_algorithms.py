@@ -131,7 +131,9 @@ def test_apex_keeps_to_its_intensity_sends_priorities_and_restores_its_shards(
             ]
 
         saved = [rows["added"] for rows, _ in shards()]
-        assert sum(saved) == last["num_steps_sampled"]
+        notices = trainer.plan.get_state()["unsaved"]
+        waiting = 16 * any("StoreToReplayBuffer" in notice for notice in notices)  # One fragment.
+        assert sum(saved) + waiting == last["num_steps_sampled"]
         assert all(len(set(chooser["priorities"])) > 50 for _, chooser in shards())
         trainer.train()
         trainer.restore(tmp_path)

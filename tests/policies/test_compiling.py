@@ -105,7 +105,7 @@ def test_a_nan_leaves_the_compiled_learner_as_it_was():
 
 
 def test_auto_compiles_after_a_fixed_number_of_steps(monkeypatch):
-    monkeypatch.setitem(compile_schedule.EAGER_STEPS, "torch", 3)
+    monkeypatch.setitem(compile_schedule.EAGER_STEPS, "native", 3)
     worker = make_worker(**SETTINGS)
     batch, counts = worker.sample(), []
     for _ in range(5):
@@ -204,9 +204,9 @@ def test_without_a_compiler_it_runs_eagerly_and_says_so_once():
         with PPOTrainer({"env": "CartPole-v1", "compile": True}) as trainer:
             print([trainer.train()["training_iteration"] for _ in range(2)])
         """,
-        CXX="/no/such/compiler",
+        CC="/no/such/compiler",
     )
-    assert printed.count("no C++ compiler") == 1
+    assert printed.count("no C compiler") == 1
     assert printed.endswith("[1, 2]\n")
 
 

@@ -40,8 +40,7 @@ def only_notice(caplog):
 
 
 def trained(**config):
-    worker = make_worker(**config)
-    policy = worker.get_policy()
+    worker, policy = make_worker(**config | {"compile": False}), make_worker(**config).get_policy()
     for _ in range(3):
         policy.learn_on_batch(worker.sample())
         if isinstance(policy, DQNPolicy):
@@ -58,10 +57,18 @@ def trained(**config):
     ],
 )
 def test_without_the_compiler_updates_are_eager(name, hide, caplog):
-    expected = trained(compile=False)
+    towers = {"num_gpus": 2, "_fake_gpus": True}  # One tower's steps would not use Inductor.
+    expected = trained(compile=False, **towers)
     hide("delattr", name)
-    assert_same(trained(compile=True), expected)
+    assert_same(trained(compile=True, **towers), expected)
     assert "runs eagerly" in only_notice(caplog)
+
+
+def test_without_the_dispatch_mode_small_updates_are_eager(hide, caplog):
+    expected = trained(compile=False)
+    hide("setitem", sys.modules, "torch.utils._python_dispatch", None)
+    assert_same(trained(compile=True), expected)
+    assert "runs eagerly" in caplog.text
 
 
 def test_without_the_dispatch_mode_a_model_acts_in_pytorch(hide, caplog):
@@ -125,3 +132,12 @@ def test_tensorflow_without_its_context_still_saves_and_restores(monkeypatch, ca
     backend.set_random_state(state := backend.get_random_state())
     np.testing.assert_equal(backend.get_random_state(), state)
     assert "miss the state of tf.random" in only_notice(caplog)
+
+
+def test_tensorflow_without_its_unchecked_call_trains_alike(monkeypatch, caplog):
+    expected = trained(framework="tf2", compile=True)
+    caplog.clear()
+    module = sys.modules["tensorflow.python.eager.polymorphic_function.concrete_function"]
+    monkeypatch.delattr(module.ConcreteFunction, "inference_fn")
+    assert_same(trained(framework="tf2", compile=True), expected)
+    assert "small updates are slower" in only_notice(caplog)

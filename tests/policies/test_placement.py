@@ -114,6 +114,11 @@ def test_on_tensorflow_a_batch_crosses_once_and_each_tower_keeps_to_its_device(
     )
     policy, batch, uploads = worker.get_policy(), worker.sample(), []
     policy.places, upload = [], tf_devices.upload
+    traced, function_class = [], type(tf.function(lambda: None))
+    trace = function_class.get_concrete_function
+    monkeypatch.setattr(
+        function_class, "get_concrete_function", lambda *x: traced.append(trace(*x)) or traced[-1]
+    )
     trained(policy, batch, epochs=1)
     assert policy.places[:2] == [{"CPU:0"}, {"CPU:1"}]
 
@@ -131,6 +136,6 @@ def test_on_tensorflow_a_batch_crosses_once_and_each_tower_keeps_to_its_device(
         assert [device for device, shape in uploads if shape == (64, 4)] == ["CPU:0", "CPU:1"]
     assert counts[0] == counts[1]
     if compile:
-        [program] = policy.learner.updater._compiled.traces.values()
-        calls = [op for op in program.call.graph.get_operations() if "PartitionedCall" in op.type]
+        [program] = traced
+        calls = [op for op in program.graph.get_operations() if "PartitionedCall" in op.type]
         assert [op.device[-5:] for op in calls] == ["CPU:0", "CPU:1", "CPU:0"]

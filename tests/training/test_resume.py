@@ -21,7 +21,7 @@ RUN = """
     from rollflow.algorithms import PPOTrainer
     from rollflow.learning import compile_schedule
 
-    compile_schedule.EAGER_STEPS["torch"] = 56  # So that `auto` compiles in the eighth iteration.
+    compile_schedule.EAGER_STEPS["native"] = 56  # So that `auto` compiles in the eighth iteration.
     config, folder, resuming = json.loads(sys.argv[1]), sys.argv[2], sys.argv[3] == "resume"
     with PPOTrainer(config) as trainer:
         if resuming:

@@ -1,5 +1,6 @@
 """TensorFlow's side of the `Backend` protocol."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -8,6 +9,7 @@ from rollflow.backends.tf2 import compat, devices, models, randomness, running
 from rollflow.backends.tf2 import state as state
 from rollflow.backends.tf2 import weights as weights
 from rollflow.backends.tf2.updater import TFUpdater
+from rollflow.core.nests import Nest
 from rollflow.core.settings import Config
 from rollflow.learning.hyper import Hyper
 from rollflow.learning.placement import Placement
@@ -43,3 +45,7 @@ def make_hyper(placement: Placement) -> Hyper:
             return tf.Variable(value, trainable=False, dtype=tf.float32)
 
     return Hyper(make_scalar, lambda scalar, value: scalar.assign(value))
+
+
+def compile_forward(model: Any, result: int, threads: int | None) -> Callable[[Nest, Any], None]:
+    return lambda obs, arrays: None

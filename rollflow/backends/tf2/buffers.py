@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
 
 from rollflow.backends.tf2 import devices
 from rollflow.core.nests import map_leaves
@@ -21,14 +20,13 @@ class TFBuffer(DeviceBuffer):
 
     def _copy_in(self, name: str) -> None:
         self.signature = None
-        with tf.device(devices.CPU):
-            staged = map_leaves(lambda leaf: self._padded(name, leaf), self._read(name))
+        staged = map_leaves(lambda leaf: self._padded(name, leaf), self._read(name))
         for device, columns in zip(self._devices, self.columns, strict=True):
             columns[name] = map_leaves(lambda leaf, to=device: devices.upload(leaf, to), staged)
 
-    def _padded(self, name: str, leaf: np.ndarray) -> tf.Tensor:
+    def _padded(self, name: str, leaf: np.ndarray) -> np.ndarray:
         array = np.asarray(leaf)
         rows = self._capacities[name] = max(self._capacities[name], capacity_for(len(array)))
         padded = np.zeros((rows, *array.shape[1:]), tensor_dtype(array.dtype))
         padded[: len(array)] = array
-        return tf.convert_to_tensor(padded)
+        return padded

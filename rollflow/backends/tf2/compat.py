@@ -5,6 +5,7 @@ Training cannot do without those of Keras, so `check_keras` refuses a release th
 
 import functools
 import random
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -72,3 +73,21 @@ def eager_generator() -> tuple[int, random.Random] | None:
     except (ImportError, AttributeError):
         warn_once(f"On TensorFlow {tf.__version__}, checkpoints miss the state of tf.random.")
         return None
+
+
+def traced(function: Callable[..., Any], *examples: Any, xla: bool = False) -> Callable[..., Any]:
+    """Traces a function of nests of tensors. Calls must give the examples' structure and shapes.
+
+    TensorFlow would check both on every call, which takes longer than a small update does.
+    """
+
+    def flat(*tensors: tf.Tensor) -> Any:
+        return function(*tf.nest.pack_sequence_as(examples, tensors))
+
+    graph = tf.function(flat, jit_compile=xla, autograph=False)
+    concrete = graph.get_concrete_function(*tf.nest.flatten(examples))
+    unchecked = getattr(getattr(concrete, "inference_fn", None), "call_preflattened", None)
+    if unchecked is None:
+        warn_once(f"On TensorFlow {tf.__version__}, small updates are slower.")
+        return lambda *arguments: concrete(*tf.nest.flatten(arguments))
+    return lambda *arguments: unchecked([*tf.nest.flatten(arguments), *concrete.captured_inputs])

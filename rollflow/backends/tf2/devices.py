@@ -64,6 +64,6 @@ def for_towers(placement: Placement) -> list[str]:
 
 
 def upload(value: Any, device: str) -> tf.Tensor:
-    """Copies an array, or a tensor on the host, to a device."""
+    """Copies an array to a device."""
     with tf.device(device):
-        return tf.convert_to_tensor(value) if device == CPU else tf.identity(value)
+        return tf.constant(value) if device == CPU else tf.identity(tf.constant(value))

@@ -40,8 +40,8 @@ class FlatWeights:
         weights = {id(weight.variable) for weight in named.values()}
         self.seeds = [variable for variable in self.untrained if id(variable) not in weights]
         # One call each, in place of one for every variable.
-        self.read: Callable[[], tuple[tf.Tensor, list[tf.Tensor]]] = _graph(self._read)
-        self._write_at_once = _graph(self._write, *self.read())
+        self.read: Callable[[], tuple[tf.Tensor, list[tf.Tensor]]] = compat.traced(self._read)
+        self._write_at_once = compat.traced(self._write, *self.read())
         self._constraints = constraints_of(model)
         if self._constraints:  # Or the first step would change the outputs, whatever its size.
             flat, untrained = self.read()
@@ -147,7 +147,3 @@ class _ScopeOfOneModel(keras.StatelessScope):
             super().add_update(update)
         else:
             compat.assign_directly(variable, value)
-
-
-def _graph(function: Callable[..., Any], *examples: Any) -> Any:
-    return tf.function(function, autograph=False).get_concrete_function(*examples)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from rollflow.backends.tf2 import compat
 from rollflow.backends.tf2.flat_weights import FlatWeights
 from rollflow.backends.tf2.randomness import drawing_from
 from rollflow.core.errors import ConfigError
@@ -152,14 +153,21 @@ class Steps:
         norms, values, errors = (table.stack() for table in tables)
         return state, norms, [Report(values, errors)]
 
-    def program(self, kind: str, names: frozenset[str], towers: int) -> Any:
-        """Returns a `tf.function` of `(state, works, step)`: a "loop", "step" or "gradient"."""
+    def program(
+        self, kind: str, names: frozenset[str], state: State, works: list[Work], uses_xla: bool
+    ) -> Any:
+        """Traces a function of `(state, works, step)`: a "loop", "step" or "gradient".
+
+        Without `uses_xla`, the gradients run on TensorFlow's own kernels.
+        """
+        examples = state, works, tf.zeros((), tf.int64)
         if kind == "loop":
-            return xla(functools.partial(self.loop, names))
+            return compat.traced(functools.partial(self.loop, names), *examples, xla=True)
         # XLA keeps to one device, so each part is a program of its own, within one graph.
-        each = [xla(functools.partial(self.gradients, tower, names)) for tower in range(towers)]
+        each: list[Any] = [functools.partial(self.gradients, n, names) for n in range(len(works))]
+        each = [*map(xla, each)] if uses_xla else each
         apply = xla(self.apply) if kind == "step" else None
-        return tf.function(lambda *given: self.step(each, apply, *given), autograph=False)
+        return compat.traced(functools.partial(self.step, each, apply), *examples)
 
 
 def xla(function: Callable[..., Any]) -> Any:

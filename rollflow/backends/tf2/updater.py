@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from rollflow.backends.backend import FEWEST_WEIGHTS_FOR_THREADS
 from rollflow.backends.tf2 import devices, randomness
 from rollflow.backends.tf2.buffers import TFBuffer
 from rollflow.backends.tf2.flat_weights import FlatWeights
@@ -69,9 +70,12 @@ class TFUpdater(Updater):
             weights, self._optimizer, self._objective, self._hyper, self._groups, self._devices
         )
         self._apply = xla(self._steps.apply) if self._schedule.setting else self._steps.apply
-        # Within a loop, XLA's convolutions are many times slower on a CPU.
+        # On a CPU, XLA's convolutions and large products are slower than TensorFlow's own.
         has_convolutions = any(len(shape) > 2 for shape in weights.layout.shapes.values())
-        self._kind = "loop" if len(self._devices) == 1 and not has_convolutions else "step"
+        is_large = has_convolutions or sum(weights.layout.sizes) >= FEWEST_WEIGHTS_FOR_THREADS
+        self._uses_xla = not (is_large and "CPU" in self.device)
+        is_loop = len(self._devices) == 1 and self._uses_xla and not has_convolutions
+        self._kind = "loop" if is_loop else "step"
         self._not_halted = devices.upload(False, self.device)
 
     def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> Updates:
@@ -133,12 +137,10 @@ class TFUpdater(Updater):
         def build() -> _Program:
             rows = sum(work.rows.shape[1] for work in works)
             logger.info("Compiling the learner for minibatches of %d rows.", rows)
-            examples = state, works, tf.zeros((), tf.int64)
-            function = self._steps.program(kind, buffer.names, len(works))
-            call = function.get_concrete_function(*examples)
+            call = self._steps.program(kind, buffer.names, state, works, self._uses_xla)
             # XLA compiles on the first call, and only then refuses an operation that it lacks.
             with self._optimizer.transaction(keep=False):
-                call(*examples)
+                call(state, works, tf.zeros((), tf.int64))
             return _Program(call, dict(self._steps.layouts))
 
         found = self._compiled.traces.get(key())

@@ -14,6 +14,7 @@ from rollflow.backends.torch import state as state
 from rollflow.backends.torch import weights as weights
 from rollflow.backends.torch.models import DefaultModel as DefaultModel
 from rollflow.backends.torch.models import make_model as make_model
+from rollflow.backends.torch.native.forward import CompiledForward
 from rollflow.backends.torch.peers import Peers as Peers
 from rollflow.backends.torch.recording import make_recorder as make_recorder
 from rollflow.backends.torch.updater import TorchUpdater, scalar_on
@@ -81,3 +82,6 @@ def set_random_state(saved: Any) -> None:
     torch.set_rng_state(on_cpu)
     if torch.cuda.is_initialized():
         torch.cuda.set_rng_state_all(on_gpus[: torch.cuda.device_count()])
+
+
+compile_forward = CompiledForward

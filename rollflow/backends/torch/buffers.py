@@ -34,6 +34,11 @@ class TorchBuffer(DeviceBuffer):
 
     def _copy_in(self, name: str) -> None:
         column = self._read(name)
+        if type(column) is np.ndarray and not self._streams and name in self.columns[0]:
+            view, *others = self._staged[name][1]  # The usual case, with the least work.
+            if not others and _has_room(view, column):
+                view[: len(column)] = column
+                return
         arrays = [np.asarray(leaf) for leaf in leaves(column)]
         staged, views = self._staged[name] if name in self.columns[0] else ([], [])
         is_new = len(views) != len(arrays) or not all(map(_has_room, views, arrays))

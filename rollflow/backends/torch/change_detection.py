@@ -1,5 +1,6 @@
 """Detects what a user has changed on a model between updates."""
 
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -11,8 +12,9 @@ class ModelSnapshot:
     """A model's modules and tensors as they are now. Checking it takes a few microseconds."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._tables = [compat.table(m, kind) for m in model.modules() for kind in compat.TABLES]
-        self._members = self._find_members()  # Held, so that no id can be used again.
+        tables = (compat.table(m, kind) for m in model.modules() for kind in compat.TABLES)
+        self._tables = [table.values() for table in tables]  # Views, which follow the tables.
+        self._members = [*chain(*self._tables)]  # Held, so that no id can be used again.
         self._ids = [*map(id, self._members)]
         self._parameters = dict(model.named_parameters())
         self._memory = self._find_memory()
@@ -20,13 +22,10 @@ class ModelSnapshot:
         self.trained = {name: (id(weight), memory) for (name, weight), memory in pairs if memory}
         """Equal for two snapshots if the same flat weights serve both."""
 
-    def _find_members(self) -> list[Any]:
-        return [member for table in self._tables if table for member in table.values()]
-
     def _find_memory(self) -> list[Any]:
         weights = self._parameters.values()
         return [w.requires_grad and (w.data_ptr(), compat.gradient_hooks(w)) for w in weights]
 
     def has_changed(self) -> bool:
         """Whether anything was added, replaced, frozen, thawed, hooked or given other memory."""
-        return [*map(id, self._find_members())] != self._ids or self._find_memory() != self._memory
+        return [*map(id, chain(*self._tables))] != self._ids or self._find_memory() != self._memory

@@ -4,6 +4,7 @@ A release of PyTorch may rename any of them. Each group is probed once, when it 
 If it is missing there is one warning, and a slower path that uses only public names takes over.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from datetime import timedelta
@@ -20,6 +21,8 @@ TABLES = {"parameters": "_parameters", "buffers": "_buffers", "children": "_modu
 _UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 _GRADIENT_HOOKS = "_backward_hooks"
 FORWARD_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+# A recurrent layer makes these again whenever it finds other weights in its tables.
+RNN_CACHES = "_flat_weights", "_flat_weight_refs"
 
 
 def _capability(fallback: str) -> Callable[[Callable[[], Any]], Callable[[], Any]]:
@@ -129,9 +132,22 @@ def lerp_all(targets: list[Tensor], sources: list[Tensor], share: float) -> None
 
 
 # These have no probe. `TraceCache` falls back to eager updates if they raise, for any reason.
-def is_mutable(operator: Any) -> bool:
-    """Whether an ATen operator declares that it writes to an argument."""
-    return operator._schema.is_mutable
+def written_arguments(operator: Any) -> list[str]:
+    """Returns the names of the arguments that an ATen operator declares that it writes to."""
+    arguments = operator._schema.arguments
+    return [one.name for one in arguments if one.alias_info and one.alias_info.is_write]
+
+
+@contextlib.contextmanager
+def unchecked_distributions() -> Iterator[None]:
+    """Turns off the checks of `torch.distributions`, which branch on tensors."""
+    base = torch.distributions.Distribution
+    before = base._validate_args
+    base.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        base.set_default_validate_args(before)
 
 
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
@@ -38,7 +39,9 @@ class Job(NamedTuple):
     tower: Tower
     updated: Sequence[Tensor]
     buffer: DeviceBuffer
-    rows: Tensor
+    rows: Any
+    threads: int = 1
+    """How many a step in C may use."""
 
     def minibatch(self) -> Minibatch:
         buffer, index = self.buffer, self.tower.index
@@ -51,13 +54,21 @@ class Job(NamedTuple):
 
     def key(self) -> Hashable:
         """Equal for two jobs if one compiled step serves both."""
-        return self.function, self.tower.index, self.rows.shape, self.buffer.signature
+        return self.function, self.tower.index, self.rows.shape[0], self.buffer.signature
 
 
 class CompiledStep(ABC):
     """A job's function, compiled for every job with the same key."""
 
     draws_random_numbers: bool
+
+    def _watch(self, outside: Iterable[Tensor]) -> None:
+        self._outside = list(outside)
+        self._addresses = [*map(Tensor.data_ptr, self._outside)]
+
+    def is_stale(self) -> bool:
+        """Whether a tensor that it reads from outside its inputs has been given other memory."""
+        return [*map(Tensor.data_ptr, self._outside)] != self._addresses
 
     @abstractmethod
     def run(self, job: Job) -> tuple[Tensor, Packed]:
@@ -91,6 +102,7 @@ def _tracing(job: Job) -> Iterator[None]:
         global_generators_kept(),  # When compiling happens must not change what a seed gives.
         devices.generators_kept(job.tower.device),
         warnings.catch_warnings(action="ignore"),
+        compat.unchecked_distributions(),
     ):
         yield
 
@@ -102,26 +114,74 @@ def _check_not_captured(inputs: Sequence[Tensor], captured: Iterable[Any]) -> No
         raise RuntimeError("it reaches a weight through a reference kept outside the model")
 
 
+def _span(tensor: Tensor) -> int:
+    """How many elements of memory lie from a tensor's first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+def _copies(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Copies with the same strides, which `clone` keeps only for a tensor without gaps."""
+    whole = ((t, t.detach().as_strided([_span(t)], [1]).clone()) for t in tensors)
+    return [memory.as_strided(t.shape, t.stride()) for t, memory in whole]
+
+
+def _check_apart(job: Job) -> None:
+    tensors = [t for t in (*job.updated, *job.tower.untrained.values()) if t.numel()]
+    spans = sorted((t.data_ptr(), t.data_ptr() + _span(t) * t.element_size()) for t in tensors)
+    if any(start < stop for (_, stop), (start, _) in itertools.pairwise(spans)):
+        raise RuntimeError("two of the model's weights or buffers share memory")
+
+
 class NativeStep(CompiledStep):
     """A step in plain C, for a small model on the CPU. Unless it `waits`, it is only started."""
 
-    draws_random_numbers = True
-
     def __init__(self, job: Job, waits: bool = True) -> None:
         self._rows = job.rows.clone()
-        examples = [tensor.detach().clone() for tensor in job.inputs()]
+        self._row_indices = self._rows.numpy()
+        _check_apart(job)
+        examples = _copies(job.inputs())
         with _tracing(job):
             trace = Trace(lambda *tensors: self._traced(job, *tensors), examples)
         _check_not_captured(job.inputs(), (trace.storages[buffer] for buffer in trace.captured))
         self._program = Program(trace, examples)
+        self.calls_torch = self.draws_random_numbers = bool(self._program.torch_calls)
+        self._watch(trace.outside)
         if waits:
             self._program.wait()
+            self._check_against(job, [result.detach().numpy() for result in trace.results])
+
+    def _check_against(self, job: Job, expected: Sequence[np.ndarray]) -> None:
+        """Runs once on copies, and raises unless the result and the loss are about PyTorch's."""
+        self._program.bind(_copies(job.inputs()))
+        with _tracing(job):
+            self._program.run()
+        own = self._program.outputs
+        for actual, wanted in ((own[0], expected[0]), (own[1][0], expected[1][0])):
+            # A wide margin, since rounding can tip a row over a threshold.
+            if np.linalg.norm(actual - wanted) > 0.05 * np.linalg.norm(wanted) + 1e-3:
+                raise RuntimeError("the compiled step does not give what PyTorch gives")
 
     def run(self, job: Job) -> tuple[Tensor, Packed]:
-        inputs = job.inputs()
-        inputs[0] = self._rows.copy_(job.rows)
-        result, values, *td_error = map(Tensor.clone, self._program.run(inputs))
-        return result, Packed(self._layout, values, td_error[0] if td_error else None)
+        results, statistics = self.run_each(job, [job.rows.numpy()])
+        _, values, errors = statistics
+        td_error = None if errors is None else torch.from_numpy(errors[0])
+        packed = Packed(self._layout, torch.from_numpy(values[0]), td_error)
+        return torch.from_numpy(results[0]), packed
+
+    def run_each(self, job: Job, minibatches: Sequence[np.ndarray]) -> tuple[np.ndarray, Packed]:
+        """Runs the job on each array of rows in turn. Returns arrays with a row for each."""
+        inputs, program = job.inputs(), self._program
+        inputs[0] = self._rows
+        program.bind(inputs)
+        stacked = [np.empty((len(minibatches), *x.shape), x.dtype) for x in program.outputs]
+        pairs = list(zip(stacked, program.outputs, strict=True))
+        for step, rows in enumerate(minibatches):
+            self._row_indices[:] = rows
+            program.run(job.threads)
+            for results, output in pairs:
+                results[step] = output
+        return stacked[0], Packed(self._layout, stacked[1], stacked[2] if stacked[2:] else None)
 
 
 class InductorStep(CompiledStep):
@@ -131,9 +191,12 @@ class InductorStep(CompiledStep):
         logger.info("Compiling the learner for minibatches of %d rows.", len(job.rows))
         # The rows are a slice, whose offset must not become part of the code.
         examples = job._replace(rows=job.rows.clone()).inputs()
+        _check_apart(job)
         with _tracing(job):
             traced = compat.trace(lambda *x: self._traced(job, *x), _DECOMPOSITIONS, examples)
-            graph, self._captured = _with_captured_tensors_as_inputs(traced)
+            graph, outside = _with_captured_tensors_as_inputs(traced)
+            self._watch(outside)
+            self._captured = [tensor.detach() for tensor in outside]
             _check_not_captured(examples, (tensor.untyped_storage() for tensor in self._captured))
             tags = {tag for node in graph.graph.nodes for tag in getattr(node.target, "tags", ())}
             self.draws_random_numbers = torch.Tag.nondeterministic_seeded in tags
@@ -161,7 +224,7 @@ def _with_captured_tensors_as_inputs(module: GraphModule) -> tuple[GraphModule, 
             with graph.inserting_after(last_input):
                 last_input = graph.placeholder(f"captured_{len(inputs)}")
             last_input.meta["val"] = fake_mode.from_tensor(tensor.detach(), static_shapes=True)
-            inputs[id(tensor)] = last_input, tensor.detach()
+            inputs[id(tensor)] = last_input, tensor
         for user in node.users:
             if user.target is torch.ops.aten.lift_fresh_copy.default:
                 user.target = torch.ops.aten.clone.default

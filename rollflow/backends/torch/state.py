@@ -19,6 +19,7 @@ from rollflow.models.state import Slot, is_library_code
 
 _IN_EVAL = "_rollflow_in_eval"
 _BOOKKEEPING = {*vars(nn.Module()), "_rollflow_added", "_rollflow_views", _IN_EVAL}
+_BOOKKEEPING.update(compat.RNN_CACHES)
 _DROPOUTS = (
     *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
     *(nn.AlphaDropout, nn.FeatureAlphaDropout),

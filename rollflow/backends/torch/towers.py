@@ -63,6 +63,7 @@ class Tower:
         """The buffers and the frozen weights."""
         self.scalars: dict[str, Tensor] = {}
 
+    @torch.no_grad()
     def copy_from(self, first: "Tower") -> None:
         """Takes the values that the first tower and `hyper` have now."""
         self.flat.copy_(first.flat, non_blocking=True)

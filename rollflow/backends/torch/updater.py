@@ -32,6 +32,7 @@ from rollflow.learning.weight_groups import Groups
 
 # With more, the matrix products dominate, and PyTorch's own can use several threads.
 _MOST_NATIVE_WEIGHTS = 2_000_000
+_LEAST_WORK_FOR_THREADS = 2**24  # Rows times weights.
 
 
 class _Step(NamedTuple):
@@ -52,6 +53,7 @@ class TorchUpdater(Updater):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._threads = self._config["num_threads"]
+        self._available_threads = torch.get_num_threads()
         if self._threads == "auto":
             self._threads = 1 if len(self._weights.flat) < FEWEST_WEIGHTS_FOR_THREADS else None
 
@@ -69,7 +71,7 @@ class TorchUpdater(Updater):
         is_small = len(self._weights.flat) <= _MOST_NATIVE_WEIGHTS
         is_dense = all(weight.dim() <= 2 for weight in self._model.parameters())
         is_native = is_small and is_dense and len(self._devices) == 1 and self.device.type == "cpu"
-        self._step_class = NativeStep if is_native else InductorStep
+        self._step_class: Callable[[Job], CompiledStep] = NativeStep if is_native else InductorStep
         self._schedule.patience = EAGER_STEPS["native" if is_native else "torch"]
         self._take_snapshot()
 
@@ -135,19 +137,51 @@ class TorchUpdater(Updater):
 
     def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> Updates:
         buffer, full_size = self._buffers[buffer_index], len(minibatches[0])
-        with self._training() as threads, self._all_or_nothing(len(minibatches)):
+        self._follow_model()
+        with self._all_or_nothing(len(minibatches)):
+            is_ready = self._is_fused() and self._schedule.is_compiled(full_size)
+            updates = self._train_in_c(buffer, minibatches) if is_ready else None
+            updates = updates or self._train_by_steps(buffer, minibatches)
+            if self._halted:
+                raise NonFiniteGradient(updates.non_finite())
+        return updates
+
+    def _is_fused(self) -> bool:
+        """Whether a step can be one function, from the minibatch to the new weights."""
+        return len(self._towers) == 1 and self._is_built_in and self.peers is None
+
+    def _fused_job(self, buffer: DeviceBuffer, rows: Any) -> Job:
+        if (threads := self._config["num_threads"]) == "auto":
+            is_large = len(rows) * self._weights.flat.numel() >= _LEAST_WORK_FOR_THREADS
+            threads = self._available_threads if is_large else 1
+        return Job(self._fused_step, self._towers[0], self._updated, buffer, rows, threads)
+
+    def _train_in_c(
+        self, buffer: DeviceBuffer, minibatches: Sequence[np.ndarray]
+    ) -> Updates | None:
+        """Takes all the steps without PyTorch, or returns None if there is no program for that."""
+        job = self._fused_job(buffer, minibatches[0])
+        step, size = self._compiled.traces.get(job.key()), len(minibatches[0])
+        if type(step) is not NativeStep or step.calls_torch or {*map(len, minibatches)} != {size}:
+            return None
+        norms, statistics = step.run_each(job, minibatches)
+        updates = Updates(self._groups.norm_names)
+        updates.add([statistics], [size], norms)
+        return updates
+
+    def _train_by_steps(self, buffer: DeviceBuffer, minibatches: Sequence[np.ndarray]) -> Updates:
+        full_size = len(minibatches[0])
+        with self._training() as threads:
             buffer.before_reading()
             steps = [
                 self._step(buffer, shards, self._schedule.is_due(len(rows), full_size), threads)
                 for rows, shards in zip(minibatches, self._shards(minibatches), strict=True)
             ]
-            updates = _on_host(steps, self._groups)
-            if self._halted:
-                raise NonFiniteGradient(updates.non_finite())
-        return updates
+            return _on_host(steps, self._groups)
 
     def follow_peers(self, steps: int) -> None:
         """Takes the steps that the peers take, with no rows of its own."""
+        self._follow_model()
         with self._training(), self._all_or_nothing(steps):
             for _ in range(steps):
                 self.apply(self._updated, self.peers.mean(torch.zeros_like(self._weights.flat), 0))
@@ -169,13 +203,14 @@ class TorchUpdater(Updater):
     ) -> _Step:
         """Takes one step: fused if it can be, else gradients, their mean, and `apply`."""
         rows = [shard.shape[0] for shard in shards]
-        if len(self._towers) == 1 and self._is_built_in and self.peers is None:
-            job = Job(self._fused_step, self._towers[0], self._updated, buffer, shards[0])
+        if self._is_fused():
+            job = self._fused_job(buffer, shards[0])
             if compiled and (step := self._compiled_step(job)):
                 norm, only = step.run(job)
             else:
                 weights = list(job.tower.weights.values())
                 norm, only = self._fused_step(job.updated, weights, job.minibatch())
+                self._compile_ahead(job)
             return _Step(norm, [only], rows)
         gradient, statistics = self._reduced_gradient(buffer, shards, compiled, threads)
         if self.peers is not None:
@@ -191,12 +226,19 @@ class TorchUpdater(Updater):
         gradient, statistics = self.gradients(updated, weights, minibatch)
         return self.apply(updated, gradient), statistics
 
+    def _compile_ahead(self, job: Job) -> None:
+        """Starts the C compiler some steps before its result is due, so that training goes on."""
+        is_native = self._step_class is NativeStep and self._compiled.untraceable is None
+        if is_native and self._schedule.is_time_to_start(len(job.rows)):
+            with contextlib.suppress(Exception):  # It is reported when the step is due.
+                NativeStep(job, waits=False)
+
     def _compiled_step(self, job: Job) -> CompiledStep | None:
         """Returns the job's compiled step, compiling it if need be, or None to run eagerly."""
         found = self._compiled.traces.get(job.key())
         if found or not compat.has_hook_tables():  # A trace would miss hooks that are added later.
             return found
-        run_loss = functools.partial(job.tower.run, lambda: self._objective(job.minibatch()))
+        run_loss = functools.partial(job.tower.run, lambda: self._forward(job.minibatch()))
         watch = functools.partial(watch_values, self._model, job.tower.device, run_loss)
         limit = MOST_COMPILATIONS * len(self._towers)
         return self._compiled.add(job.key, watch, functools.partial(self._step_class, job), limit)
@@ -231,6 +273,7 @@ class TorchUpdater(Updater):
         return functools.partial(self._backward, weights, loss, statistics, foreign)
 
     def host_gradients(self, rows: np.ndarray, buffer_index: int) -> tuple[Arrays, Updates]:
+        self._follow_model()
         with self._training() as threads:
             buffer, [shards] = self._buffers[buffer_index], self._shards([rows])
             buffer.before_reading()
@@ -241,6 +284,7 @@ class TorchUpdater(Updater):
         return by_name, _on_host([step], self._groups)
 
     def apply_host_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
+        self._follow_model()
         with self._training(), self._all_or_nothing(1):
             flat = torch.from_numpy(self._weights.layout.join(gradients, "gradients"))
             self.apply(self._updated, devices.upload(flat, self.device))
@@ -255,9 +299,6 @@ class TorchUpdater(Updater):
         pool = ThreadPoolExecutor(len(self._towers), "tower") if len(self._towers) > 1 else None
         try:
             with torch.no_grad(), pool or contextlib.nullcontext():
-                self._follow_model()
-                self._halted.fill_(False)
-                self._updated = [self._weights.flat, self._halted, *self._optimizer.tensors]
                 yield pool
         finally:
             if self._model.training:  # A loss may have asked for it.
@@ -265,17 +306,20 @@ class TorchUpdater(Updater):
             torch.set_num_threads(num_threads)
 
     def _follow_model(self) -> None:
-        """Catches up with whatever a user has changed on the model since the last call."""
+        """Begins each call. It catches up with whatever a user has changed on the model."""
         if self._snapshot.has_changed():
             if ModelSnapshot(self._model).trained == self._snapshot.trained:
                 self._take_snapshot()
             else:
                 self._adopt_weights()
         self._compiled.drop_if_stale()
+        if any(map(CompiledStep.is_stale, self._compiled.traces.values())):
+            self._compiled.give_up("a tensor's `data` is assigned to; change it with `copy_`")
         for replica in self._towers[1:]:
             replica.copy_from(self._towers[0])
         if type(self._model) is not DefaultModel:
             eval_mode(self._model)
+        self._updated = [self._weights.flat, self._halted, *self._optimizer.tensors]
 
     @contextlib.contextmanager
     def _all_or_nothing(self, steps: int) -> Iterator[None]:
@@ -284,13 +328,14 @@ class TorchUpdater(Updater):
         # One built-in step needs no copy, since it writes nothing unless its gradient is finite.
         if steps > 1 or not self._is_built_in:
             tensors += [self._weights.flat, *self._optimizer.tensors]
-        before = [tensor.clone() for tensor in tensors]
+        before = [tensor.detach().clone() for tensor in tensors]
         try:
             with self._optimizer.transaction():
                 yield
         except BaseException:
+            self._halted.fill_(False)
             for tensor, saved in zip(tensors, before, strict=True):
-                tensor.copy_(saved)
+                tensor.detach().copy_(saved)
             raise
 
 

@@ -67,7 +67,12 @@ class MultiAgentReplayBuffer:
         for discount in _each(gamma):
             _between("gamma", discount, 0, 1)
         check_replay_fits(self.capacity, 0)
-        self._n_step, self._gamma, self._by_episode = n_step, gamma, prioritize_episodes
+        self._n_step, self._gamma = (
+            dict(x) if isinstance(x, Mapping) else x for x in (n_step, gamma)
+        )
+        self._by_episode = prioritize_episodes
+        by_policy = [set(x) for x in (n_step, gamma) if isinstance(x, Mapping)]
+        self._policies = set.intersection(*by_policy) if by_policy else None
         # Unseeded, it draws its seed from the global generator, which a trainer's `seed` sets.
         self._rng = np.random.default_rng(random.getrandbits(64) if seed is None else seed)
         self._held: dict[str, tuple[Rows, Uniform]] = {}
@@ -109,7 +114,7 @@ class MultiAgentReplayBuffer:
         ]
 
     def _has_settings_for(self, name: str) -> bool:
-        return all(name in x for x in (self._n_step, self._gamma) if isinstance(x, Mapping))
+        return self._policies is None or name in self._policies
 
     def is_ready(self) -> bool:
         """Returns whether some policy has had enough rows and episodes to be replayed."""
@@ -225,7 +230,7 @@ def _each(setting: Any) -> list[Any]:
 
 
 def _of(setting: Any, policy_id: str) -> Any:
-    return setting[policy_id] if isinstance(setting, Mapping) else setting
+    return setting[policy_id] if type(setting) is dict else setting
 
 
 def _between(name: str, value: Any, least: float, most: float) -> float:

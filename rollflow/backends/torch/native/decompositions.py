@@ -21,7 +21,7 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return weights / weights.sum(dim, True)
 
 
-def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     largest = x.amax(dim, True)
     largest = largest.masked_fill(largest.abs() == torch.inf, 0)
     total = (x - largest).exp().sum(dim, True).log() + largest

@@ -16,6 +16,7 @@ from rollflow.backends.torch.native.kernels import (
 )
 from rollflow.backends.torch.native.tracing import Call, View
 
+_SMALLEST_SPLIT_LOOP = 2**15
 # Every call that PyTorch makes counts as writing this, which keeps random draws in their order.
 _GENERATOR = View(-1, torch.uint8, 0, (), ())
 
@@ -98,7 +99,8 @@ def fused_kernel(node: Node, stored: set[int], constants: list[float]) -> Kernel
     """
     reads: list[View] = []
     latest: dict[View, str] = {}
-    before, body = [], []
+    before: list[str] = []
+    body = []
     for number, (output, expression, operands) in enumerate(node.statements):
         fields = {}
         for key, (value, dtype) in operands.items():
@@ -122,13 +124,18 @@ def fused_kernel(node: Node, stored: set[int], constants: list[float]) -> Kernel
     writes = [view for view in outputs if view.buffer in stored]
     views = [*writes, *reads]
     headers, indices = loops(views[0].shape, [view.strides for view in views])
-    loads = []
+    loads: list[str] = []
     for number, view in enumerate(reads):
         place = len(writes) + number
         load = f"{_local_type(view.dtype)} in{number} = v{place}[{indices[place]}];"
         (before if indices[place] == "0" else loads).append(load)
     stores = [f"v{n}[{indices[n]}] = {latest[view]};" for n, view in enumerate(writes)]
-    return Kernel(views, "\n".join([*before, vectorised(headers, " ".join(loads + body + stores))]))
+    size = math.prod(views[0].shape)
+    if is_split := len(headers) == 1 and size >= _SMALLEST_SPLIT_LOOP:
+        before.append(f"const i64 start = START({size}, 64), stop = STOP({size}, 64);")
+        headers = ["for (i64 i0 = start; i0 < stop; i0++)"]
+    loop = vectorised(headers, " ".join(loads + body + stores))
+    return Kernel(views, "\n".join([*before, loop]), is_split)
 
 
 def _local_type(dtype: torch.dtype) -> str:

@@ -19,6 +19,7 @@ C_TYPES = {
 }
 # Above this many multiplications PyTorch's own product is as fast, and can use several threads.
 _LARGEST_PRODUCT = 2**26
+_SMALLEST_SPLIT_PRODUCT = 2**18
 
 # The fields are the operator's argument names. Each value is first cast to the result's type.
 _ARITHMETIC = {
@@ -71,7 +72,7 @@ _OF_SINGLES = {
     "softplus_backward": "{self} * {beta} > {threshold} ? {grad_output} "
     ": {grad_output} / (1 + exp32(-{self} * {beta}))",
     "sqrt": "__builtin_sqrtf({self})",
-    "tanh": "2 / (1 + exp32(-2 * {self})) - 1",
+    "tanh": "tanh32({self})",
 }
 _OF_BOOLEANS = {
     "bitwise_not": "!{self}",
@@ -108,6 +109,8 @@ class Kernel(NamedTuple):
 
     views: Sequence[View]
     body: str
+    is_split: bool = False
+    """Whether threads share it, each doing `part` of `parts`. It then cannot fail."""
 
 
 def lower(call: Call) -> Pointwise | Kernel | None:
@@ -274,8 +277,9 @@ def _product(name: str, output: View, arguments: dict[str, Any]) -> Kernel | Non
         ):
             return None
         views, bias = [*views, added], "v3"
-    given = m, n, k, "v1", *left.strides, "v2", *right.strides, bias, "v0"
-    return Kernel(views, f"matmul({', '.join(map(str, given))});")
+    given = m, n, k, "v1", *left.strides, "v2", *right.strides, bias, "v0", "part", "parts"
+    is_split = m * max(n, 8) * k >= _SMALLEST_SPLIT_PRODUCT and m >= 16
+    return Kernel(views, f"matmul({', '.join(map(str, given))});", is_split)
 
 
 def _arange(name: str, output: View, arguments: dict[str, Any]) -> Kernel | None:

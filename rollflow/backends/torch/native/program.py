@@ -16,12 +16,13 @@ from rollflow.backends.torch.native.kernels import C_TYPES, Kernel
 from rollflow.backends.torch.native.tracing import Call, Trace, View, map_arguments
 
 _ALIGNMENT = 64
+_MOST_THREADS = 8  # Each packs all of a product's second matrix, so more gain little.
 
 
 class Program:
     """Does to its inputs what the trace's function did to its examples.
 
-    The compiler starts at once, beside this process. `wait` must be called before `run`.
+    The compiler starts at once, beside this process. `wait` and `bind` must come before `run`.
     """
 
     def __init__(self, trace: Trace, examples: Sequence[Tensor]) -> None:
@@ -45,26 +46,34 @@ class Program:
         self._library = toolchain.start_building(source)
         self._output_views = trace.outputs
         self._addresses: list[int] = []
+        self.torch_calls = [part for part in self._parts if isinstance(part, Call)]
+        """The calls that are left to PyTorch."""
 
     def wait(self) -> None:
         """Waits for the compiler. Raises `RuntimeError` if that has failed."""
         self._library.result()
 
-    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Returns the function's results, in memory that the next run uses again."""
-        if [x.data_ptr() for x in (*inputs, *self._captured.values())] != self._addresses:
-            self._bind(inputs)
-        for step in self._steps:
-            if step():
-                raise IndexError("An index is out of range, in a gather or a scatter of the loss.")
-        return self._outputs
+    def run(self, threads: int = 1) -> None:
+        """Runs on the inputs of the last `bind`, and overwrites `outputs` with the results.
 
-    def _bind(self, inputs: Sequence[Tensor]) -> None:
+        Those are the same for any number of `threads`.
+        """
+        for step in self._steps:
+            if step(min(threads, _MOST_THREADS)):
+                raise IndexError("An index is out of range, in a gather or a scatter of the loss.")
+
+    def _addresses_of(self, inputs: Sequence[Tensor]) -> list[int]:
+        return [*map(Tensor.data_ptr, inputs), *(s.data_ptr() for s in self._captured.values())]
+
+    def bind(self, inputs: Sequence[Tensor]) -> None:
+        """Makes `run` work on these tensors. That costs little if they are the last ones again."""
+        if (addresses := self._addresses_of(inputs)) == self._addresses:
+            return
         if [_layout(tensor) for tensor in inputs] != self._layouts:
             raise ValueError("A compiled step was given tensors of other shapes than it expects.")
         # Held, so that no other tensor can appear at one of these addresses.
         self._inputs = [tensor.detach() for tensor in inputs]
-        self._addresses = [x.data_ptr() for x in (*inputs, *self._captured.values())]
+        self._addresses = addresses
         self._pointers[[*range(len(inputs)), *self._captured]] = self._addresses
         tables = [ctypes.c_void_p(array.ctypes.data) for array in (self._pointers, self._constants)]
         library = self._library.result()
@@ -74,7 +83,7 @@ class Program:
             else self._bound(part)
             for part in self._parts
         ]
-        self._outputs = [self._tensor(view) for view in self._output_views]
+        self.outputs = [self._tensor(view).numpy() for view in self._output_views]
 
     def _tensor(self, view: View) -> Tensor:
         if view.buffer < len(self._inputs):
@@ -86,17 +95,17 @@ class Program:
         offset = start // view.dtype.itemsize + view.offset
         return torch.empty(0, dtype=view.dtype).set_(storage, offset, view.shape, view.strides)
 
-    def _bound(self, call: Call) -> Callable[[], None]:
+    def _bound(self, call: Call) -> Callable[[int], None]:
         """Returns a function that has PyTorch make the call, on this program's memory."""
         args, kwargs, outputs = map_arguments(
             self._tensor, View, (call.args, call.kwargs, call.outputs)
         )
 
-        def run() -> None:
+        def run(threads: int) -> None:
             result = call.function(*args, **kwargs)
             parts = result if isinstance(result, list | tuple) else [result]
             for output, part in zip(outputs, parts, strict=True):
-                if output is not None and not call.mutates:
+                if output is not None and output.data_ptr() != part.data_ptr():
                     output.copy_(part)
 
         return run
@@ -145,11 +154,13 @@ def _write_source(
         )
         types = [C_TYPES[view.dtype] for view in kernel.views]
         parameters = "".join(f", {kind} *v{n}" for n, kind in enumerate(types))
-        text = f"(const f64 *constants{parameters}) {{\n{kernel.body}\nreturn 0;\n}}\n"
+        signature = f"(const f64 *constants, i64 part, i64 parts{parameters})"
+        text = f"{signature} {{\n{kernel.body}\nreturn 0;\n}}\n"
         name = names.setdefault(text, f"kernel{len(names)}")
         views = zip(types, kernel.views, strict=True)
         pointers = "".join(f", ({kind} *)p[{view.buffer}] + {view.offset}" for kind, view in views)
-        return f"{name}(constants + {first_constant}{pointers})"
+        call = f"{name}(constants + {first_constant}, part, parts{pointers})"
+        return f"SPLIT({call})" if kernel.is_split else call
 
     for in_pytorch, run in itertools.groupby(nodes, lambda node: isinstance(node.code, Call)):
         if in_pytorch:
@@ -158,7 +169,8 @@ def _write_source(
         parts.append(name := f"part{len(entry_points)}")
         invocations = "\n|| ".join(map(invocation, run))
         entry_points.append(
-            f"int {name}(void **p, const f64 *constants) {{\n"
+            f"int {name}(void **p, const f64 *constants, int threads) {{\n"
+            "const i64 part = 0, parts = 1;\n"
             "unsigned mode = FLOAT_MODE(); SET_FLOAT_MODE(mode | FLUSH_TO_ZERO);\n"
             f"int failed = {invocations};\n"
             "SET_FLOAT_MODE(mode); return failed;\n}\n"

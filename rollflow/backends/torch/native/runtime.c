@@ -26,6 +26,26 @@ typedef uint8_t u8;
 #endif
 #define FLUSH_TO_ZERO 0x8040
 
+/* The threads of a kernel each take a run of its outputs. A run starts at a multiple of `unit`, so
+   that each output is computed in the same way, however many threads there are. */
+#ifdef _OPENMP
+#include <omp.h>
+#define SPLIT(call) ({ \
+    if (threads == 1) call; \
+    else { _Pragma("omp parallel num_threads(threads)") { \
+        i64 part = omp_get_thread_num(), parts = omp_get_num_threads(); \
+        unsigned mode = FLOAT_MODE(); \
+        SET_FLOAT_MODE(mode | FLUSH_TO_ZERO); call; SET_FLOAT_MODE(mode); \
+    } } 0; })
+#else
+#define SPLIT(call) call
+#endif
+INLINE i64 run_start(i64 size, i64 unit, i64 part, i64 parts) {
+    return part == parts ? size : size / unit * part / parts * unit;
+}
+#define START(size, unit) run_start(size, unit, part, parts)
+#define STOP(size, unit) run_start(size, unit, part + 1, parts)
+
 /* exp(x) = 2^n exp(r) with |r| <= ln(2) / 2. Unlike libm's, a loop of it is vectorised. */
 INLINE f32 exp32(f32 x) {
     const f32 rounder = 12582912.f; /* 1.5 * 2^23: adding it leaves an integer in the low bits. */
@@ -40,6 +60,12 @@ INLINE f32 exp32(f32 x) {
     series = ((series * r + 1) * r + 2) * r + 2; /* 2 exp(r) */
     half.bits = (half.bits + 126) << 23;         /* 2^(n - 1), which is finite where 2^n is not. */
     return x < -86.5f ? 0 : series * half.value;
+}
+
+/* Near zero the subtraction would lose its digits, so the series takes over. */
+INLINE f32 tanh32(f32 x) {
+    f32 far = 2 / (1 + exp32(-2 * x)) - 1;
+    return x * x < 0.002f ? x - x * x * x * (1 / 3.f) : far;
 }
 
 #if defined(__AVX512F__)
@@ -90,8 +116,9 @@ INLINE void tiles(int vectors, i64 m, i64 width, i64 depth, const f32 *a, i64 a_
 
 /* c[m, n] = a[m, k] b[k, n] + bias[n]. `c` is contiguous, and `bias` may be null. */
 KERNEL void matmul(i64 m, i64 n, i64 k, const f32 *a, i64 a_row, i64 a_step, const f32 *b,
-                   i64 b_step, i64 b_column, const f32 *bias, f32 *c) {
+                   i64 b_step, i64 b_column, const f32 *bias, f32 *c, i64 part, i64 parts) {
     f32 panel[DEPTH * 2 * LANES] __attribute__((aligned(64))), start[2 * LANES];
+    a += START(m, 1) * a_row, c += START(m, 1) * n, m = STOP(m, 1) - START(m, 1);
     for (i64 from = 0; from < k; from += DEPTH) {
         i64 depth = k - from < DEPTH ? k - from : DEPTH;
         for (i64 j = 0; j < n; j += 2 * LANES) {

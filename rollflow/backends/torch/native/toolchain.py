@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
@@ -18,13 +19,14 @@ from pathlib import Path
 _FLAGS = "-O2 -fopenmp-simd -fno-math-errno -fno-trapping-math -fno-strict-aliasing -fPIC -shared"
 _MOST_LIBRARIES_KEPT = 500
 
-_compiler_thread = ThreadPoolExecutor(1, "rollflow-compiler")
-
 
 @functools.cache
 def start_building(source: str) -> "Future[ctypes.CDLL]":
     """Starts to compile `source`, which may use `runtime.c`, unless that has been done before."""
-    return _compiler_thread.submit(_build, source)
+    thread = ThreadPoolExecutor(1, "rollflow-compiler")
+    library = thread.submit(_build, source)
+    thread.shutdown(wait=False)
+    return library
 
 
 def _build(source: str) -> ctypes.CDLL:
@@ -32,16 +34,21 @@ def _build(source: str) -> ctypes.CDLL:
     source = resources.files(__package__).joinpath("runtime.c").read_text() + source
     name = hashlib.sha256(f"{command}{target}{source}".encode()).hexdigest()[:32]
     folder = _cache_folder()
-    library = folder / f"{name}.so"
-    with contextlib.suppress(OSError):  # It is missing or damaged.
-        return ctypes.CDLL(str(library))
+    for library in folder.glob(f"{name}.*.so"):
+        with contextlib.suppress(OSError):  # Another process may have removed it.
+            if library.name == _file_name(name, library):  # Loading a damaged one can crash.
+                return ctypes.CDLL(str(library))
     with tempfile.TemporaryDirectory(dir=folder) as drafts:
-        draft = Path(drafts, library.name)
+        draft = Path(drafts, f"{name}.so")
         _run([*command, "-x", "c", "-", "-o", str(draft), "-lm"], source)
         loaded = ctypes.CDLL(str(draft))
-        draft.replace(library)
+        draft.replace(folder / _file_name(name, draft))
     _drop_oldest(folder)
     return loaded
+
+
+def _file_name(name: str, library: Path) -> str:
+    return f"{name}.{zlib.crc32(library.read_bytes()):08x}.so"
 
 
 @functools.cache
@@ -50,7 +57,10 @@ def _compiler() -> tuple[list[str], str]:
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS.split()]
     for tuning in (["-march=native"], []):  # Some compilers for ARM do not take it.
         with contextlib.suppress(OSError, RuntimeError):
-            return [*command, *tuning], _run([*command, *tuning, "-dM", "-E", "-x", "c", "-"], "")
+            macros = _run([*command, *tuning, "-dM", "-E", "-x", "c", "-"], "")
+            # PyTorch on Linux has loaded GCC's OpenMP, and another one beside it can crash.
+            shares_openmp = "__linux__" in macros and "__clang__" not in macros
+            return [*command, *tuning, *["-fopenmp"] * shares_openmp], macros
     raise RuntimeError("no C compiler was found; install gcc or clang, or set CC")
 
 
@@ -65,7 +75,6 @@ def _run(command: list[str], source: str) -> str:
     return done.stdout
 
 
-@functools.cache
 def _cache_folder() -> Path:
     """A folder that only this user can write to, since what is in it is run."""
     with contextlib.suppress(OSError, RuntimeError):

@@ -4,7 +4,8 @@ A tensor is recorded as a strided view of a buffer. So views need no operator of
 in-place operator is an ordinary write.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from rollflow.backends.torch import compat
 from rollflow.backends.torch.native.decompositions import DECOMPOSITIONS
 
 _READS_VALUES = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data_ptr}
+_READS_VALUES |= {Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__}
+_READS_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -47,9 +50,13 @@ class Call(NamedTuple):
         return self.function.__name__.partition(".")[0].removesuffix("_")
 
     def inputs(self) -> list[View]:
-        found: list[View] = []
-        map_arguments(found.append, View, (self.args, list(self.kwargs.values())))
-        return found
+        return _find(View, (self.args, self.kwargs))
+
+
+def _find(kind: type, value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_arguments(found.append, kind, value)
+    return found
 
 
 def map_arguments(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
@@ -67,7 +74,7 @@ class Trace:
     """The calls that `function(*examples)` makes. It may change the examples in place.
 
     The first buffers are the examples'. Those in `captured` are of tensors that the function found
-    elsewhere, and the rest are temporary.
+    elsewhere, which `outside` holds, and the rest are temporary.
     """
 
     def __init__(self, function: Callable[..., Sequence[Tensor]], examples: list[Tensor]) -> None:
@@ -78,9 +85,13 @@ class Trace:
         self.captured: list[int] = []
         self._buffers = {storage.data_ptr(): index for index, storage in enumerate(self.storages)}
         self._mode = make_mode(self._record)
-        with _WithoutValues(), self._mode:
+        with _WithoutValues() as functions, self._mode, _without_onednn():
             results = function(*examples)
         self.outputs = [self._view(result) for result in results]
+        self.results = results
+        addresses = {self.storages[buffer].data_ptr() for buffer in self.captured}
+        used = functions.tensors.values()
+        self.outside = [t for t in used if t.untyped_storage().data_ptr() in addresses]
 
     def _view(self, tensor: Tensor, is_new: bool = False) -> View:
         if (
@@ -106,13 +117,13 @@ class Trace:
         if result is not NotImplemented:
             return result
         _check_is_static(function, args)
-        given = map_arguments(self._view, Tensor, (tuple(args), dict(kwargs)))
+        views, named_views = map_arguments(self._view, Tensor, (tuple(args), dict(kwargs)))
         changes_values = torch.Tag.inplace_view not in function.tags
-        call = Call(function, *given, [], changes_values and compat.is_mutable(function))
-        if call.mutates:
-            target = given[1].get("out", given[0][0])
-            if isinstance(target, View) and target.buffer in self.captured:
-                raise RuntimeError("it changes a tensor that is no weight or buffer of the model")
+        written = compat.written_arguments(function) if changes_values else []
+        call = Call(function, views, named_views, [], bool(written))
+        named = compat.named_arguments(function, views, named_views) if written else {}
+        if any(view.buffer in self.captured for view in _find(View, [named[n] for n in written])):
+            raise RuntimeError("it changes a tensor that is no weight or buffer of the model")
         known = len(self.storages)
         result = function(*args, **kwargs)
         for part in result if isinstance(result, list | tuple) else [result]:
@@ -121,6 +132,17 @@ class Trace:
         if call.mutates or makes_values:
             self.calls.append(call)
         return result
+
+
+@contextlib.contextmanager
+def _without_onednn() -> Iterator[None]:
+    """Its LSTM returns fewer tensors when it runs again without gradients."""
+    onednn: Any = torch.backends.mkldnn
+    before, onednn.enabled = onednn.enabled, False
+    try:
+        yield
+    finally:
+        onednn.enabled = before
 
 
 def _check_is_static(function: Any, args: Any) -> None:
@@ -136,10 +158,16 @@ def _check_is_static(function: Any, args: Any) -> None:
 
 
 class _WithoutValues(TorchFunctionMode):
-    """Refuses the ways of reading a tensor that no operator would show."""
+    """Refuses the ways of reading a tensor that no operator would show. Keeps those it sees."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _READS_VALUES:
+        given = [*args, *(kwargs or {}).values()]
+        self.tensors |= {id(tensor): tensor for tensor in _find(Tensor, given)}
+        lists = (value for value in given if isinstance(value, list | tuple))
+        if func in _READS_VALUES or (func in _READS_LISTS and _find(Tensor, [*map(list, lists)])):
             raise RuntimeError(f"it depends on a tensor's values, through {func.__name__}")
         if func is torch.nn.functional.one_hot:
             return _one_hot(*args, **(kwargs or {}))
