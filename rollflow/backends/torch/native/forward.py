@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rollflow.backends.torch import weights
 from rollflow.backends.torch.native.program import Program
+from rollflow.backends.torch.native.toolchain import NoCompiler
 from rollflow.backends.torch.native.tracing import Trace
 from rollflow.core.nests import Nest, leaves, with_leaves
 from rollflow.core.notices import warn_once
@@ -50,6 +51,8 @@ class CompiledForward:
         try:
             if not self._has_failed:
                 self._passes[rows] = _Pass(self._model, self._result, obs, rows)
+        except NoCompiler:  # The learner reports it.
+            self._has_failed = True
         except Exception as error:
             self._has_failed = True
             warn_once(f"The model acts in NumPy, which is slower: {error}.")

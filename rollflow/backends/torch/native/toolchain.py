@@ -20,6 +20,10 @@ _FLAGS = "-O2 -fopenmp-simd -fno-math-errno -fno-trapping-math -fno-strict-alias
 _MOST_LIBRARIES_KEPT = 500
 
 
+class NoCompiler(RuntimeError):
+    """This machine has no C compiler."""
+
+
 @functools.cache
 def start_building(source: str) -> "Future[ctypes.CDLL]":
     """Starts to compile `source`, which may use `runtime.c`, unless that has been done before."""
@@ -61,7 +65,7 @@ def _compiler() -> tuple[list[str], str]:
             # PyTorch on Linux has loaded GCC's OpenMP, and another one beside it can crash.
             shares_openmp = "__linux__" in macros and "__clang__" not in macros
             return [*command, *tuning, *["-fopenmp"] * shares_openmp], macros
-    raise RuntimeError("no C compiler was found; install gcc or clang, or set CC")
+    raise NoCompiler("no C compiler was found; install gcc or clang, or set CC")
 
 
 def _run(command: list[str], source: str) -> str:
