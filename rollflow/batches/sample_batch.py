@@ -208,7 +208,7 @@ class SampleBatch(dict[str, Any]):
         if self._final_obs is None:
             return columns.take_rows(self[self.NEXT_OBS], rows)
         ends = self[self.SEGMENT_END]
-        if rows.tobytes() == ends.nonzero()[0].tobytes():  # What returns and replay ask for.
+        if np.array_equal(rows, ends.nonzero()[0]):  # What returns and replay ask for.
             return map_leaves(
                 lambda x, end: np.array(end, x.dtype), self[self.OBS], self._final_obs
             )

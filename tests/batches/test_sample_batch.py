@@ -162,3 +162,11 @@ def test_what_a_batch_inherits_from_dict_keeps_it_whole():
     assert batch["new_obs"].tolist() == [1, 2]
     (batch := lazy()).clear()
     assert "new_obs" not in batch
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("rows", [[2], [2, 0], [0, 1]])
+def test_next_observations_are_those_of_the_rows_in_any_integer_type(rows, dtype):
+    columns = {"obs": np.arange(3.0), SampleBatch.SEGMENT_END: np.array([False, False, True])}
+    batch = SampleBatch(columns, final_obs=np.array([3.0]))
+    assert batch.next_obs_at(np.array(rows, dtype)).tolist() == [row + 1 for row in rows]
