@@ -20,8 +20,10 @@ def ray_cluster():
 
 
 @pytest.fixture(autouse=True)
-def _forget_notices():
+def said():
+    """The notices that have been given in this test."""
     notices._said.clear()
+    return notices._said
 
 
 @pytest.fixture(autouse=True)

@@ -125,3 +125,28 @@ class PythonValues(Base):
 
     def change(self):
         self.settings["temperature"], self.options.bias, self.mode = 5.0, 2.0, "negated"
+
+
+def with_an_rnn(kind, flattens=False, **options):
+    class Recurrent(TorchModel):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.rnn, self.head = kind(4, 6, batch_first=True, **options), nn.Linear(6, 3)
+
+        def get_initial_state(self):
+            return [torch.zeros(self.rnn.num_layers, 6)] * (2 if kind is nn.LSTM else 1)
+
+        def forward(self, batch, state, seq_lens):
+            if flattens:
+                self.rnn.flatten_parameters()
+            state = tuple(part.transpose(0, 1).contiguous() for part in state)
+            x = batch["obs_flat"].reshape(len(seq_lens), -1, 4)
+            x, after = self.rnn(x, state if kind is nn.LSTM else state[0])
+            self.outputs = self.head(x.reshape(-1, 6))
+            after = after if kind is nn.LSTM else [after]
+            return self.outputs[:, :2], [part.transpose(0, 1) for part in after]
+
+        def value_function(self):
+            return self.outputs[:, 2]
+
+    return {"custom_model": Recurrent}

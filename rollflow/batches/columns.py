@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rollflow.core.arrays import Array, as_type, is_tensor, like, namespace
 from rollflow.core.errors import describe
 from rollflow.core.nests import Nest, leaves, map_leaves
 
@@ -33,11 +34,22 @@ def row_counts(column: Nest) -> set[int]:
 
 
 def take_rows(column: Nest, rows: Any) -> Nest:
-    return column[rows] if type(column) is np.ndarray else map_leaves(lambda x: x[rows], column)
+    """Returns the rows that an index, a slice, or an array of indices or flags picks."""
+    if type(column) is np.ndarray and type(rows) is np.ndarray:
+        return column[rows]
+    is_array = isinstance(rows, np.ndarray) or is_tensor(rows)
+    return map_leaves(lambda x: x[like(rows, x) if is_array else rows], column)
 
 
 def concat_columns(columns: Sequence[Nest]) -> Nest:
-    return map_leaves(lambda *parts: np.concatenate(parts), *columns)
+    """Joins columns. If some are on a device, so is the result."""
+
+    def joined(*parts: Array) -> Array:
+        if (tensor := next(filter(is_tensor, parts), None)) is None:
+            return np.concatenate(parts)
+        return namespace(tensor).cat([like(part, tensor) for part in parts])
+
+    return map_leaves(joined, *columns)
 
 
 def check_one_per_row(**arrays: Any) -> None:
@@ -81,7 +93,8 @@ def decompressed(leaf: Any) -> Any:
     return leaf.decompress() if isinstance(leaf, CompressedArray) else leaf
 
 
-def standardized(column: np.ndarray) -> np.ndarray:
+def standardized(column: Array) -> Array:
     """Returns the column with mean 0 and standard deviation 1, as float32."""
-    centred = column - column.mean(dtype=np.float64)
-    return (centred / max(centred.std(), 1e-8)).astype(np.float32)
+    xp, values = namespace(column), as_type(column, "float64")
+    centred = values - values.mean()
+    return as_type(centred / xp.clip(xp.sqrt((centred * centred).mean()), 1e-8, None), "float32")

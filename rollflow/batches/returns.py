@@ -1,43 +1,46 @@
-"""Returns and advantages, over flat rows that are cut into segments."""
+"""Returns and advantages, over flat rows that are cut into segments.
 
+They take NumPy arrays, or tensors that stay on their device.
+"""
+
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from rollflow.batches.columns import check_one_per_row
 from rollflow.batches.sample_batch import SampleBatch
+from rollflow.core.arrays import Array, as_type, copy_of, is_tensor, namespace
 from rollflow.core.errors import check_count
 
 N_STEPS = "n_steps"
 
 
-def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+def discounted_sums(terms: Array, discounts: Array) -> Array:
     """Solves `sums[t] = terms[t] + discounts[t] * sums[t + 1]`, with 0 after the last row.
 
     Both arrays have the shape [rows]. Each pass doubles the horizon, so a segment of n rows takes
     log2(n) array operations.
     """
     check_one_per_row(terms=terms, discounts=discounts)
-    sums = np.array(terms, np.float64)
-    weights = np.array(discounts, np.float64)
+    sums, weights = (copy_of(as_type(array, "float64")) for array in (terms, discounts))
     reach = 1
-    while reach < len(sums) and weights[:-reach].any():
+    # On a device, the passes that change nothing cost less than asking whether they would.
+    while reach < len(sums) and (is_tensor(sums) or weights[:-reach].any()):
         sums[:-reach] += weights[:-reach] * sums[reach:]
-        weights[:-reach] *= weights[reach:]
+        weights[:-reach] = weights[:-reach] * weights[reach:]
         reach *= 2
     return sums
 
 
 def generalized_advantages(
-    rewards: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    terminateds: np.ndarray,
-    segment_ends: np.ndarray,
+    rewards: Array,
+    values: Array,
+    next_values: Array,
+    terminateds: Array,
+    segment_ends: Array,
     gamma: float,
     lambda_: float,
-) -> np.ndarray:
+) -> Array:
     """Returns each row's advantage by GAE (Schulman et al. 2016). All arrays are [rows].
 
     Only termination drops the bootstrap from `next_values`; a time limit does not.
@@ -49,24 +52,35 @@ def generalized_advantages(
         terminateds=terminateds,
         segment_ends=segment_ends,
     )
-    bootstrap = np.where(terminateds, 0.0, np.asarray(next_values, np.float64))
-    td_errors = rewards + gamma * bootstrap - values
-    carried = np.where(np.logical_or(segment_ends, terminateds), 0.0, gamma * lambda_)
-    return discounted_sums(td_errors, carried).astype(np.float32)
+    td_errors = _td_errors(rewards, values, next_values, terminateds, gamma)
+    carried = gamma * lambda_ * _goes_on(terminateds, segment_ends)
+    return as_type(discounted_sums(td_errors, carried), "float32")
+
+
+def _td_errors(
+    rewards: Array, values: Array, next_values: Array, terminateds: Array, gamma: float
+) -> Array:
+    has_ended, next_values = as_type(terminateds, "bool"), as_type(next_values, "float64")
+    return rewards + gamma * namespace(has_ended).where(has_ended, 0.0, next_values) - values
+
+
+def _goes_on(terminateds: Array, segment_ends: Array) -> Array:
+    """1 where the next row is the next step, and 0 elsewhere."""
+    return as_type(~namespace(terminateds).logical_or(segment_ends, terminateds), "float64")
 
 
 def vtrace(
-    rewards: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    terminateds: np.ndarray,
-    segment_ends: np.ndarray,
-    log_ratios: np.ndarray,
+    rewards: Array,
+    values: Array,
+    next_values: Array,
+    terminateds: Array,
+    segment_ends: Array,
+    log_ratios: Array,
     gamma: float,
     lambda_: float = 1.0,
     rho_limit: float = 1.0,
     trace_limit: float = 1.0,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Array, Array]:
     """Returns V-trace's value targets v, and r + gamma·v(next) - V (Espeholt et al. 2018).
 
     All arrays are [rows], and `log_ratios` is log π/μ. The second result is the advantage before it
@@ -80,35 +94,36 @@ def vtrace(
         segment_ends=segment_ends,
         log_ratios=log_ratios,
     )
-    rho, trace = (np.exp(np.minimum(log_ratios, np.log(x))) for x in (rho_limit, trace_limit))
-    td_errors = rewards + gamma * np.where(terminateds, 0.0, next_values.astype(float)) - values
-    carried = np.where(np.logical_or(segment_ends, terminateds), 0.0, gamma * lambda_)
+    xp, log_ratios = namespace(values), as_type(log_ratios, "float64")
+    rho, trace = (xp.exp(xp.clip(log_ratios, None, math.log(x))) for x in (rho_limit, trace_limit))
+    td_errors = _td_errors(rewards, values, next_values, terminateds, gamma)
+    carried = gamma * lambda_ * _goes_on(terminateds, segment_ends)
     corrections = discounted_sums(rho * td_errors, carried * trace)
-    advantages = td_errors + carried * np.roll(corrections, -1)
-    return (values + corrections).astype(np.float32), advantages.astype(np.float32)
+    advantages = td_errors + carried * xp.roll(corrections, -1)
+    return as_type(values + corrections, "float32"), as_type(advantages, "float32")
 
 
 def n_step_columns(
     columns: Mapping[str, Any],
-    rows: np.ndarray,
-    following: Callable[[np.ndarray], np.ndarray],
+    rows: Array,
+    following: Callable[[Array], Array],
     n: int,
     gamma: float,
-) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+) -> tuple[Array, dict[str, Array]]:
     """Returns the last row that each of `rows` reaches in `n` steps, and the changed columns.
 
     `following` gives each row's next, or -1 where its episode or the known steps end.
     """
-    rewards = columns[SampleBatch.REWARDS]
-    sums, steps = rewards[rows].astype(np.float64), np.ones(len(rows), np.int64)
+    xp, rewards = namespace(rows), columns[SampleBatch.REWARDS]
+    sums, steps = as_type(rewards[rows], "float64"), xp.ones_like(rows)
     for step in range(1, n):
         goes_on = (after := following(rows)) >= 0
-        rows = np.where(goes_on, after, rows)
-        sums += goes_on * gamma**step * rewards[rows]
+        rows = xp.where(goes_on, after, rows)
+        sums += as_type(goes_on, "float64") * gamma**step * rewards[rows]
         steps += goes_on
     endings = (SampleBatch.TERMINATEDS, SampleBatch.TRUNCATEDS, SampleBatch.DONES)
     changed = {name: columns[name][rows] for name in endings if name in columns}
-    return rows, {**changed, SampleBatch.REWARDS: sums.astype(np.float32), N_STEPS: steps}
+    return rows, {**changed, SampleBatch.REWARDS: as_type(sums, "float32"), N_STEPS: steps}
 
 
 def n_step_transitions(batch: SampleBatch, n: int, gamma: float) -> SampleBatch:
@@ -116,10 +131,11 @@ def n_step_transitions(batch: SampleBatch, n: int, gamma: float) -> SampleBatch:
 
     A row's target is `rewards + gamma ** n_steps * value(new_obs)`, unless it is terminated.
     """
-    rows, ends = np.arange(batch.count), batch.segment_ends()
-    following = np.where(ends, -1, rows + 1).__getitem__
+    xp = namespace(ends := batch.segment_ends())
+    rows = xp.arange(batch.count, device=batch.device)
+    following = xp.where(ends, -1, rows + 1).__getitem__
     lasts, changed = n_step_columns(batch, rows, following, check_count("n", n), gamma)
-    apart = {SampleBatch.SEGMENT_END: np.ones_like(ends)}
+    apart = {SampleBatch.SEGMENT_END: xp.ones_like(ends)}
     next_obs = {SampleBatch.NEXT_OBS: batch.next_obs_at(lasts)}
     return SampleBatch({**batch, **changed, **apart, **next_obs})
 
@@ -130,29 +146,29 @@ def compute_advantages(
     lambda_: float,
     rewards: str = SampleBatch.REWARDS,
     values: str = SampleBatch.VF_PREDS,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Array, Array]:
     """Returns GAE's advantages and value targets, from the columns `rewards` and `values` name.
 
     A segment that ends without terminating takes its bootstrap from the column `next_<values>`.
     """
-    ends = batch.segment_ends()
-    terminateds = _terminateds(batch)
-    next_values = np.roll(batch[values], -1)
-    if (cut_short := ends & ~terminateds).any():
-        if f"next_{values}" not in batch:
-            raise ValueError(
-                f"Row {np.argmax(cut_short)} ends a segment without terminating, so its return "
-                f"needs the value of its next observation. Add a column 'next_{values}'."
-            )
-        next_values = np.where(cut_short, batch[f"next_{values}"], next_values)
+    xp = namespace(ends := batch.segment_ends())
+    terminateds = _terminateds(batch, xp.zeros_like(ends))
+    next_values, cut_short = xp.roll(batch[values], -1), ends & ~terminateds
+    if f"next_{values}" in batch:
+        next_values = xp.where(cut_short, batch[f"next_{values}"], next_values)
+    elif cut_short.any():
+        raise ValueError(
+            f"Row {cut_short.tolist().index(True)} ends a segment without terminating, so its "
+            f"return needs the value of its next observation. Add a column 'next_{values}'."
+        )
     advantages = generalized_advantages(
         batch[rewards], batch[values], next_values, terminateds, ends, gamma, lambda_
     )
-    return advantages, (advantages + batch[values]).astype(np.float32)
+    return advantages, as_type(advantages + batch[values], "float32")
 
 
-def _terminateds(batch: SampleBatch) -> np.ndarray:
+def _terminateds(batch: SampleBatch, never: Array) -> Array:
     if SampleBatch.TERMINATEDS in batch:
-        return batch[SampleBatch.TERMINATEDS].astype(bool)
-    dones = batch.get(SampleBatch.DONES, np.zeros(batch.count, bool))
-    return np.logical_and(dones, np.logical_not(batch.get(SampleBatch.TRUNCATEDS, False)))
+        return as_type(batch[SampleBatch.TERMINATEDS], "bool")
+    dones, truncateds = (batch.get(n, never) for n in (SampleBatch.DONES, SampleBatch.TRUNCATEDS))
+    return as_type(dones, "bool") & ~as_type(truncateds, "bool")

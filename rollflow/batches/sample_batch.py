@@ -10,8 +10,10 @@ import numpy as np
 
 from rollflow.batches import columns
 from rollflow.batches.rllib import TRAJECTORY_IDS, columns_from_rllib, is_rllibs
+from rollflow.core.arrays import Array, as_type, copy_of, is_tensor, like, namespace, to_numpy
 from rollflow.core.errors import check_count, describe, suggest
 from rollflow.core.nests import Nest, leaves, map_leaves
+from rollflow.core.notices import warn_once
 
 DEFAULT_POLICY_ID = "default_policy"
 
@@ -23,7 +25,7 @@ class SampleBatch(dict[str, Any]):
     consecutive steps of one episode. Where `segment_end` is false, the next row is the next step;
     slicing, shuffling and joining all keep that true. So `new_obs` need not be stored: it is built
     on first use from `obs` and `final_obs`, which holds the observation after each segment's last
-    row.
+    row. The columns are NumPy arrays, or tensors if the batch was sampled on a GPU.
     """
 
     OBS = "obs"
@@ -83,6 +85,23 @@ class SampleBatch(dict[str, Any]):
                 )
         return 0
 
+    @property
+    def device(self) -> Any:
+        """The device of a batch of tensors, or None for one of NumPy arrays."""
+        if type(next(iter(self.values()), None)) is np.ndarray:
+            return None
+        return first.device if is_tensor(first := self._first_array()) else None
+
+    def _first_array(self) -> Any:
+        column = next(iter(self.values()), None)
+        return column if type(column) is np.ndarray else next(iter(leaves(column)), None)
+
+    def to_numpy(self) -> SampleBatch:
+        """Returns a batch whose columns are NumPy arrays. It shares those that already are."""
+        copied = SampleBatch(self)
+        dict.update(copied, map_leaves(to_numpy, dict(self)))
+        return copied
+
     def env_steps(self) -> int:
         """Returns the number of environment steps, which is the number of rows."""
         return self.count
@@ -103,7 +122,12 @@ class SampleBatch(dict[str, Any]):
         return f"SampleBatch({self.count} rows: {', '.join(self.keys())})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (dict(self),), {"_final_obs": self._final_obs}
+        # Whoever unpickles it may have no GPU.
+        return (
+            type(self),
+            (dict(self if self.device is None else self.to_numpy()),),
+            {"_final_obs": self._final_obs},
+        )
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
@@ -124,7 +148,9 @@ class SampleBatch(dict[str, Any]):
         if name not in self:
             raise KeyError(f"The batch has no column {name!r}. {suggest(name, self.keys())}")
         if name == self.DONES:
-            return np.logical_or(self[self.TERMINATEDS], self.get(self.TRUNCATEDS, False))
+            terminateds = self[self.TERMINATEDS]
+            truncateds = self.get(self.TRUNCATEDS, terminateds)
+            return namespace(terminateds).logical_or(terminateds, truncateds)
         if name == self.SEQ_LENS:
             starts = [row for row, s in enumerate(self[self.STATE_IN]) if s is not None or not row]
             return np.diff([*starts, self.count])
@@ -193,12 +219,17 @@ class SampleBatch(dict[str, Any]):
         self._final_obs = None
         super().clear()
 
-    def segment_ends(self) -> np.ndarray:
+    def segment_ends(self) -> Array:
         """Returns a mask of the rows whose next row is not the next step of their episode."""
-        ends = np.empty(self.count, bool)
-        np.logical_or(self.get(self.SEGMENT_END, False), self.get(self.DONES, False), ends)
+        if not is_tensor(first := self._first_array()):
+            ends = np.empty(self.count, bool)
+            np.logical_or(self.get(self.SEGMENT_END, False), self.get(self.DONES, False), ends)
+        else:
+            ends = first.new_zeros(self.count, dtype=bool)
+            for flags in (self[name] for name in (self.SEGMENT_END, self.DONES) if name in self):
+                ends |= like(as_type(flags, "bool"), ends)
         if (ids := dict.get(self, self.EPS_ID)) is not None:
-            ends[:-1] |= ids[1:] != ids[:-1]
+            ends[:-1] |= like(ids[1:] != ids[:-1], ends)
         ends[-1:] = True
         return ends
 
@@ -231,7 +262,7 @@ class SampleBatch(dict[str, Any]):
         """Returns a copy. A `shallow` one shares the arrays, but can take new columns."""
         copied = SampleBatch(self)
         if not shallow:
-            dict.update(copied, map_leaves(lambda leaf: leaf.copy(), dict(self)))
+            dict.update(copied, map_leaves(copy_of, dict(self)))
             if self._final_obs is not None:
                 copied._final_obs = map_leaves(np.copy, self._final_obs)
         return copied
@@ -248,15 +279,20 @@ class SampleBatch(dict[str, Any]):
 
     def take(self, rows: Any) -> SampleBatch:
         """Returns the rows that a list of indices or a mask picks. `seq_lens` is left out."""
-        indices = np.arange(self.count)[rows]
+        if is_tensor(rows) and self.device is not None:
+            indices = namespace(rows).arange(self.count, device=self.device)[rows]
+        else:
+            indices = like(np.arange(self.count)[to_numpy(rows)], self._first_array())
         return self._select(indices, indices)
 
-    def _select(self, indices: np.ndarray, index: Any) -> SampleBatch:
+    def _select(self, indices: Array, index: Any) -> SampleBatch:
         self.decompress_if_needed()
         picked = {n: columns.take_rows(c, index) for n, c in self.items() if n != self.SEQ_LENS}
         final_obs = None
         if self.SEGMENT_END in picked:
-            ends = picked[self.SEGMENT_END] | (np.diff(indices, append=-1) != 1)
+            gaps = namespace(indices).roll(indices, -1) != indices + 1
+            gaps[-1:] = True
+            ends = picked[self.SEGMENT_END] | like(gaps, picked[self.SEGMENT_END])
             picked[self.SEGMENT_END] = ends
             if self._final_obs is not None:
                 final_obs = self.next_obs_at(indices[ends])
@@ -289,16 +325,16 @@ class SampleBatch(dict[str, Any]):
         if self.EPS_ID in self:
             changes = self[self.EPS_ID][1:] != self[self.EPS_ID][:-1]
             if self.DONES in self and self.AGENT_INDEX not in self:  # The id may repeat.
-                changes |= self[self.DONES][:-1].astype(bool)
+                changes |= as_type(self[self.DONES][:-1], "bool")
         elif self.DONES in self:
             changes = self[self.DONES][:-1]
         else:
             raise KeyError("Splitting by episode needs an 'eps_id' or a 'dones' column.")
-        return self._split_at(np.flatnonzero(changes) + 1)
+        return self._split_at(np.flatnonzero(to_numpy(changes)) + 1)
 
     def split_by_segment(self) -> list[SampleBatch]:
         """Returns a batch for each segment."""
-        return self._split_at(np.flatnonzero(self.segment_ends()[:-1]) + 1)
+        return self._split_at(np.flatnonzero(to_numpy(self.segment_ends()[:-1])) + 1)
 
     def timeslices(self, size: int) -> list[SampleBatch]:
         """Returns consecutive slices of `size` rows. The last one may be shorter."""
@@ -381,6 +417,11 @@ class MultiAgentBatch:
         copies = {name: batch.copy(shallow) for name, batch in self.policy_batches.items()}
         return MultiAgentBatch(copies, self.count)
 
+    def to_numpy(self) -> MultiAgentBatch:
+        """Returns a batch whose columns are NumPy arrays. It shares those that already are."""
+        on_host = {name: batch.to_numpy() for name, batch in self.policy_batches.items()}
+        return MultiAgentBatch(on_host, self.count)
+
     def as_multi_agent(self) -> MultiAgentBatch:
         """Returns this batch itself."""
         return self
@@ -454,6 +495,14 @@ def concat_samples(samples: Sequence[Batch]) -> Batch:
     if len(single) == len(samples):
         return _concat_rows(single)
     return MultiAgentBatch.concat_samples(samples)
+
+
+def on_the_host(batch: SampleBatch, reader: str) -> SampleBatch:
+    """Returns the batch in NumPy, for a `reader` that needs that. If it has to copy, it warns."""
+    if batch.device is None:
+        return batch
+    warn_once(f"{reader} works in NumPy, so each batch is copied to the host, which is slower.")
+    return batch.to_numpy()
 
 
 def _concat_rows(batches: Sequence[SampleBatch]) -> SampleBatch:

@@ -213,6 +213,17 @@ class _Recorder(pickle.Unpickler):
         return _Referred(name)
 
 
+def _load_storage(data: bytes) -> Any:
+    """Loads a tensor's memory on the GPU that it was on, or on the CPU if that is missing."""
+    torch = importlib.import_module("torch")
+    gpus = {f"cuda:{index}" for index in range(torch.cuda.device_count())}
+    return torch.load(
+        io.BytesIO(data),
+        lambda storage, place: None if place in gpus else storage,
+        weights_only=True,
+    )
+
+
 def _from_cloudpickle(name: str, arguments: Any) -> Any:
     """Reads a call of one of cloudpickle's helpers, taking names and never code from it."""
     match name:
@@ -309,8 +320,7 @@ class Builder:
         if path == "types:MethodType":
             return types.MethodType(*self._build(arguments))
         if path == "torch.storage:_load_from_bytes":  # Its own would unpickle anything.
-            file = io.BytesIO(arguments[0])
-            return importlib.import_module("torch").load(file, "cpu", weights_only=True)
+            return _load_storage(arguments[0])
         found = self._find(path)
         if record.was_called and not self._trust.may_call(path, found):
             raise Untrusted(path)

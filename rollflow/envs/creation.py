@@ -25,7 +25,8 @@ class EnvContext(dict[str, Any]):
     """`env_config`, with attributes that say which copy of the environment is being made.
 
     A creator that returns a vector environment is called once per worker, and should make
-    `num_envs` environments. `seed` is for those that can be seeded only when they are made.
+    `num_envs` environments. `seed` is for those that can be seeded only when they are made, and
+    `device` is that of the worker's policy, for those that are made of PyTorch's tensors.
     """
 
     def __init__(
@@ -35,12 +36,14 @@ class EnvContext(dict[str, Any]):
         vector_index: int = 0,
         num_envs: int = 1,
         seed: int | None = None,
+        device: str = "cpu",
     ) -> None:
         super().__init__(env_config or {})
         self.worker_index = worker_index
         self.vector_index = vector_index
         self.num_envs = num_envs
         self.seed = seed
+        self.device = device
 
     def at(self, vector_index: int) -> "EnvContext":
         """Returns a copy for the worker's environment number `vector_index`."""

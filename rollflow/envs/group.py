@@ -9,8 +9,10 @@ from rollflow.envs.snapshots import Snapshots
 class EnvGroup:
     """Environments that are saved and closed together. `members` are those that callbacks see."""
 
-    spends_rows_on_resets = False
-    """Whether a step may be spent on a reset, and so give no row."""
+    loses_rows = False
+    """Whether a step may give no row, as when it is spent on a reset."""
+    policy_obs: list[str] | None = None
+    """What `model.policy_obs` should be, if some observations are for a critic alone."""
     copies_infos = False
     """Set this before infos are kept, since an environment may reuse what is in them."""
 

@@ -1,5 +1,6 @@
 """One way to step environments with one agent each, whatever their autoreset mode."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,8 +8,11 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from rollflow.core.arrays import is_tensor, to_device, to_numpy
 from rollflow.core.errors import ConfigError
+from rollflow.core.nests import map_leaves
 from rollflow.core.seeding import derive_seed
+from rollflow.envs.conventions import LAST_OBS_KEYS, Conventions, is_vector
 from rollflow.envs.creation import EnvContext, EnvCreator
 from rollflow.envs.group import EnvGroup
 from rollflow.envs.multi_agent import AgentEnvs, is_multi_agent
@@ -17,7 +21,7 @@ from rollflow.envs.wrappers import as_gymnasium_env
 
 Leaves = list[np.ndarray]
 """Values of a space, as an array for each of its leaves."""
-_ENDING_KEYS = ("final_obs", "final_info")
+_ENDING_KEYS = (*LAST_OBS_KEYS, "final_info")
 
 
 class Steps(NamedTuple):
@@ -35,6 +39,8 @@ class Steps(NamedTuple):
     infos: Any
     resets: np.ndarray | None = None
     """The environments that spent this step on a reset, and ignored their action."""
+    unseen: Sequence[int] = ()
+    """Those that were truncated without a last observation, so that this step gives no row."""
 
 
 class SerialEnvs(EnvGroup):
@@ -110,12 +116,15 @@ def _plain_dtypes(layout: SpaceLayout) -> tuple[np.dtype, ...]:
 
 
 def copied(info: Any) -> Any:
-    """Returns a copy of nested dictionaries, lists and arrays. Other objects are shared."""
+    """Returns a copy of nested dictionaries, lists and arrays, with tensors as arrays.
+
+    Other objects are shared.
+    """
     if isinstance(info, dict):
         return {key: copied(value) for key, value in info.items()}
     if type(info) is list:
         return [copied(value) for value in info]
-    return info.copy() if isinstance(info, np.ndarray) else info
+    return to_numpy(info).copy() if isinstance(info, np.ndarray) or is_tensor(info) else info
 
 
 def _first_obs(env: gymnasium.Env, seed: int | None) -> Any:
@@ -126,101 +135,141 @@ def _first_obs(env: gymnasium.Env, seed: int | None) -> Any:
 
 
 class NativeEnvs(EnvGroup):
-    """Steps a vector environment of Gymnasium's, ale-py's or EnvPool's, in any autoreset mode."""
+    """Steps a vector environment in NumPy, in any autoreset mode. It may be one of tensors."""
 
     def __init__(self, env: Any) -> None:
         super().__init__([env])
-        self._env = env
+        self.env, self.conventions = env, Conventions(env)
         self.members = list(getattr(getattr(env, "unwrapped", env), "envs", [env]))
-        self.num_envs = int(env.num_envs)
-        self.observations = SpaceLayout(env.single_observation_space, "obs")
-        self.actions = SpaceLayout(env.single_action_space, "actions")
-        self._mode = _autoreset_mode(env)
-        self.spends_rows_on_resets = self._mode is AutoresetMode.NEXT_STEP
+        self.num_envs, self._mode = self.conventions.num_envs, self.conventions.mode
+        self.observations = SpaceLayout(self.conventions.spaces[0], "obs")
+        self.actions = SpaceLayout(self.conventions.spaces[1], "actions")
+        self.loses_rows, self.policy_obs = self.conventions.loses_rows, self.conventions.policy_obs
+        self.is_pure = getattr(env, "steps_purely", None) is True
+        self.device: str | None = None
+        """Where its tensors are, if its last reset gave tensors."""
+        self.needs_the_host: str | None = None
+        """Why each step of its tensors has to be looked at on the host, if it has."""
         self._ended = np.zeros(self.num_envs, bool)
         self._reset_keys: set[Any] = set()
 
     def reset(self, seed: int | None) -> Leaves:
         self._ended[:] = False
-        is_envpool = hasattr(self._env, "async_reset")  # It is seeded when it is made.
-        obs, infos = self._env.reset(seed=None if is_envpool else seed)
-        self._reset_keys = set().union(*self._rows(infos))
+        is_envpool = hasattr(self.env, "async_reset")  # It is seeded when it is made.
+        obs, infos = self.env.reset(seed=None if is_envpool else seed)
+        self._reset_keys = set().union(*self._rows(copied(infos)))
+        given = self.observations.flatten(obs)
+        self.device = str(given[0].device) if all(map(is_tensor, given)) else None
+        self.needs_the_host = self._why_the_host(given) if self.device else None
         return self._leaves(obs)
+
+    def _why_the_host(self, given: list[Any]) -> str | None:
+        if self._mode is AutoresetMode.DISABLED:
+            return "it does not reset by itself"
+        for name, leaf, space in zip(
+            self.observations.names, given, self.observations.leaves, strict=True
+        ):
+            rule: Any = "same_kind" if space.dtype.kind == "f" else "safe"
+            if not np.can_cast(to_numpy(leaf).dtype, space.dtype, rule):
+                return f"its {name} is {leaf.dtype}, and its space {space.dtype}"
+        return None
+
+    def step_as_it_is(self, actions: Any) -> tuple[Any, ...]:
+        """Steps the vector environment, and leaves its five results as arrays or tensors."""
+        obs, rewards, terminateds, truncateds, infos = self.env.step(actions)
+        terminateds = self._one_each("terminateds", terminateds)
+        truncateds = self._one_each("truncateds", truncateds)
+        if self.conventions.time_limits_terminate:
+            terminateds = terminateds | truncateds
+        return obs, self._one_each("rewards", rewards), terminateds, truncateds, infos
 
     def step(self, actions: Leaves, resetting: bool = True) -> Steps:
         """Steps the vector environment. It resets by itself, whatever `resetting` says."""
-        value, rewards, terminateds, truncateds, infos = self._env.step(
-            self.actions.unflatten(actions)
-        )
+        given = self.actions.unflatten([*map(self._for_the_env, actions)])
+        value, *outcome, infos = self.step_as_it_is(given)
+        rewards, terminateds, truncateds = map(to_numpy, outcome)
         obs, resets = self._leaves(value), None
-        rewards = self._one_each("rewards", rewards)
-        terminateds = self._one_each("terminateds", terminateds)
-        truncateds = self._one_each("truncateds", truncateds)
-        infos = copied(infos) if self.copies_infos else infos
         ended = np.logical_or(terminateds, truncateds)
-        if self.spends_rows_on_resets:
+        if self._mode is AutoresetMode.NEXT_STEP:
             resets, self._ended = self._ended, ended
-        indices = ended.nonzero()[0].tolist()
+        indices, unseen = ended.nonzero()[0].tolist(), []
         last_obs = self._last_obs(obs, infos, indices) if indices else []
+        if last_obs is None:
+            self.conventions.check_may_lack_last_obs()
+            last_obs = [leaf.take(indices, 0) for leaf in obs]
+            unseen = [index for index in indices if not terminateds[index]]
+        infos = copied(infos) if self.copies_infos else infos
         if last_obs and self._mode is AutoresetMode.DISABLED:
             rewards, terminateds, truncateds = map(np.copy, (rewards, terminateds, truncateds))
             obs = self._reset_only(ended, obs)
-        return Steps(obs, rewards, terminateds, truncateds, indices, last_obs, infos, resets)
+        return Steps(
+            obs, rewards, terminateds, truncateds, indices, last_obs, infos, resets, unseen
+        )
+
+    def _for_the_env(self, array: np.ndarray) -> Any:
+        return array if self.device is None else to_device(array, self.device)
+
+    def steps_with_rows(self, dones: np.ndarray) -> np.ndarray:
+        """Given the ends of the last `step_as_it_is` calls, returns those not spent on a reset."""
+        if self._mode is not AutoresetMode.NEXT_STEP:
+            return np.ones_like(dones)
+        resets, self._ended = np.column_stack([self._ended, dones[:, :-1]]), dones[:, -1].copy()
+        return ~resets
 
     def reset_ended(self, steps: Steps) -> None:
         """Does nothing, since a vector environment's resets cannot be put off."""
 
     def get_state(self) -> dict[str, Any]:
         own = {"ended": self._ended.copy(), "reset_keys": sorted(self._reset_keys, key=str)}
-        return super().get_state() | own
+        return super().get_state() | own | {"tensors": [self.device, self.needs_the_host]}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
         self._ended = state["ended"].copy()
         self._reset_keys = set(state.get("reset_keys", ()))
+        self.device, self.needs_the_host = state.get("tensors", (None, None))
 
     def _leaves(self, value: Any) -> Leaves:
-        leaves = self.observations.cast(self.observations.flatten(value), copy=False)
+        given = [*map(to_numpy, self.observations.flatten(value))]
+        leaves = self.observations.cast(given, copy=False)
         for name, leaf in zip(self.observations.names, leaves, strict=True):
             if len(leaf) != self.num_envs:
                 raise self._misshapen(name, leaf)
         return leaves
 
-    def _one_each(self, name: str, values: Any) -> np.ndarray:
-        values = np.asarray(values)
-        if values.size != self.num_envs:
+    def _one_each(self, name: str, values: Any) -> Any:
+        values = values if is_tensor(values) else np.asarray(values)
+        if values.shape == (self.num_envs,):
+            return values
+        if math.prod(values.shape) != self.num_envs:
             raise self._misshapen(name, values)
-        return values if values.ndim == 1 else values.ravel()
+        return values.ravel()
 
     def _misshapen(self, name: str, values: np.ndarray) -> ConfigError:
         return ConfigError(
-            f"{self._env} gave {name} of shape {values.shape}, but must give one for each of its "
-            f"{self.num_envs} environments."
+            f"{self.env} gave {name} of shape {tuple(values.shape)}, but must give one for each "
+            f"of its {self.num_envs} environments."
         )
 
-    def _last_obs(self, obs: Leaves, infos: Any, ended: list[int]) -> Leaves:
-        """Returns the real last observations of the episodes that ended in these members."""
+    def _last_obs(self, obs: Leaves, infos: Any, ended: list[int]) -> Leaves | None:
+        """Returns the real last observations of these members' episodes, if it has given them."""
         if self._mode is not AutoresetMode.SAME_STEP:
             return [leaf.take(ended, 0) for leaf in obs]
-        try:
-            by_key = isinstance(infos, dict)
-            last = [infos["final_obs"][i] if by_key else infos[i]["final_obs"] for i in ended]
-        except KeyError:
-            raise ConfigError(
-                f"{self._env} resets in the same step, so its info must hold each episode's last "
-                "observation as 'final_obs'."
-            ) from None
-        return self.observations.stack(last)
+        if (final := self.conventions.last_obs_in(infos)) is None:
+            return None
+        if self.device is None or isinstance(final, list | np.ndarray):
+            return self.observations.stack([map_leaves(to_numpy, final[i]) for i in ended])
+        return [leaf.take(ended, 0) for leaf in self._leaves(final)]
 
     def _reset_only(self, ended: np.ndarray, obs: Leaves) -> Leaves:
         """Resets the members that have `ended`, for a vector environment without autoreset."""
         going_on = [leaf[~ended] for leaf in obs]
-        value, _ = self._env.reset(options={"reset_mask": ended.copy()})
+        value, _ = self.env.reset(options={"reset_mask": self._for_the_env(ended.copy())})
         obs = self._leaves(value)
         for leaf, before in zip(obs, going_on, strict=True):
             if not np.array_equal(leaf[~ended], before, equal_nan=leaf.dtype.kind == "f"):
                 raise ConfigError(
-                    f"{self._env} ignores 'reset_mask' and changed environments whose episodes "
+                    f"{self.env} ignores 'reset_mask' and changed environments whose episodes "
                     "had not ended. Use another autoreset mode."
                 )
         return obs
@@ -243,7 +292,7 @@ class NativeEnvs(EnvGroup):
         others = {key: value for key, value in row.items() if key not in _ENDING_KEYS}
         if not ended or "final_info" not in row:
             return others
-        if getattr(self._env, "unwrapped", self._env) is self._env:
+        if getattr(self.env, "unwrapped", self.env) is self.env:
             return row["final_info"]
         added = {key: value for key, value in others.items() if key not in self._reset_keys}
         return added | row["final_info"]
@@ -263,20 +312,6 @@ def _info_row(infos: dict[Any, Any], index: int) -> dict[Any, Any]:
     return row
 
 
-def _autoreset_mode(env: Any) -> AutoresetMode:
-    # The attribute comes first: making a second vector environment can overwrite `metadata`.
-    for holder in (env, getattr(env, "unwrapped", env)):
-        if (mode := getattr(holder, "autoreset_mode", None)) is not None:
-            return AutoresetMode(mode)
-    metadata = getattr(env, "metadata", {})
-    if "autoreset_mode" not in metadata:
-        raise ConfigError(
-            f"{env} does not say how it resets. Set its metadata['autoreset_mode'] to a "
-            "gymnasium.vector.AutoresetMode."
-        )
-    return AutoresetMode(metadata["autoreset_mode"])
-
-
 Envs = SerialEnvs | NativeEnvs
 """Environments with one agent each. Observations and actions have a row for each of them."""
 
@@ -286,7 +321,7 @@ def open_envs(
 ) -> Envs | AgentEnvs:
     """Makes `context.num_envs` environments, or the one vector environment that `creator` gives."""
     first = creator(context.at(0))
-    if hasattr(first, "num_envs") and hasattr(first, "single_observation_space"):
+    if is_vector(first):
         return NativeEnvs(first)
     others = [] if only_first else [creator(context.at(i)) for i in range(1, context.num_envs)]
     return (AgentEnvs if is_multi_agent(first) else SerialEnvs)([first, *others])

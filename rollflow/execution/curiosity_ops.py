@@ -7,7 +7,7 @@ import numpy as np
 
 from rollflow.batches import Batch, SampleBatch, compute_advantages, per_policy
 from rollflow.batches.columns import standardized
-from rollflow.batches.sample_batch import with_policy_batches
+from rollflow.batches.sample_batch import on_the_host, with_policy_batches
 from rollflow.core.errors import ConfigError
 from rollflow.core.notices import warn_once
 from rollflow.core.seeding import derive_seed
@@ -59,7 +59,7 @@ class Curiosity(OnPolicies):
 
     def __call__(self, batch: Batch) -> Batch:
         changed = {
-            name: self._with_bonus(name, rows)
+            name: self._with_bonus(name, on_the_host(rows, "Curiosity"))
             for name, rows in rows_for(self.modules, batch).items()
         }
         return with_policy_batches(batch, per_policy(batch) | changed)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollflow.batches import SampleBatch
+from rollflow.core.arrays import to_numpy
 
 _WINDOW = 50
 
@@ -14,7 +15,7 @@ def lag_of(batch: SampleBatch, version: int) -> tuple[float, int] | None:
     """Returns the mean and the most updates between a batch's sampling weights and `version`."""
     if SampleBatch.WEIGHTS_VERSION not in batch or not batch.count:
         return None
-    sampled_by = np.asarray(batch[SampleBatch.WEIGHTS_VERSION])
+    sampled_by = np.asarray(to_numpy(batch[SampleBatch.WEIGHTS_VERSION]))
     return version - float(sampled_by.mean()), version - int(sampled_by.min())
 
 

@@ -20,6 +20,7 @@ from rollflow.execution.common import (
     get_shared_metrics,
     steps_so_far,
 )
+from rollflow.learning.statistics import fetched
 from rollflow.sampling.episodes import EpisodeSummary
 from rollflow.workers import WorkerSet
 
@@ -186,7 +187,7 @@ def _info(metrics: MetricsContext) -> dict[str, Any]:
             raise ConfigError(
                 f"The scope {name!r} would hide info[{name!r}]. Give it another name."
             )
-    return {**merged(metrics.info, {}), **metrics.counters, **scopes}
+    return {**merged(fetched(metrics.info), {}), **metrics.counters, **scopes}
 
 
 def _start_iteration(metrics: MetricsContext) -> None:

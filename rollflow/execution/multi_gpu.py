@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollflow.batches import DEFAULT_POLICY_ID
+from rollflow.core.arrays import to_numpy
 from rollflow.core.errors import ConfigError, check_count, suggest
 from rollflow.execution.common import Info
 from rollflow.execution.train_ops import TrainOneStep
@@ -87,7 +88,7 @@ def all_tower_reduce(
     if name == TD_ERROR:
         if len(known) < len(values):
             raise ValueError("Some towers have no td_error, so the others' rows would be shifted.")
-        return np.concatenate([np.atleast_1d(value) for value in values])
+        return np.concatenate([np.atleast_1d(to_numpy(value)) for value in values])
     arrays = [np.asarray(value) for value, _ in known]
     if any(array.dtype.kind not in "biuf" for array in arrays):
         return known[-1][0]

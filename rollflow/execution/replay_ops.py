@@ -87,7 +87,7 @@ class StoreToReplayBuffer(_WritesToBuffer):
     def _shard_for(self, rows: SampleBatch, steps: int) -> Any:
         """Picks an actor. A worker keeps one for a while, as n-step returns cannot span shards."""
         indexes = rows.get(SampleBatch.WORKER_INDEX)
-        worker = None if indexes is None else indexes.item(0)
+        worker = None if indexes is None else int(indexes[0])
         turn = (worker or 0) + self._sent[worker] // _STEPS_PER_TURN
         self._sent[worker] += _STEPS_PER_TURN if worker is None else min(steps, _STEPS_PER_TURN)
         return self.actors[turn % len(self.actors)]

@@ -30,6 +30,7 @@ from rollflow.execution.common import (
 )
 from rollflow.execution.rollout_ops import StandardizeFields
 from rollflow.learning.statistics import LEARNER_STATS_KEY, with_custom_metrics
+from rollflow.policies import PPOPolicy
 from rollflow.workers import RolloutWorker, WorkerSet
 
 
@@ -317,9 +318,12 @@ class UpdateKL:
         if not isinstance(info, dict) or isinstance(info, SampleBatch):
             raise TypeError(f"Wanted info or (batch, info), but got {describe(item)}.")
         for name, policy in self.workers.local_worker().policy_map.items():
-            kl = info.get(name, {}).get(LEARNER_STATS_KEY, {}).get("kl")
-            if kl is not None and hasattr(policy, "update_kl"):
-                policy.update_kl(kl)
+            update, statistics = getattr(policy, "update_kl", None), info.get(name, {})
+            is_stock = getattr(update, "__func__", None) is PPOPolicy.update_kl
+            if is_stock and not policy.hyper.value("kl_coeff"):
+                continue  # Reading the KL may make the host wait for a GPU.
+            if update and (kl := statistics.get(LEARNER_STATS_KEY, {}).get("kl")) is not None:
+                update(kl)
             elif name in info and policy.config.get("kl_coeff"):
                 raise ConfigError(
                     f"'kl_coeff' is set, so {type(policy).__name__} needs an update_kl method "

@@ -7,7 +7,7 @@ from typing import Any
 from rollflow.core.settings import Config
 
 # About as many steps as it takes to win back the time that compiling costs.
-EAGER_STEPS = {"native": 300, "torch": 10_000, "tf2": 100}
+EAGER_STEPS = {"native": 300, "cuda_graph": 300, "torch": 10_000, "tf2": 100}
 MOST_COMPILATIONS = 12
 _MOST_SIZES_COMPILED_AT_ONCE = 3
 
@@ -21,6 +21,7 @@ class CompileSchedule:
     def __init__(self, config: Config) -> None:
         self.setting = config["compile"]
         self.patience = EAGER_STEPS[config["framework"]]
+        self._steps = 0
         self._eager_steps: Counter[int] = Counter()
         self._due: set[int] = set()
 
@@ -31,6 +32,7 @@ class CompileSchedule:
         """
         if self.setting is False:
             return False
+        self._steps += 1
         if size not in self._due:
             has_room = len(self._due) < _MOST_SIZES_COMPILED_AT_ONCE
             at_once = self.setting is True and has_room and size >= full_size
@@ -45,6 +47,11 @@ class CompileSchedule:
         """Whether a step of any size has been due."""
         return bool(self._due) and self.setting is not False
 
+    @property
+    def has_earned_inductor(self) -> bool:
+        """Whether a GPU's kernels should be fused by now, and not only be put in CUDA graphs."""
+        return self.setting is True or self._steps >= EAGER_STEPS["torch"]
+
     def is_compiled(self, size: int) -> bool:
         """Whether steps of this size have been due before."""
         return size in self._due and self.setting is not False
@@ -57,8 +64,9 @@ class CompileSchedule:
         return {
             "eager_steps": sorted(map(list, self._eager_steps.items())),
             "due": sorted(self._due),
+            "steps": self._steps,
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._eager_steps = Counter(dict(state["eager_steps"]))
-        self._due = set(state["due"])
+        self._due, self._steps = set(state["due"]), state.get("steps", 0)

@@ -12,16 +12,16 @@ class DeviceBuffer(ABC):
     """The columns that a loss reads, each copied to each device once per batch.
 
     A column is first copied when a loss reads it, and from then on when a batch is loaded.
-    Every device has every row, so that the minibatches are the same for any number of towers.
+    Every device has every row, unless there are n `shares`: then tower i has every nth from i on.
     Columns have spare rows, so that a compiled step keeps working as the number of rows varies.
     """
 
-    def __init__(self, devices: Sequence[Any]) -> None:
+    def __init__(self, devices: Sequence[Any], shares: int) -> None:
         self.names: frozenset[str] = frozenset()
         self.columns: list[dict[str, Nest]] = [{} for _ in devices]
         self.signature: Hashable = None
         """Equal for two batches if one compiled step serves both."""
-        self._devices = devices
+        self._devices, self._shares = devices, shares
         self._added: set[str] = set()
 
     def load(self, names: frozenset[str], read: Callable[[str], Nest]) -> None:
@@ -61,6 +61,9 @@ class DeviceBuffer(ABC):
                 self._copy_in(name)
         if self.signature is None:
             self._sign()
+
+    def _share_of(self, array: Any, tower: int) -> Any:
+        return array[tower % self._shares :: self._shares]
 
     def _sign(self) -> None:
         self.tensors = [leaves(list(columns.values())) for columns in self.columns]

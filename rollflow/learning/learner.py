@@ -1,5 +1,6 @@
 """The SGD loop: loading batches, updating on their minibatches, and undoing a failed batch."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,13 +8,24 @@ import numpy as np
 
 from rollflow.batches.columns import non_finite_rows
 from rollflow.batches.sample_batch import SampleBatch
+from rollflow.core.arrays import Array, like
 from rollflow.core.errors import NonFiniteError
 from rollflow.core.memory import keep_freed_memory
 from rollflow.core.nests import Arrays, Nest, named_leaves
+from rollflow.core.notices import warn_once
 from rollflow.core.settings import Config
+from rollflow.learning.minibatches import by_share
 from rollflow.learning.placement import Placement
 from rollflow.learning.sequences import GRID, Sequences
-from rollflow.learning.statistics import GRADIENT_NORM, learner_info
+from rollflow.learning.statistics import (
+    CUSTOM_METRICS_KEY,
+    GRADIENT_NORM,
+    LEARNER_STATS_KEY,
+    TD_ERROR,
+    Deferred,
+    fetched,
+    learner_info,
+)
 from rollflow.learning.updater import NonFiniteGradient, Updater
 
 _OBSERVATIONS = (SampleBatch.OBS, SampleBatch.NEXT_OBS)
@@ -26,7 +38,7 @@ class Hooks(NamedTuple):
 
     before_batch: Callable[[SampleBatch], Callable[[], None]]
     """May change the weights. It returns a function that puts the earlier ones back."""
-    before_minibatch: Callable[[SampleBatch, np.ndarray], dict[str, Nest]]
+    before_minibatch: Callable[[SampleBatch, Array], dict[str, Nest]]
     """(batch, rows) → columns for the update on those rows."""
 
 
@@ -60,7 +72,9 @@ class Learner:
         self._normalize = normalize
         self._num_states = num_states
         self._max_seq_len = config["model"]["max_seq_len"]
-        self._towers = Placement.for_policy(config).towers
+        if num_states and updater.is_sharded:
+            warn_once("A model with memory needs whole sequences, so every tower holds every row.")
+            updater.is_sharded = False
         self._loaded: dict[int, _Loaded] = {}
         self.late_columns: Callable[[SampleBatch, int], Mapping[str, Nest]] | None = None
         """(batch, buffer index) → the columns that depend on the current weights."""
@@ -74,7 +88,6 @@ class Learner:
     def place(self, placement: Placement) -> None:
         """Moves to other devices. What has been learned stays, and loaded batches are dropped."""
         self.updater.place(placement)
-        self._towers = placement.towers
         self._loaded.clear()
 
     def load(self, batch: SampleBatch, buffer_index: int, late_columns: Sequence[str] = ()) -> None:
@@ -93,16 +106,23 @@ class Learner:
         names = frozenset([*batch.keys(), *on_demand, *extras]) - set(late_columns)
         self.updater.load(names, read, buffer_index)
 
-    def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> dict[str, Any]:
+    def train(self, minibatches: Sequence[Array], buffer_index: int) -> dict[str, Any]:
         """Takes one update on each array of rows, and returns an `info`.
 
-        If any update fails, the weights and the optimizer are as they were before the first.
+        If any update fails, the weights and the optimizer are as they were before the first. For a
+        batch of tensors the statistics are `Deferred`, and a failure is raised when they are read.
         """
+        batch, can_defer = self._loaded[buffer_index].batch, self.updater.can_defer
+        if (shares := self.updater.shares) > 1:
+            minibatches = [by_share(rows, shares) for rows in minibatches]
         if self.hooks is None:
+            if can_defer and batch.device is not None:
+                return self._enqueue([minibatches], buffer_index)
             return self._update(minibatches, buffer_index)
-        state, batch = self.get_state(), self._loaded[buffer_index].batch
-        restore_weights = self.hooks.before_batch(batch)
+        state, restore_weights = self.get_state(), self.hooks.before_batch(batch)
         try:
+            if can_defer:
+                return fetched(self._enqueue([[rows] for rows in minibatches], buffer_index))
             infos = [self._update([rows], buffer_index) for rows in minibatches]
         except BaseException:
             restore_weights()
@@ -110,20 +130,48 @@ class Learner:
             raise
         return learner_info(infos, minibatches)
 
-    def _update(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> dict[str, Any]:
+    def _update(self, minibatches: Sequence[Array], buffer_index: int) -> dict[str, Any]:
         self._load_late(minibatches, buffer_index)
         try:
-            updates = self.updater.train(minibatches, buffer_index)
+            updates = self.updater.train(self._within_shares(minibatches), buffer_index)
         except NonFiniteGradient as failure:
-            raise self._non_finite_error(failure.statistics, buffer_index) from None
+            raise self._non_finite_error(failure.statistics, self._loaded[buffer_index]) from None
         return updates.info(minibatches, self._current_hyper())
+
+    def _within_shares(self, minibatches: Sequence[Array]) -> Sequence[Array]:
+        """Returns where each row lies on the tower that holds it."""
+        shares = self.updater.shares
+        return minibatches if shares == 1 else [rows // shares for rows in minibatches]
+
+    def _enqueue(self, runs: Sequence[Sequence[Array]], buffer_index: int) -> dict[str, Any]:
+        """Starts the updates on each run of minibatches, and returns their deferred `info`."""
+        steps, loaded, hyper = [], self._loaded[buffer_index], self._current_hyper()
+        for minibatches in runs:
+            self._load_late(minibatches, buffer_index)
+            steps += self.updater.enqueue(self._within_shares(minibatches), buffer_index)
+
+        @functools.cache
+        def fetch() -> dict[str, Any]:
+            try:
+                return self.updater.finish(steps).info([], hyper)
+            except NonFiniteGradient as failure:
+                raise self._non_finite_error(failure.statistics, loaded) from None
+
+        groups = LEARNER_STATS_KEY, CUSTOM_METRICS_KEY
+        info: dict[str, Any] = {group: Deferred(fetch, group) for group in groups}
+        if all(step.td_error is not None for step in steps):
+            pairs = list(zip(steps, (rows for run in runs for rows in run), strict=True))
+            info[TD_ERROR] = _latest_errors(pairs, loaded.batch.count)
+        return info
 
     def _load_late(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> None:
         """Loads what depends on the current weights, or on these minibatches."""
         batch, sequences, late_columns, extras = self._loaded[buffer_index]
         added = self.hooks.before_minibatch(batch, minibatches[0]) if self.hooks else {}
         if sequences:
-            added[GRID] = sequences.grid_for(minibatches, self._towers, self._max_seq_len)
+            added[GRID] = sequences.grid_for(
+                minibatches, self.updater.placement.towers, self._max_seq_len
+            )
         if added:
             extras.update(added)
             self.updater.add_columns(list(added), buffer_index)
@@ -133,26 +181,39 @@ class Learner:
 
     def gradients(self, buffer_index: int) -> tuple[Arrays, dict[str, Any]]:
         """The unclipped gradient on a whole loaded batch, by weight name, and an `info`."""
-        rows = np.arange(self._loaded[buffer_index].batch.count)
+        loaded = self._loaded[buffer_index]
+        rows = by_share(np.arange(loaded.batch.count), self.updater.shares)
         self._load_late([rows], buffer_index)
-        gradients, updates = self.updater.host_gradients(rows, buffer_index)
+        gradients, updates = self.updater.host_gradients(rows // self.updater.shares, buffer_index)
         if _non_finite_names(gradients):
-            raise self._non_finite_error(updates.non_finite(), buffer_index)
+            raise self._non_finite_error(updates.non_finite(), loaded)
         return gradients, updates.info([rows], self._current_hyper())
 
     def apply(self, gradients: Mapping[str, np.ndarray]) -> None:
         """Clips the gradients and takes one step."""
         try:
             self.updater.apply_host_gradients(gradients)
-        except NonFiniteGradient:
+        except NonFiniteGradient as failure:
+            if failure.statistics is None:
+                raise self._earlier_error() from None
             names = ", ".join(_non_finite_names(gradients)) or "the weights"
             raise NonFiniteError(
                 f"The gradient given for {names} has no finite norm. "
                 "The weights and the optimizer are as they were."
             ) from None
 
-    def _non_finite_error(self, statistics: Sequence[str], buffer_index: int) -> NonFiniteError:
-        source = _non_finite_source(self._loaded[buffer_index].batch, statistics)
+    def _earlier_error(self) -> NonFiniteError:
+        return NonFiniteError(
+            f"{self._name}'s gradient was not finite on a batch since its statistics were last "
+            "read. The weights and the optimizer are as they were before that batch."
+        )
+
+    def _non_finite_error(
+        self, statistics: Sequence[str] | None, loaded: _Loaded
+    ) -> NonFiniteError:
+        if statistics is None:
+            return self._earlier_error()
+        source = _non_finite_source(loaded.batch.to_numpy(), statistics)
         return NonFiniteError(
             f"{self._name}'s gradient is not finite: {source}. "
             "The weights and the optimizer are as they were before this batch."
@@ -182,6 +243,17 @@ class Learner:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.updater.set_state(state)
+
+
+def _latest_errors(steps: Sequence[tuple[Any, Array]], count: int) -> Array:
+    """Returns each trained row's last `td_error`, in batch order. Several steps cover all rows."""
+    step, rows = steps[0]
+    if len(steps) == 1:
+        return step.td_error[like(rows.argsort(), step.td_error)]
+    latest = step.td_error.new_empty(count)
+    for step, rows in steps:
+        latest[like(rows, latest)] = step.td_error
+    return latest
 
 
 def _non_finite_names(gradients: Mapping[str, np.ndarray]) -> list[str]:

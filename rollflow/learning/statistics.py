@@ -1,11 +1,12 @@
 """Reduces the statistics of towers and minibatches to one `info` dictionary."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollflow.core.arrays import to_numpy
 from rollflow.core.errors import describe
 from rollflow.tensors import ops
 from rollflow.tensors.ops import Tensor
@@ -169,14 +170,51 @@ def _info(
         group = CUSTOM_METRICS_KEY if name.startswith(_CUSTOM) else LEARNER_STATS_KEY
         info[group][name.removeprefix(_CUSTOM)] = value
     if len(td_errors) == 1 and td_errors[0] is not None:
-        info[TD_ERROR] = np.asarray(td_errors[0], np.float32)[minibatches[0].argsort()]
+        order = to_numpy(minibatches[0]).argsort()
+        info[TD_ERROR] = np.asarray(to_numpy(td_errors[0]), np.float32)[order]
     elif td_errors and all(errors is not None for errors in td_errors):
+        minibatches = [to_numpy(rows) for rows in minibatches]
         was_trained = np.bincount(np.concatenate(minibatches)) > 0
         latest = np.empty(len(was_trained), np.float32)
         for errors, minibatch in zip(td_errors, minibatches, strict=True):
-            latest[minibatch] = errors
+            latest[minibatch] = to_numpy(errors)
         info[TD_ERROR] = latest[was_trained]
     return info
+
+
+class Deferred(MutableMapping[str, float]):
+    """A group of an `info`'s statistics that stay on a GPU until one is read."""
+
+    def __init__(self, fetch_info: Callable[[], Mapping[str, Any]], group: str) -> None:
+        self._fetch_info, self._group = fetch_info, group
+
+    def __getitem__(self, name: str) -> float:
+        return self._fetch_info()[self._group][name]
+
+    def __setitem__(self, name: str, value: float) -> None:
+        self._fetch_info()[self._group][name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._fetch_info()[self._group][name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fetch_info()[self._group])
+
+    def __len__(self) -> int:
+        return len(self._fetch_info()[self._group])
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def fetched(info: Any) -> Any:
+    """Returns a copy of nested dictionaries, with nothing left on a device."""
+    if type(info) not in (dict, Deferred):
+        return to_numpy(info)
+    return {key: fetched(value) for key, value in info.items()}
 
 
 def with_custom_metrics(info: dict[str, Any], custom: Mapping[str, Any]) -> dict[str, Any]:

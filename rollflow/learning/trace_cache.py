@@ -19,6 +19,9 @@ class TraceCache(Generic[Trace]):
     tracing is unsafe, if one is known.
     """
 
+    unsteady = "its weights or the shapes of its batches keep changing"
+    """The reason to give when it has had to compile too often."""
+
     def __init__(self, activity: str, untraceable: str | None = None) -> None:
         self.traces: dict[Hashable, Trace] = {}
         self.untraceable = untraceable
@@ -30,6 +33,11 @@ class TraceCache(Generic[Trace]):
         """Gives up tracing if a Python value that the traces froze has changed."""
         if self.traces:
             self._check_values()
+
+    def clear_if_stale(self) -> None:
+        """Like `drop_if_stale`, but it will trace again."""
+        if self.traces and self._values.changed():
+            self.traces.clear()
 
     def get_state(self) -> str | None:
         """Returns why it gave up after it had traced, since a resumed run must not trace again."""
@@ -65,7 +73,7 @@ class TraceCache(Generic[Trace]):
 
     def _build(self, key: Hashable, build: Callable[[], Trace], limit: float) -> None:
         if self.compilations >= limit:
-            self.give_up("its weights or the shapes of its batches keep changing")
+            self.give_up(self.unsteady)
             return
         try:
             self.traces[key] = build()

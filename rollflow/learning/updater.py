@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from rollflow.core.arrays import Array
 from rollflow.core.nests import Arrays, Nest
 from rollflow.core.notices import warn_once
 from rollflow.core.settings import Config
@@ -25,9 +26,12 @@ Objective = Callable[[Mapping[str, Any]], tuple[Tensor, dict[str, Any]]]
 
 
 class NonFiniteGradient(Exception):
-    """An update met a NaN or infinite gradient and was undone. `statistics` were not finite."""
+    """An update met a NaN or infinite gradient and was undone.
 
-    def __init__(self, statistics: Sequence[str] = ()) -> None:
+    `statistics` names those that were not finite. It is None if the update was an earlier call's.
+    """
+
+    def __init__(self, statistics: Sequence[str] | None = ()) -> None:
         self.statistics = statistics
 
 
@@ -45,6 +49,7 @@ class Updater(ABC):
     buffer_class: ClassVar[type[DeviceBuffer]]
     users_optimizer_class: ClassVar[type]
     devices_for: Callable[[Placement], Sequence[Any]]
+    uses_bfloat16 = False
 
     def __init__(
         self,
@@ -60,7 +65,10 @@ class Updater(ABC):
         """The updaters in other processes that every gradient is averaged with, if any."""
         self._model, self._objective, self._hyper, self._config = model, objective, hyper, config
         self._grouping = groups, config["grad_clip"]
-        self._devices = self.devices_for(Placement.for_policy(config))
+        self.placement = Placement.for_policy(config)
+        self.is_sharded = config["shard_batches"]
+        """Whether each tower holds only its share of a batch. Set it before the first load."""
+        self._devices = self.devices_for(self.placement)
         self._buffers: dict[int, DeviceBuffer] = defaultdict(self._new_buffer)
         self._schedule = CompileSchedule(config)
         self._compiled: TraceCache[Any] = TraceCache("The learner runs", untraceable)
@@ -83,18 +91,35 @@ class Updater(ABC):
         return self._schedule.has_begun
 
     @property
+    def fuses_gpu_kernels(self) -> bool:
+        """Whether the run is long enough for that. A checkpoint keeps this."""
+        return self._schedule.has_earned_inductor
+
+    @property
+    def can_defer(self) -> bool:
+        """Whether it has `enqueue` and `finish`, with which the host need not wait for updates."""
+        return False
+
+    @property
+    def shares(self) -> int:
+        """How many parts a batch is split into among the devices."""
+        return self.placement.towers if self.is_sharded else 1
+
+    @property
     def device(self) -> Any:
         """The first tower's device."""
         return self._devices[0]
 
     def place(self, placement: Placement) -> None:
         """Moves to other devices. Keeps the weights and the optimizer, and drops the batches."""
-        self._devices = self.devices_for(placement)
+        self.placement, self._devices = placement, self.devices_for(placement)
         self._buffers.clear()
         self._adopt_weights()
 
     def load(self, names: frozenset[str], read: Callable[[str], Nest], buffer_index: int) -> None:
         """Puts a batch with these columns into a buffer. `read` returns a column's arrays."""
+        if self._config["precision"] == "bfloat16" and not self.uses_bfloat16:
+            warn_once("The learner uses float32: bfloat16 needs PyTorch, and GPUs that have it.")
         self._buffers[buffer_index].load(names, read)
 
     def add_columns(self, names: Sequence[str], buffer_index: int) -> None:
@@ -109,6 +134,17 @@ class Updater(ABC):
     @abstractmethod
     def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> Updates:
         """Takes one step for each array of row indices. If any step fails, all are undone."""
+
+    def enqueue(self, minibatches: Sequence[Array], buffer_index: int) -> list[Any]:
+        """Like `train`, but returns the steps at once, each with its `td_error` on the device.
+
+        After a non-finite gradient no update changes anything, until `finish` has reported it.
+        """
+        raise NotImplementedError
+
+    def finish(self, steps: Sequence[Any]) -> Updates:
+        """Waits for enqueued steps, and returns their statistics or raises `NonFiniteGradient`."""
+        raise NotImplementedError
 
     @abstractmethod
     def host_gradients(self, rows: np.ndarray, buffer_index: int) -> tuple[Arrays, Updates]:
@@ -145,4 +181,4 @@ class Updater(ABC):
         self._compiled.traces.clear()
 
     def _new_buffer(self) -> DeviceBuffer:
-        return self.buffer_class(self._devices)
+        return self.buffer_class(self._devices, self.shares)

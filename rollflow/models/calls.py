@@ -39,9 +39,12 @@ class ModelCalls:
                 f"{type(model).__name__}.forward must return (dist_inputs, state), "
                 f"such as (logits, []), not a {type(result).__name__}."
             )
-        if self._masked:
-            return features.masked_logits(result[0], arguments[0]["obs"]), result[1]
-        return result
+        inputs, state = result
+        if str(getattr(inputs, "dtype", "")) == "torch.bfloat16":  # Too coarse for a distribution.
+            inputs = inputs.float()
+        return features.masked_logits(
+            inputs, arguments[0]["obs"]
+        ) if self._masked else inputs, state
 
 
 class _ModelInput(Mapping[str, Any]):

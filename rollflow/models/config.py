@@ -27,6 +27,8 @@ class ModelConfig(Section):
     """Whether policy and value share all but their heads. `auto`: only with convolutions."""
     conv_filters: list[ConvLayer] | Auto | None = "auto"
     """[channels, kernel, stride] of each unpadded layer, for images. `[]` flattens them."""
+    policy_obs: Annotated[list[str], Field(min_length=1)] | None = None
+    """The keys of a `Dict` observation that actions may depend on. A critic sees all of them."""
     log_std_init: Annotated[Number, Field(ge=-40, le=40)] = 0.0
     """The first log standard deviation of continuous actions."""
     custom_model: Any = None

@@ -117,9 +117,15 @@ def without(logits: Tensor, ruled_out: Tensor) -> Tensor:
     return ops.where(ruled_out, _ILLEGAL_LOGIT, logits)
 
 
+def choice_sizes(actions: SpaceLayout) -> list[int]:
+    """How many options each choice of a categorical action space has."""
+    each = (np.ravel(leaf.nvec if hasattr(leaf, "nvec") else leaf.n) for leaf in actions.leaves)
+    return np.hstack([*each]).tolist()
+
+
 def check_something_is_legal(logits: np.ndarray, actions: SpaceLayout) -> None:
     """Raises if a categorical choice has no legal option."""
-    sizes = np.hstack([np.ravel(s.nvec if hasattr(s, "nvec") else s.n) for s in actions.leaves])
-    best = np.maximum.reduceat(logits[:, : sizes.sum()], np.cumsum([0, *sizes[:-1]]), axis=1)
+    sizes = choice_sizes(actions)
+    best = np.maximum.reduceat(logits[:, : sum(sizes)], np.cumsum([0, *sizes[:-1]]), axis=1)
     if (best <= _ILLEGAL_LOGIT).any():
         raise ValueError("The environment gave an 'action_mask' that allows no action.")

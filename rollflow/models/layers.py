@@ -4,7 +4,7 @@ Dense weights are [out, in]; convolutions are [out, in, height, width].
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +41,8 @@ class Layer(NamedTuple):
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
         if len(self.shape) == 2:
-            return ops.linear(x, weights[self.weight], weights[self.bias])
+            linear = ops.precise_linear if self.weight.endswith(".head.weight") else ops.linear
+            return linear(x, weights[self.weight], weights[self.bias])
         return ops.conv2d(x, weights[self.weight], weights[self.bias], self.stride)
 
     def on_last_axis(self, weights: Weights, x: Tensor) -> Tensor:
@@ -54,18 +55,29 @@ def layer(name: str, shape: tuple[int, ...], gain: float = 2**0.5, stride: int =
 
 
 class Trunk:
-    """Convolutions over each image, then dense layers over those and all the other leaves."""
+    """Convolutions over each image, then dense layers over those and all the other leaves.
 
-    def __init__(self, name: str, leaves: list[Any], is_image: list[bool], config: Config) -> None:
+    It ignores the leaves whose indices are in `unread`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        leaves: list[Any],
+        is_image: list[bool],
+        config: Config,
+        unread: Collection[int] = (),
+    ) -> None:
         self.name = name
+        self.read = [index for index in range(len(leaves)) if index not in unread]
         self._activation = _ACTIVATIONS[config["fcnet_activation"]]
         self._convs: dict[int, list[Layer]] = {}
         self.width = 0
-        for index, leaf in enumerate(leaves):
+        for index in self.read:
             if is_image[index]:
-                self._add_convs(f"{name}.conv{len(self._convs)}", index, leaf, config)
+                self._add_convs(f"{name}.conv{len(self._convs)}", index, leaves[index], config)
             else:
-                self.width += features.vector_size(leaf)
+                self.width += features.vector_size(leaves[index])
         self._dense = []
         for depth, width in enumerate(config["fcnet_hiddens"]):
             # Orthogonal weights spread their input over all units, so a wider layer's are faint.
@@ -97,7 +109,7 @@ class Trunk:
             for conv in convs:
                 x = ops.relu(conv(weights, x))
             inputs[index] = ops.reshape(x, (x.shape[0], -1))
-        x = ops.concat(inputs)
+        x = ops.concat([inputs[index] for index in self.read])
         for dense in self._dense:
             x = self._activation(dense(weights, x))
         return x

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
 from rollflow.core.settings import Config
 from rollflow.distributions.composite import input_size
@@ -49,6 +50,17 @@ def resolve_model_config(model: Config, observations: SpaceLayout) -> dict[str, 
     return {**model, **chosen, "conv_filters": filters}
 
 
+def _hidden_from_the_policy(observations: SpaceLayout, keys: Sequence[str] | None) -> list[int]:
+    """The indices of the leaves that lie under none of the `keys`, if any are given."""
+    known = list(observations.nest) if isinstance(observations.nest, dict) else []
+    for key in keys or ():
+        if key not in known:
+            raise ConfigError(
+                f"'model.policy_obs' names {key!r}, which is no key of {observations.space}."
+            )
+    return [i for i, path in enumerate(observations.paths) if keys and path[0] not in keys]
+
+
 class Network:
     """Maps observations to a distribution's inputs and a value.
 
@@ -73,7 +85,11 @@ class Network:
         self.has_images = any(is_image)
         self.has_critic = critic
         names = ["shared"] if config["vf_share_layers"] else ["policy", "value"][: 1 + critic]
-        self._trunks = [Trunk(name, observations.leaves, is_image, config) for name in names]
+        unread = _hidden_from_the_policy(observations, config["policy_obs"])
+        self._trunks = [
+            Trunk(name, observations.leaves, is_image, config, () if name == "value" else unread)
+            for name in names
+        ]
         self._slices: list[tuple[slice, slice | None]] = []
         outputs = self._num_stds = 0
         # What a user's distribution makes of its inputs is unknown, so the head gives them all.
@@ -119,9 +135,10 @@ class Network:
         dense = bound_dense(self._trunks[0].layers, self._policy_head, self._activation, weights)
 
         def outputs(obs: Nest) -> np.ndarray:
-            is_ready = self._encoded.is_identity and obs.dtype == np.float32
-            result = dense(obs if is_ready else ops.concat(self._encoded(obs)))
-            return self._with_log_stds(weights, result)
+            if not (self._encoded.is_identity and obs.dtype == np.float32):
+                encoded = self._encoded(obs)
+                obs = ops.concat([encoded[index] for index in self._trunks[0].read])
+            return self._with_log_stds(weights, dense(obs))
 
         return outputs
 

@@ -4,12 +4,13 @@ They belong to the policy and travel with its weights. Sampling only gathers new
 merged after learning, so that a batch is learned from as the policy saw it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
+from rollflow.core.arrays import Array, as_type, is_tensor, like, namespace, to_numpy
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
 from rollflow.core.settings import Config
@@ -24,31 +25,44 @@ _LARGEST_OBSERVATION = 10.0
 
 
 class Moments(NamedTuple):
-    """The count, mean and variance of a sample."""
+    """The count, mean and variance of a sample. Those of tensors stay on their device."""
 
     rows: np.ndarray
-    mean: np.ndarray
-    var: np.ndarray
+    mean: Array
+    var: Array
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Moments":
+    def of(cls, values: Array) -> "Moments":
+        rows = np.array(float(len(values)))
+        if is_tensor(values):
+            var, mean = namespace(values).var_mean(as_type(values, "float64"), 0, correction=0)
+            return cls(rows, mean, var)
         mean, var = values.mean(0, np.float64), values.var(0, np.float64)
-        return cls(np.array(float(len(values))), np.asarray(mean), np.asarray(var))
+        return cls(rows, np.asarray(mean), np.asarray(var))
 
     @classmethod
     def none(cls, shape: tuple[int, ...]) -> "Moments":
         return cls(np.zeros(()), np.zeros(shape), np.ones(shape))
 
     def merged(self, other: "Moments") -> "Moments":
-        """The moments of both samples together (Chan et al. 1979)."""
+        """The moments of both samples together (Chan et al. 1979), where those of `other` are."""
         rows = self.rows + other.rows
-        share = other.rows / max(float(rows), 1)
-        delta = other.mean - self.mean
-        var = (1 - share) * self.var + share * other.var + share * (1 - share) * delta**2
-        return Moments(np.asarray(rows), np.asarray(self.mean + share * delta), np.asarray(var))
+        share = float(other.rows) / max(float(rows), 1)
+        xp, mean, var = (
+            namespace(other.mean),
+            like(self.mean, other.mean),
+            like(self.var, other.var),
+        )
+        delta = other.mean - mean
+        var = (1 - share) * var + share * other.var + share * (1 - share) * delta**2
+        return Moments(np.asarray(rows), xp.asarray(mean + share * delta), xp.asarray(var))
 
-    def inverse_std(self) -> np.ndarray:
-        return 1 / np.sqrt(np.maximum(self.var, _SMALLEST_VARIANCE))
+    def inverse_std(self) -> Array:
+        xp = namespace(self.var)
+        return 1 / xp.sqrt(xp.clip(self.var, _SMALLEST_VARIANCE, None))
+
+    def to_numpy(self) -> "Moments":
+        return Moments(*map(to_numpy, self))
 
 
 class Normalizers:
@@ -80,19 +94,17 @@ class Normalizers:
         return _RETURNS in self.moments
 
     def _refresh(self) -> None:
-        self._affine = [
-            (index, self.moments[name].mean, self.moments[name].inverse_std())
-            for name, index in self._filtered.items()
-        ]
+        filtered = (self.moments[name] for name in self._filtered)
+        self.affine = [(moments.mean, moments.inverse_std()) for moments in filtered]
+        """What each filtered leaf is shifted and then multiplied by."""
 
-    def normalize(self, obs: Nest, as_tensor: Callable[[np.ndarray], Any] | None = None) -> Nest:
-        """Returns standardised observations. For tensors, `as_tensor` converts the moments."""
-        if not self._affine:
+    def normalize(self, obs: Nest, affine: Sequence[Any] | None = None) -> Nest:
+        """Returns standardised observations. A traced function passes its own copy of `affine`."""
+        if not self.affine:
             return obs
         leaves = self._layout.flatten(obs)
-        for index, mean, inverse_std in self._affine:
-            if as_tensor is not None:
-                mean, inverse_std = as_tensor(mean), as_tensor(inverse_std)
+        for index, pair in zip(self._filtered.values(), affine or self.affine, strict=True):
+            mean, inverse_std = pair if affine else (like(x, leaves[index]) for x in pair)
             z = ops.to_float((leaves[index] - mean) * inverse_std)
             leaves[index] = ops.minimum(ops.maximum(z, -_LARGEST_OBSERVATION), _LARGEST_OBSERVATION)
         return self._layout.unflatten(leaves)
@@ -101,7 +113,7 @@ class Normalizers:
         for name, index in self._filtered.items():
             self._record(name, self._layout.flatten(obs)[index])
 
-    def scale_rewards(self, rewards: np.ndarray, discounted_returns: np.ndarray) -> np.ndarray:
+    def scale_rewards(self, rewards: Array, discounted_returns: np.ndarray) -> Array:
         """Records the returns, and divides the rewards by the standard deviation of returns.
 
         Until some have been merged, that of the pending ones is used.
@@ -112,7 +124,7 @@ class Normalizers:
         scale = float(moments.inverse_std()) if moments.var > 0 else 1.0
         return rewards * scale
 
-    def _record(self, name: str, values: np.ndarray) -> None:
+    def _record(self, name: str, values: Array) -> None:
         self.add_pending({name: Moments.of(values)})
 
     def add_pending(self, seen: Mapping[str, Moments]) -> None:
@@ -125,7 +137,7 @@ class Normalizers:
         return pending
 
     def get_pending(self) -> dict[str, list[np.ndarray]]:
-        return {name: list(moments) for name, moments in self._pending.items()}
+        return {name: list(moments.to_numpy()) for name, moments in self._pending.items()}
 
     def set_pending(self, pending: Mapping[str, list[np.ndarray]]) -> None:
         self._pending = {name: Moments(*fields) for name, fields in pending.items()}
@@ -139,7 +151,7 @@ class Normalizers:
         return {
             f"{PREFIX}{name}.{field}": value.copy()
             for name, moments in self.moments.items()
-            for field, value in moments._asdict().items()
+            for field, value in moments.to_numpy()._asdict().items()
         }
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:

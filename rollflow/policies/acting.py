@@ -4,8 +4,9 @@ On a few rows, each operation costs far more than its arithmetic. So a step comp
 what its actions need, and the values and log-probabilities follow for the whole fragment at once.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,25 @@ class ActionSampler(NamedTuple):
     """Observations → `(actions, columns)`."""
     finish: Callable[[Mapping[str, Nest]], Mapping[str, Nest]] = lambda columns: {}
     """The fragment's columns → those that are cheaper to compute for all its rows at once."""
+
+
+class TensorActor(NamedTuple):
+    """How a policy acts during one fragment on an environment's tensors."""
+
+    step: Callable[[Nest, Nest, Any], tuple[Nest, dict[str, Any]]]
+    """(observations, a copy of `affine`, an `rng` for `ops`) → `(actions, columns)`."""
+    affine: Sequence[Any]
+    """That of the normalisers, which a trace must not freeze."""
+    exploration: Exploration
+    key: Hashable
+    """Equal for two actors if their steps do the same."""
+    model: Any
+    device: Any
+    rng: np.random.Generator
+    action_maps: Sequence[Any]
+    may_trace: bool
+    fuses_kernels: bool
+    threads: int | None
 
 
 class Forward(NamedTuple):
@@ -59,7 +79,8 @@ def make_action_sampler(
 
 def default_forward(runner: ModelRunner, is_long_run: bool) -> Forward:
     """The forward function of the default network: compiled where that pays, and else in NumPy."""
-    network, weights, compiled = runner.model.network, runner.model.arrays(), runner.compiled
+    network, weights = runner.model.network, runner.model.arrays()
+    compiled = runner.compiled if runner.in_numpy else []
     # For a few rows of a large network, NumPy's products are the faster.
     fewest_rows = 1 if is_long_run and runner.is_small else _FEWEST_COMPILED_ACTIONS
     dense = None
@@ -129,25 +150,29 @@ class RecordedModel:
         return values
 
 
-def act_in_backend(
-    runner: ModelRunner,
-    dist_class: Callable[..., Any],
-    extra_action_out: Callable[..., Mapping[str, Any]],
-    obs: Nest,
-    state: Any,
-    explore: bool,
+def step_by_rule(
+    runner: ModelRunner, exploration: Any, obs: Nest, affine: Sequence[Any], rng: Any
+) -> tuple[Nest, dict[str, Any]]:
+    """The `step` of a `TensorActor` that follows an exploration rule."""
+    rule = dataclasses.replace(exploration, rng=exploration.rng and rng)
+    outputs, values = run_once(runner.model, runner.as_model_input(obs, affine))
+    actions, columns = rule.choose(obs, outputs)
+    return actions, columns | rule.describe(outputs, actions, values)
+
+
+def draw_in_backend(
+    policy: Any, explore: bool, given: Any
 ) -> tuple[Nest, list[Any], dict[str, Any]]:
     """`(actions, the model's state, columns)`, for users' code that works on tensors only."""
-    model, recurrence = runner.model, runner.recurrence
-
-    def act(given: Any) -> tuple[Nest, list[Any], dict[str, Any]]:
-        inputs, values, *after = (run_step if recurrence else run_once)(model, given)
-        batch, before = given if recurrence else ({SampleBatch.OBS: given}, [])
-        distribution = dist_class(inputs, model)
-        actions = distribution.sample() if explore else distribution.deterministic_sample()
-        columns = logp_and_values(distribution, actions, values)
-        columns[SampleBatch.ACTION_DIST_INPUTS] = inputs
-        return actions, after, {**columns, **extra_action_out(batch, before, model, distribution)}
-
-    obs = runner.normalize(obs)
-    return runner.in_backend(act, recurrence.given(obs, state) if recurrence else obs)
+    model, recurrence = policy.model, policy.model_runner.recurrence
+    inputs, values, *after = (run_step if recurrence else run_once)(model, given)
+    batch, before = given if recurrence else ({SampleBatch.OBS: given}, [])
+    distribution = policy.dist_class(inputs, model)
+    actions = distribution.sample() if explore else distribution.deterministic_sample()
+    columns = logp_and_values(distribution, actions, values)
+    columns[SampleBatch.ACTION_DIST_INPUTS] = inputs
+    return (
+        actions,
+        after,
+        {**columns, **policy.extra_action_out(batch, before, model, distribution)},
+    )

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from rollflow.batches import SampleBatch, compute_advantages
 from rollflow.batches.returns import vtrace
+from rollflow.core.arrays import is_tensor, namespace
 from rollflow.core.errors import ConfigError
 from rollflow.core.settings import Count, Fraction, NonNegative, Positive, Section, Size
 from rollflow.learning.sequences import stacked_states
@@ -51,6 +52,13 @@ def values_after(
 
     `critic` takes the place of `policy.compute_values`.
     """
+    if is_tensor(values):  # The host would have to wait to learn which rows are needed.
+        xp, of_next = (
+            namespace(values),
+            (critic or policy.compute_values)(batch[SampleBatch.NEXT_OBS]),
+        )
+        next_values = xp.where(batch.segment_ends(), of_next, xp.roll(values, -1))
+        return xp.where(batch[SampleBatch.TERMINATEDS], 0.0, next_values)
     ends = np.flatnonzero(batch.segment_ends())
     next_values = np.roll(values, -1)
     next_values[ends] = 0

@@ -30,6 +30,10 @@ class PolicyConfig(Section):
     """The same for each remote worker's policy."""
     fake_gpus: bool = Field(False, alias="_fake_gpus")
     """Runs the towers on the CPU, through the same code."""
+    shard_batches: bool = False
+    """Each tower [holds only its share](devices.md#sharded-batches) of a batch, not all of it."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """The type of the [hidden layers' products](devices.md#bfloat16) in learning on GPUs."""
     seed: Seed | None = None
     """Makes a synchronous run repeatable. Also seeds the global generators of each process."""
     compile: bool | Auto = "auto"

@@ -7,34 +7,40 @@ from typing import Any, Protocol
 import numpy as np
 
 from rollflow.batches.sample_batch import SampleBatch
-from rollflow.core.nests import Nest, leaves
-from rollflow.envs.spaces import ACTION_MASK, SpaceLayout
+from rollflow.core.arrays import Array, is_tensor
+from rollflow.core.nests import Nest
+from rollflow.envs.spaces import SpaceLayout
 from rollflow.models import features
+from rollflow.tensors import ops
+
+OWN_NOISE = "noise_like"
+"""The method with which a rule draws noise of its own kind. The other kinds are in `ops`."""
+_NONE_AT_RANDOM = np.zeros(())
 
 
 class Exploration(Protocol):
-    def choose(self, obs: Nest, outputs: np.ndarray) -> tuple[Nest, dict[str, Any]]:
+    def choose(self, obs: Nest, outputs: Array) -> tuple[Nest, dict[str, Any]]:
         """The actions for raw observations and the model's outputs, and columns to store."""
 
-    def describe(self, outputs: np.ndarray, actions: Nest, values: Any) -> dict[str, Any]:
+    def describe(self, outputs: Array, actions: Nest, values: Any) -> dict[str, Any]:
         """The remaining columns. The rows may be those of many steps."""
 
 
+@dataclasses.dataclass
 class DistributionExploration:
     """Draws from the action distribution with `rng`. Without one it takes the likeliest action."""
 
-    def __init__(
-        self, dist_class: Callable[..., Any], model: Any, rng: np.random.Generator | None
-    ) -> None:
-        self._dist_class, self._model, self._rng = dist_class, model, rng
+    dist_class: Callable[..., Any]
+    model: Any
+    rng: Any
 
-    def choose(self, obs: Nest, outputs: np.ndarray) -> tuple[Nest, dict[str, Any]]:
-        distribution, rng = self._dist_class(outputs, self._model), self._rng
+    def choose(self, obs: Nest, outputs: Array) -> tuple[Nest, dict[str, Any]]:
+        distribution, rng = self.dist_class(outputs, self.model), self.rng
         actions = distribution.deterministic_sample() if rng is None else distribution.sample(rng)
         return actions, {SampleBatch.ACTION_DIST_INPUTS: outputs}
 
-    def describe(self, outputs: np.ndarray, actions: Nest, values: Any) -> dict[str, Any]:
-        return logp_and_values(self._dist_class(outputs, self._model), actions, values)
+    def describe(self, outputs: Array, actions: Nest, values: Any) -> dict[str, Any]:
+        return logp_and_values(self.dist_class(outputs, self.model), actions, values)
 
 
 def logp_and_values(distribution: Any, actions: Nest, values: Any) -> dict[str, Any]:
@@ -45,28 +51,42 @@ def logp_and_values(distribution: Any, actions: Nest, values: Any) -> dict[str, 
 
 @dataclasses.dataclass
 class EpsilonGreedy:
-    """Takes the action with the best score, or with probability `epsilon` a random legal one."""
+    """Takes the best-scoring action or, with an `rng` and by chance `epsilon`, any legal one."""
 
     epsilon: float
-    rng: np.random.Generator
+    rng: Any
     actions: SpaceLayout
     first_action: int
     is_masked: bool
     score: Callable[[Nest, np.ndarray], np.ndarray] | None = None
     """(raw observations, the model's outputs) → scores, if those are not the outputs."""
 
-    def choose(self, obs: Nest, outputs: np.ndarray) -> tuple[Nest, dict[str, Any]]:
-        scores = self.score(obs, outputs) if self.score else outputs
-        if self.is_masked:
+    def choose(self, obs: Nest, outputs: Array) -> tuple[Nest, dict[str, Any]]:
+        scores, on_host = (
+            self.score(obs, outputs) if self.score else outputs,
+            not is_tensor(outputs),
+        )
+        if self.is_masked and on_host:
             features.check_something_is_legal(scores, self.actions)
-        chosen, rng = scores.argmax(1), self.rng
-        if self.epsilon and len(at_random := (rng.random(len(chosen)) < self.epsilon).nonzero()[0]):
-            draws = 1 + rng.random((len(at_random), scores.shape[1]))
-            if self.is_masked:
-                mask = leaves(obs[ACTION_MASK])[0]
-                draws *= np.reshape(mask, scores.shape)[at_random] > 0
-            chosen[at_random] = draws.argmax(1)
+        chosen = scores.argmax(1)
+        if (rng := self.rng) is not None:
+            noise = self.noise_like(outputs, rng) if on_host else rng(OWN_NOISE, outputs)
+            if noise is not _NONE_AT_RANDOM:
+                legal = noise * features.is_legal(outputs) if self.is_masked else noise
+                chosen = ops.where(noise[:, 0] > 0, legal.argmax(1), chosen)
         return chosen + self.first_action if self.first_action else chosen, {}
 
-    def describe(self, outputs: np.ndarray, actions: Nest, values: Any) -> dict[str, Any]:
+    def noise_like(self, like: Array, rng: Any) -> Array:
+        """Random scores from 1 to 2 for the rows that act at random, and 0 for the others."""
+        if is_tensor(like):
+            at_random = ops.uniform_like(like[..., :1], rng) < self.epsilon
+            return at_random * (1 + ops.uniform_like(like, rng))
+        rows = (rng.random(len(like)) < self.epsilon).nonzero()[0] if self.epsilon else ()
+        if not len(rows):
+            return _NONE_AT_RANDOM
+        noise = np.zeros(like.shape)
+        noise[rows] = 1 + rng.random((len(rows), like.shape[1]))
+        return noise
+
+    def describe(self, outputs: Array, actions: Nest, values: Any) -> dict[str, Any]:
         return {}

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rollflow.batches import SampleBatch
+from rollflow.core.arrays import to_numpy
 from rollflow.core.errors import ConfigError
 from rollflow.core.files import replacing
 from rollflow.core.imports import import_extra
@@ -97,7 +98,9 @@ class _Greedy:
         policy, memory = self._policy, self._policy.model_runner.recurrence
         observations, layout = policy.observation_layout, policy.action_layout
         obs = observations.unflatten([given[name] for name in observations.names])
-        obs = policy.normalizers.normalize(obs, as_tensor)
+        obs = policy.normalizers.normalize(
+            obs, map_leaves(lambda x: as_tensor(np.asarray(to_numpy(x))), policy.normalizers.affine)
+        )
         obs = map_leaves(lambda x: ops.to_float(x) if x.is_floating_point() else x, obs)
         if memory is None:
             inputs, values, *after = run_once(policy.model, obs)

@@ -36,9 +36,11 @@ from rollflow.models.recurrent_network import MEMORY_KEYS, RecurrentNetwork
 from rollflow.policies.acting import (
     ActionSampler,
     RecordedModel,
-    act_in_backend,
+    TensorActor,
     default_forward,
+    draw_in_backend,
     make_action_sampler,
+    step_by_rule,
 )
 from rollflow.policies.building import updated_policy_class
 from rollflow.policies.exploration import DistributionExploration, Exploration
@@ -269,20 +271,25 @@ class GradientPolicy(Policy):
     def compute_actions(
         self, obs: Nest, state: Sequence[Any] | None = None, explore: bool = True
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
+        runner, recurrence = self.model_runner, self.model_runner.recurrence
         if self._needs_tensors_to_act():
-            actions, after, extras = act_in_backend(
-                self.model_runner, self.dist_class, self.extra_action_out, obs, state, explore
+            given = (
+                recurrence.given(runner.normalize(obs), state)
+                if recurrence
+                else runner.normalize(obs)
             )
+            draw = functools.partial(draw_in_backend, self, explore)
+            actions, after, extras = runner.in_backend(draw, given)
         else:
-            inputs, values, *after = self.model_runner.forward(obs, state)
+            inputs, values, *after = runner.forward(obs, state)
             exploration = self._make_exploration(explore)
             actions, extras = exploration.choose(obs, inputs)
             extras |= exploration.describe(inputs, actions, values)
-        if (recurrence := self.model_runner.recurrence) is None:
+        if recurrence is None:
             return actions, [], extras
         if recurrence.input_columns:
-            given = recurrence.given(obs, state)[0]
-            extras |= {name: given[name] for name in recurrence.input_columns}
+            columns = recurrence.given(obs, state)[0]
+            extras |= {name: columns[name] for name in recurrence.input_columns}
         return actions, recurrence.after(after, actions), extras
 
     def _needs_tensors_to_act(self) -> bool:
@@ -295,15 +302,45 @@ class GradientPolicy(Policy):
         if runner.recurrence or self._overrides("compute_actions") or self._needs_tensors_to_act():
             return super().action_sampler(explore)
         exploration = self._make_exploration(explore)
-        if runner.in_numpy:
+        if runner.in_numpy or runner.is_small:
             forward = default_forward(runner, self.learner.updater.is_long_run)
             return make_action_sampler(forward, exploration, self.normalizers.normalize)
         plain = super().action_sampler(explore)
         # A recording is checked against stored distribution inputs, which only this rule keeps.
         can_check = isinstance(exploration, DistributionExploration)
-        if recorded and can_check and not (recorded.has_failed or self.placement.gpus):
+        if recorded and can_check and not recorded.has_failed:
             return recorded.action_sampler(exploration, plain)
         return plain
+
+    def tensor_actor(self, explore: bool) -> TensorActor | None:
+        runner, is_users = self.model_runner, self._needs_tensors_to_act()
+        if self.config["framework"] != "torch" or runner.recurrence:
+            return None
+        if self._overrides("compute_actions") or self._overrides("action_sampler"):
+            return None
+        self.finish_learning()
+        exploration, updater = self._make_exploration(explore), self.learner.updater
+
+        def users_step(obs: Nest, affine: Any, rng: Any) -> tuple[Nest, dict[str, Any]]:
+            return draw_in_backend(self, explore, runner.as_model_input(obs, affine))[::2]
+
+        return TensorActor(
+            step=users_step if is_users else functools.partial(step_by_rule, runner, exploration),
+            affine=self.normalizers.affine,
+            exploration=exploration,
+            key=(self, explore, updater.device),
+            model=self.model,
+            device=updater.device,
+            rng=self.rng,
+            action_maps=self.action_scaling.maps,
+            may_trace=runner.may_trace and not is_users,
+            fuses_kernels=updater.fuses_gpu_kernels,
+            threads=runner.threads,
+        )
+
+    @property
+    def takes_tensors(self) -> bool:
+        return self.config["framework"] == "torch" and self.placement.gpus > 0
 
     @locked
     def compute_values(self, obs: Nest, state: Sequence[Any] | None = None) -> np.ndarray:
@@ -358,8 +395,12 @@ class GradientPolicy(Policy):
         self.learner.load(batch, buffer_index, self.late_columns)
         return count
 
+    def _shares(self) -> int:
+        return self.learner.updater.shares
+
     def _late_columns(self, batch: SampleBatch, buffer_index: int) -> dict[str, np.ndarray]:
-        if self.placement.gpus and not self.model_runner.recurrence:  # The observations are there.
+        is_loaded = self.placement.gpus and self._shares() == 1 and batch.device is None
+        if is_loaded and not self.model_runner.recurrence:  # The observations need not cross again.
             obs = self.learner.updater.loaded(SampleBatch.OBS, buffer_index)
             rows = take_rows(obs, slice(batch.count))
             outputs = self.model_runner.in_backend(lambda: run_once(self.model, rows))

@@ -1,6 +1,7 @@
 """Running a model outside its loss, on arrays, and reading and writing its weights."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 from gymnasium import Space
 
 from rollflow.backends.backend import Backend, Runner
-from rollflow.batches.columns import take_rows
+from rollflow.batches.columns import concat_columns, take_rows
 from rollflow.batches.sample_batch import SampleBatch
+from rollflow.core.arrays import is_tensor
 from rollflow.core.errors import ConfigError, check_same_arrays, describe
 from rollflow.core.nests import Arrays, Nest, leaves, map_leaves
 from rollflow.core.seeding import global_generators_kept, global_random_state
@@ -29,13 +31,14 @@ _TRIAL_ROWS = 3
 # With more, OpenBLAS wakes its threads for a small network, and they then spin on a core each.
 _ROWS_AT_A_TIME = 64
 _FEW_WEIGHTS = 30_000
+_NUMBERS_AT_A_TIME = 2**24  # On a GPU, so that a batch of images needs little more memory.
 
 
 class ModelRunner:
     """Owns the model that `make_model` returns, with its recurrent state layout and its buffers.
 
     Its methods take raw observations, and normalise them. The default network runs in NumPy where
-    that is faster, and any other model in its backend.
+    that is faster, and any other model in its backend. Given PyTorch's tensors, they return those.
     """
 
     def __init__(
@@ -64,7 +67,8 @@ class ModelRunner:
         self.run = self.eager_function()
         """Runs the model in its backend on what it takes, as arrays."""
         self.in_numpy = False
-        self.is_small = False
+        self.may_trace = False
+        self.threads: int | None = None
         self.compiled: list[Callable[[Nest, Arrays], Any]] = []
         """For the default network: the outputs' function, and the values'."""
         self.buffers: ModelBuffers | None = None
@@ -108,14 +112,24 @@ class ModelRunner:
     def allow_tracing(self, threads: int | None) -> None:
         """Lets the backend trace the model from now on. It must have all its weights."""
         self.run = self.backend.make_runner(self.model, True, self._step_function)
+        self.may_trace, self.threads = True, threads
         if self.is_default:
-            self.is_small = self.model.network.num_weights() < _FEW_WEIGHTS
             self.compiled = [self.backend.compile_forward(self.model, n, threads) for n in (0, 1)]
 
     def note_placement(self, placement: Placement) -> None:
         """Chooses between NumPy and the backend, once the model has its weights and its device."""
         self._placement = placement
         self.in_numpy = self.is_default and self.model.acts_in_numpy()
+
+    @functools.cached_property
+    def is_small(self) -> bool:
+        """Whether it is a default network that is quicker to run in NumPy than to ask a GPU for."""
+        network = self.model.network if self.is_default else None
+        return bool(network and not network.has_images and network.num_weights() < _FEW_WEIGHTS)
+
+    def as_model_input(self, obs: Nest, affine: Sequence[Any]) -> Nest:
+        """Normalises tensors by this copy of the normalisers' `affine`."""
+        return self.backend.to_tensors(self.normalizers.normalize(obs, affine), self.model)
 
     def normalize(self, obs: Nest) -> Nest:
         return self.normalizers.normalize(np.asarray(obs) if type(obs) is list else obs)
@@ -124,9 +138,12 @@ class ModelRunner:
         """The distribution inputs, the values or None, and each part of the model's new state."""
         obs = self.normalize(obs)
         given = self.recurrence.given(obs, state) if self.recurrence else None
-        if not self.in_numpy:
+        if not self._runs_in_numpy(obs):
             return self.run(given or obs)
         return self._run_in_numpy(*(given or ({SampleBatch.OBS: obs}, [])))
+
+    def _runs_in_numpy(self, given: Nest) -> bool:
+        return self.in_numpy and not _has_tensors(given)
 
     def _run_in_numpy(self, columns: Mapping[str, Nest], state: Sequence[Any]) -> tuple[Any, ...]:
         inputs, values, after = self.model.network.run(self.model.arrays(), columns, state)
@@ -136,16 +153,24 @@ class ModelRunner:
 
     def values(self, obs: Nest, state: Sequence[Any] | None = None) -> np.ndarray | None:
         """The values alone, or None if the model has no critic."""
-        if self.in_numpy and not self.recurrence:
+        if self._runs_in_numpy(obs) and not self.recurrence:
             values = functools.partial(self.model.network.values_alone, self.model.arrays())
             return in_chunks(values, self.normalize(obs))
-        return self.forward(obs, state)[1]
+        return (self.forward(obs, state) if self.recurrence else self._forward_in_chunks(obs))[1]
+
+    def _forward_in_chunks(self, obs: Nest) -> tuple[Any, ...]:
+        if self._runs_in_numpy(obs):
+            return in_chunks(self.forward, obs)
+        if not self._placement.gpus:
+            return self.forward(obs)
+        numbers = sum(math.prod(leaf.shape) for leaf in self._observations.leaves)
+        return in_chunks(self.forward, obs, max(_NUMBERS_AT_A_TIME // numbers, 1))
 
     def outputs(self, batch: SampleBatch) -> tuple[Any, ...]:
         """The distribution inputs and the values of all the rows of a batch."""
         obs = batch[SampleBatch.OBS]
         if self.recurrence is None:
-            return in_chunks(self.forward, obs) if self.in_numpy else self.forward(obs)
+            return self._forward_in_chunks(obs)
         columns = {name: batch[name] for name in self.recurrence.input_columns}
         columns[SampleBatch.OBS] = self.normalize(obs)
         return Sequences(batch, self.recurrence.num_states).run_all(self._run_sequences, columns)
@@ -159,7 +184,8 @@ class ModelRunner:
         """Calls `function` on the arrays as tensors, with no gradient, and returns arrays."""
         with self.backend.acting(self.model):
             tensors = [self.backend.to_tensors(nest, self.model) for nest in arrays]
-            return self.backend.to_arrays(function(*tensors))
+            results = function(*tensors)
+        return results if _has_tensors(arrays) else self.backend.to_arrays(results)
 
     def add_weights(self, weights: Mapping[str, np.ndarray], trained: bool = True) -> None:
         self.backend.weights.add(self.model, weights, trained)
@@ -170,7 +196,7 @@ class ModelRunner:
 
     def with_tensors(self, function: Callable[..., Nest], *arrays: Nest) -> Nest:
         """`function(tensors(), *arrays)`, from arrays to arrays."""
-        if self.in_numpy:
+        if self._runs_in_numpy(arrays):
             return function(self.model.arrays(), *arrays)
         return self.in_backend(lambda *given: function(self.tensors(), *given), *arrays)
 
@@ -233,13 +259,18 @@ class ModelRunner:
             self.buffers.set_trainable(state.get("trainable", {}))
 
 
-def in_chunks(function: Callable[[Nest], Nest], obs: Nest) -> Nest:
-    """`function(obs)`, computed on a few rows at a time."""
-    starts = range(0, len(leaves(obs)[0]), _ROWS_AT_A_TIME)
+def _has_tensors(nest: Nest) -> bool:
+    return type(nest) is not np.ndarray and any(map(is_tensor, leaves(nest)))
+
+
+def in_chunks(function: Callable[[Nest], Nest], obs: Nest, rows: int = _ROWS_AT_A_TIME) -> Nest:
+    """`function(obs)`, computed on so many rows at a time."""
+    obs = np.asarray(obs) if type(obs) is list else obs
+    starts = range(0, len(leaves(obs)[0]), rows)
     if len(starts) <= 1:
         return function(obs)
-    chunks = [function(take_rows(obs, slice(at, at + _ROWS_AT_A_TIME))) for at in starts]
-    return map_leaves(lambda *parts: None if parts[0] is None else np.concatenate(parts), *chunks)
+    chunks = [function(take_rows(obs, slice(at, at + rows))) for at in starts]
+    return map_leaves(lambda *parts: None if parts[0] is None else concat_columns(parts), *chunks)
 
 
 def fitting_weights(

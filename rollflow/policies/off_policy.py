@@ -102,5 +102,5 @@ def add_priorities(policy: Any, batch: SampleBatch) -> SampleBatch:
     """With `worker_side_prioritization`, adds each row's absolute error as `priorities`."""
     if policy.config["worker_side_prioritization"]:
         transitions = n_step_transitions(batch, policy.config["n_step"], policy.config["gamma"])
-        batch[PRIORITIES] = np.abs(policy.compute_td_error(transitions))
+        batch[PRIORITIES] = abs(policy.compute_td_error(transitions))
     return batch

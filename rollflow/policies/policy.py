@@ -1,6 +1,8 @@
 """The contract between a policy and the workers and operators that use it."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,9 +11,10 @@ from gymnasium import Space
 from rollflow.batches import SampleBatch
 from rollflow.batches.rllib import is_rllibs
 from rollflow.batches.sample_batch import rows_from_rllib
+from rollflow.core.arrays import namespace
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.locks import CopyableLock
-from rollflow.core.nests import Arrays, Nest, map_leaves
+from rollflow.core.nests import Arrays, Nest, leaves, map_leaves
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections, merged
 from rollflow.envs.spaces import SpaceLayout, as_gymnasium_space
@@ -23,7 +26,7 @@ from rollflow.learning.statistics import learner_info
 from rollflow.models.buffers import ModelBuffers
 from rollflow.models.config import ModelConfig
 from rollflow.models.normalizers import Normalizers
-from rollflow.policies.acting import ActionSampler
+from rollflow.policies.acting import ActionSampler, TensorActor
 from rollflow.policies.action_scaling import ActionScaling
 from rollflow.policies.config import PolicyConfig
 from rollflow.policies.env_actions import for_the_environment, raw_actions_from
@@ -175,6 +178,15 @@ class Policy:
         """Returns the object with which a worker chooses this policy's actions for one fragment."""
         return ActionSampler(lambda obs: self.compute_raw_actions(obs, None, explore)[::2])
 
+    def tensor_actor(self, explore: bool) -> TensorActor | None:
+        """Like `action_sampler`, for an environment's tensors. Returns None if it needs NumPy's."""
+        return None
+
+    @property
+    def takes_tensors(self) -> bool:
+        """Whether it learns from batches of tensors as they are. If not, it copies them."""
+        return False
+
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
         """Returns a whole fragment with more columns. It may hold many trajectories."""
         return batch
@@ -225,7 +237,9 @@ class Policy:
             raise TypeError(f"A policy learns from a SampleBatch, not {describe(batch)}.")
         if not batch.count:
             raise ValueError("A policy cannot learn from a batch with no rows.")
-        self._loaded[buffer_index] = batch.copy(shallow=True).decompress_if_needed()
+        must_copy = batch.device is not None and not self.takes_tensors
+        own = batch.to_numpy() if must_copy else batch.copy(shallow=True)
+        self._loaded[buffer_index] = own.decompress_if_needed()
         return batch.count
 
     def learn_on_loaded_batch(
@@ -256,10 +270,19 @@ class Policy:
         instead, as even as can be.
         """
         self.placement.check_minibatch(minibatch_size)
-        batch, rng = self._loaded_batch(buffer_index), self._shuffling if shuffle else None
+        batch, shares = self._loaded_batch(buffer_index), self._shares()
         seq_lens = batch[SampleBatch.SEQ_LENS] if SampleBatch.STATE_IN in batch else None
-        rows = minibatch_rows(batch.count, minibatch_size, num_sgd_iter, rng, parts, seq_lens)
-        return self._learn(list(rows), buffer_index)
+        rng: Any = self._shuffling if shuffle else None
+        if shuffle and batch.device is not None and batch.device.type != "cpu" and shares == 1:
+            # The host would take as long to shuffle a large batch as a GPU takes to learn from it.
+            randperm = namespace(leaves(dict(batch))[0]).randperm
+            rng = SimpleNamespace(permutation=functools.partial(randperm, device=batch.device))
+        sizes = batch.count, minibatch_size, num_sgd_iter
+        return self._learn(list(minibatch_rows(*sizes, rng, parts, seq_lens, shares)), buffer_index)
+
+    def _shares(self) -> int:
+        """How many parts a loaded batch is split into among the devices."""
+        return 1
 
     def _loaded_batch(self, buffer_index: int) -> SampleBatch:
         if buffer_index not in self._loaded:

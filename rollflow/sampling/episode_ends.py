@@ -8,17 +8,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from rollflow.batches import SampleBatch
+from rollflow.core.arrays import Array, copy_of
 from rollflow.core.errors import ConfigError
 from rollflow.envs.vector import Leaves, Steps
 from rollflow.sampling.agents import Agent
 
 
-def _end_columns(
-    terminateds: np.ndarray, truncateds: np.ndarray, last_rows: np.ndarray | int
-) -> dict[str, np.ndarray]:
+def end_columns(
+    terminateds: Array, truncateds: Array, last_rows: np.ndarray | int
+) -> dict[str, Array]:
     """Returns the flags. A segment ends with its episode, and at `last_rows` of the last axis."""
     dones = terminateds | truncateds
-    segment_ends = dones.copy()
+    segment_ends = copy_of(dones)
     segment_ends[..., last_rows] = True
     return {
         SampleBatch.TERMINATEDS: terminateds,
@@ -38,6 +39,8 @@ class EpisodeEnds:
         self._last_obs: list[Leaves] = []
         self.valid = np.ones(shape, bool)
         """False where a vector environment spent the step on a reset."""
+        self.unseen: list[tuple[int, int]] = []
+        """The environment and step of each truncation that came without a last observation."""
 
     def store(self, step: int, steps: Steps) -> None:
         """Records a step in which some episodes ended."""
@@ -45,9 +48,10 @@ class EpisodeEnds:
         self._truncateds[:, step] = steps.truncateds
         self._ended += steps.ended
         self._last_obs.append(steps.last_obs)
+        self.unseen += [(env, step) for env in steps.unseen]
 
     def columns(self) -> dict[str, np.ndarray]:
-        return _end_columns(self._terminateds, self._truncateds, -1)
+        return end_columns(self._terminateds, self._truncateds, -1)
 
     def final_obs(self, current: Leaves) -> tuple[np.ndarray, Leaves]:
         """Returns each segment's environment, and the observation after its last row.
@@ -73,7 +77,7 @@ def agent_end_columns(agents: Sequence[Agent], last_rows: np.ndarray) -> dict[st
     terminateds, truncateds = np.zeros((2, last_rows[-1] + 1), bool)
     terminateds[last_rows] = [agent.terminated for agent in agents]
     truncateds[last_rows] = [agent.truncated for agent in agents]
-    return _end_columns(terminateds, truncateds, last_rows)
+    return end_columns(terminateds, truncateds, last_rows)
 
 
 def close_last_row(agent: Agent) -> None:

@@ -61,7 +61,7 @@ class Fragment:
         """Flattens grids by environment, then time, without the steps spent on a reset."""
         valid = self.ends.valid
         rows = map_leaves(lambda grid: grid.reshape((valid.size, *grid.shape[2:])), grids)
-        if self._envs.spends_rows_on_resets and not valid.all():
+        if self._envs.loses_rows and not valid.all():
             kept = np.flatnonzero(valid)
             return map_leaves(lambda column: column.take(kept, 0), rows)
         return rows

@@ -51,7 +51,7 @@ class RecurrentState:
         for env in (self._next_start == self._step).nonzero()[0]:
             self._before[env, self._step] = state_at(self.state, env)
             self._next_start[env] += self._longest
-        policy = self._policy
+        policy, self._acted_on = self._policy, self.state
         actions, self.state, extras = policy.compute_raw_actions(obs, self.state, self._explore)
         return actions, extras
 
@@ -63,6 +63,8 @@ class RecurrentState:
         for env in range(len(rewards)) if self._step == self._last else ended:
             if not steps.terminateds[env]:  # Its value is bootstrapped from here.
                 self._after[env, self._step] = state_at(state, env)
+        for env in steps.unseen if self._step else ():  # The row before becomes the last.
+            self._after[env, self._step - 1] = state_at(self._acted_on, env)
         self._step += 1
         if ended := ended + ([] if steps.resets is None else steps.resets.nonzero()[0].tolist()):
             self.state = [np.array(part) for part in state]

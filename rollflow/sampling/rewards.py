@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rollflow.core.arrays import Array, namespace
 from rollflow.core.settings import Config
 from rollflow.policies import Policy
 
@@ -23,10 +24,10 @@ def as_reward(reward: Any) -> float:
         raise ValueError(f"The environment gave the reward {reward!r}, not a number.") from None
 
 
-def clipped_rewards(rewards: np.ndarray, config: Config) -> np.ndarray:
+def clipped_rewards(rewards: Array, config: Config) -> Array:
     """Applies the config's `clip_rewards`."""
     if clip := config["clip_rewards"]:
-        return np.sign(rewards) if clip is True else rewards.clip(-clip, clip)
+        return namespace(rewards).sign(rewards) if clip is True else rewards.clip(-clip, clip)
     return rewards
 
 

@@ -8,10 +8,11 @@ from rollflow.core import interruption
 from rollflow.core.seeding import derive_seed
 from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.envs.snapshots import CannotResume
-from rollflow.envs.vector import Envs
+from rollflow.envs.vector import Envs, NativeEnvs
 from rollflow.sampling.episode_tracker import EpisodeTracker
 from rollflow.sampling.multi_agent_collector import MultiAgentCollector
 from rollflow.sampling.postprocessing import postprocess
+from rollflow.sampling.tensor_collector import TensorCollector
 from rollflow.sampling.vector_collector import VectorCollector
 
 
@@ -34,10 +35,11 @@ class Sampler:
     ) -> None:
         self.envs = envs
         self.episodes = EpisodeTracker(envs.num_envs, worker.worker_index, restart_count)
+        with_one_agent = TensorCollector if isinstance(envs, NativeEnvs) else VectorCollector
         self.collector = (
             MultiAgentCollector(envs, worker, self.episodes, follows_episodes)
             if isinstance(envs, AgentEnvs)
-            else VectorCollector(envs, worker, self.episodes, follows_episodes, length)
+            else with_one_agent(envs, worker, self.episodes, follows_episodes, length)
         )
         self._worker = worker
         self._length = length

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rollflow.batches import SampleBatch
+from rollflow.core.arrays import Array, as_type, to_numpy
 from rollflow.core.nests import Nest, map_leaves
 from rollflow.envs.vector import Envs, Leaves
 from rollflow.policies import Policy
@@ -16,7 +17,7 @@ from rollflow.sampling.fragment import Fragment
 from rollflow.sampling.observer import EpisodeObserver
 from rollflow.sampling.postprocessing import Owners
 from rollflow.sampling.recurrent_state import RecurrentState
-from rollflow.sampling.rewards import RewardScaler, clipped_rewards
+from rollflow.sampling.rewards import clipped_rewards
 from rollflow.sampling.whole_episodes import LONG_EPISODE, check_unfinished_fit, split_finished
 
 
@@ -32,7 +33,8 @@ class VectorCollector:
         self._env_ids = np.indices((envs.num_envs, length), np.int32)[0]
         self._worker_ids = np.full_like(self._env_ids, worker.worker_index)
         self._floats = [i for i, s in enumerate(envs.observations.leaves) if s.dtype.kind == "f"]
-        self._scaler = RewardScaler()
+        self._returns = np.zeros(envs.num_envs)
+        """Each environment's discounted return, which runs on from one episode into the next."""
         self.clear()
 
     def clear(self) -> None:
@@ -111,22 +113,35 @@ class VectorCollector:
         ids = self._episodes.advance(fragment.rewards, dones, ends.valid, metrics)
         grids |= {
             SampleBatch.EPS_ID: ids,
-            SampleBatch.REWARDS: self._rewards_to_learn_from(fragment, policy),
+            SampleBatch.REWARDS: self._learned_rewards(
+                fragment.rewards, fragment.rewards, ends.valid
+            ),
             SampleBatch.ENV_ID: self._env_ids.copy(),
             SampleBatch.WORKER_INDEX: self._worker_ids.copy(),
         }
         for name in wanted_previous(self._worker.config, columns):
             grids[f"prev_{name}"] = self._delayed(name, (acted | grids)[name], dones | ~ends.valid)
         columns |= fragment.rows(grids)
-        return SampleBatch(columns, final_obs=observations.unflatten(final_obs))
+        batch = SampleBatch(columns, final_obs=observations.unflatten(final_obs))
+        if not ends.unseen:
+            return batch
+        is_kept = np.ones_like(ends.valid)
+        is_kept[*zip(*ends.unseen, strict=True)] = False
+        return batch.take(is_kept[ends.valid])
 
-    def _rewards_to_learn_from(self, fragment: Fragment, policy: Policy) -> np.ndarray:
-        rewards, valid = clipped_rewards(fragment.rewards, self._worker.config), fragment.ends.valid
-        result = rewards.astype(np.float32)
-        if policy.normalizers.scales_rewards and valid.any():
-            lengths = enumerate(valid.sum(1).tolist())
-            result[valid] = self._scaler.scale(policy, rewards[valid], list(lengths))
-        return result
+    def _learned_rewards(self, rewards: Array, on_host: np.ndarray, valid: np.ndarray) -> Array:
+        """Clips and scales a grid of rewards, which `on_host` has too."""
+        config, normalizers = self._worker.config, self._worker.get_policy().normalizers
+        rewards = clipped_rewards(rewards, config)
+        if normalizers.scales_rewards and valid.any():
+            gamma, returns = self._worker.get_policy().config["gamma"], np.empty(valid.shape)
+            for step, earned in enumerate(clipped_rewards(on_host, config).T):
+                self._returns = np.where(
+                    valid[:, step], gamma * self._returns + earned, self._returns
+                )
+                returns[:, step] = self._returns
+            rewards = normalizers.scale_rewards(rewards, returns[valid])
+        return as_type(rewards, "float32")
 
     def _delayed(self, name: str, column: Nest, is_last: np.ndarray) -> Nest:
         """Returns the grid one step late, with zeros at the start of each episode."""
@@ -158,11 +173,10 @@ class VectorCollector:
         return batch, {(episode.episode_id, None): (episode, None) for episode in episodes}
 
     def get_state(self) -> dict[str, Any]:
-        returns = [self._scaler.returns.get(env, 0.0) for env in range(self._envs.num_envs)]
         return {
-            "obs": [leaf.copy() for leaf in self._obs],
+            "obs": [to_numpy(leaf).copy() for leaf in self._obs],
             "observed": self.observer and self.observer.get_state(),
-            "discounted_returns": np.array(returns),
+            "discounted_returns": self._returns.copy(),
             "previous": dict(self._previous),
             "memory": self._memory,
             "unfinished": list(self._held),
@@ -170,7 +184,7 @@ class VectorCollector:
 
     def set_state(self, state: Mapping[str, Any]) -> str | None:
         """Restores `state`. Returns the reason, if its episodes cannot go on."""
-        self._scaler.returns = dict(enumerate(state["discounted_returns"].tolist()))
+        self._returns = state["discounted_returns"]
         self._obs, self._memory = state["obs"], state.get("memory")
         self._previous, self._held = dict(state["previous"]), list(state["unfinished"])
         if self.observer is not None:

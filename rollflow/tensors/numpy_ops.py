@@ -136,6 +136,9 @@ def linear(x: ndarray, weight: ndarray, bias: ndarray) -> ndarray:
     return result
 
 
+precise_linear = linear
+
+
 def conv2d(x: ndarray, weight: ndarray, bias: ndarray, stride: int) -> ndarray:
     windows = np.lib.stride_tricks.sliding_window_view(x, weight.shape[2:], axis=(2, 3))
     result = np.tensordot(windows[:, :, ::stride, ::stride], weight, ((1, 4, 5), (1, 2, 3)))

@@ -82,6 +82,7 @@ repeat_rows = _op("repeat_rows", "repeat_rows(x [n], rows): `x` in every row of 
 pad2d = _op("pad2d", "pad2d(x [rows, channels, h, w], width): the images with a border of zeros.")
 constant = _op("constant", "constant(like, array): the array as floats, on the device of `like`.")
 linear = _op("linear", "linear(x, weight [out, in], bias): x @ weight.T + bias.")
+precise_linear = _op("precise_linear", "`linear`, in float32 whatever the `precision` is.")
 conv2d = _op("conv2d", "conv2d(x, weight [out, in, h, w], bias, stride): unpadded, channels first.")
 
 # NumPy draws from `rng`, and a backend from its own global generator.

@@ -15,6 +15,7 @@ from rollflow.core.ray_runtime import import_ray
 from rollflow.core.seeding import global_generators_kept
 from rollflow.core.settings import Config, Sections, merged
 from rollflow.dataflow import LocalIterator, ParallelIterator
+from rollflow.learning.minibatches import check_shares
 from rollflow.learning.placement import Placement
 from rollflow.policies import Policy
 from rollflow.training.config import COMMON_SECTIONS, PARENTS, declared, resolve_config
@@ -107,7 +108,9 @@ class TrainerDefinition:
             config["sgd_minibatch_size"] = config["train_batch_size"]
         cls.validate_config(config)
         size_key = "sgd_minibatch_size" if isinstance(size, int) and size else "train_batch_size"
-        Placement.for_policy(config).check_minibatch(config[size_key], size_key)
+        (placement := Placement.for_policy(config)).check_minibatch(config[size_key], size_key)
+        if config["shard_batches"]:
+            check_shares(config[size_key], config["train_batch_size"], placement.towers)
         return config
 
     @classmethod

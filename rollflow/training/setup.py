@@ -36,10 +36,10 @@ def worker_arguments(
         specs, agents = with_agents_spaces(specs, seen, mapping), max(seen.acting_at_once, 1)
     else:
         envs.close()
-        specs, agents = specs_for_one_agent(specs, envs, mapping), 1
+        specs, agents = specs_for_one_agent(specs, envs, mapping, config), 1
     _set_num_envs(config, envs, context.num_envs)
     row_bytes = max(_bytes_per_row(*spec[1:3]) for spec in specs.values())
-    _set_sizes(config, envs.spends_rows_on_resets, row_bytes, agents, by_fragment or replays)
+    _set_sizes(config, envs.loses_rows, row_bytes, agents, by_fragment or replays)
     specs = {n: s._replace(config=_resolve_names(s.config or {})) for n, s in specs.items()}
     return {
         "env_creator": creator,

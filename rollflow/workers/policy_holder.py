@@ -54,8 +54,11 @@ class PolicyHolder:
     def take_statistics(self) -> dict[str, tuple[dict[str, Moments], dict[str, Any]]]:
         """Returns each policy's new normalizer moments and changed buffers since the last call."""
         return {
-            name: (p.normalizers.take_pending(), p.buffers.take_moved() if p.buffers else {})
-            for name, p in self.policy_map.items()
+            name: (
+                {key: seen.to_numpy() for key, seen in policy.normalizers.take_pending().items()},
+                policy.buffers.take_moved() if policy.buffers else {},
+            )
+            for name, policy in self.policy_map.items()
         }
 
     def learn_on_batch(self, samples: Batch) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from rollflow.core.seeding import derive_seed, seed_global_generators
 from rollflow.core.settings import Config, merged, refuse_unknown_keys
 from rollflow.envs.creation import EnvContext, env_creator_for
 from rollflow.envs.multi_agent import AgentEnvs
+from rollflow.learning.placement import ON_THE_CPU, Placement
 from rollflow.policies import Policy
 from rollflow.policies.acting import RecordingFailed
 from rollflow.policies.randomness import get_global_generators, set_global_generators
@@ -142,13 +143,16 @@ class RolloutWorker(PolicyHolder):
         if isinstance(envs := self._sampler.envs, AgentEnvs):
             seen = sampler_factory.inspect_a_copy(self._creator, self._context())
             return policy_setup.with_agents_spaces(specs, seen, self.policy_mapping)
-        return sampler_factory.specs_for_one_agent(specs, envs, self.policy_mapping)
+        return sampler_factory.specs_for_one_agent(specs, envs, self.policy_mapping, self.config)
 
     def _context(self) -> EnvContext:
         # A worker that has been brought back must not play its first episodes again.
         restart_counts = (self._restart_count,) if self._restart_count else ()
         seed = derive_seed(self.seed, "envs", self.worker_index, *restart_counts)
-        return EnvContext(self.config["env_config"], self.worker_index, 0, self._num_envs, seed)
+        config = {"framework": "torch", **ON_THE_CPU, "_fake_gpus": False, **self.config}
+        on_a_gpu = Placement.for_policy(config).real_gpus and config["framework"] == "torch"
+        device = "cuda:0" if on_a_gpu else "cpu"
+        return EnvContext(config["env_config"], self.worker_index, 0, self._num_envs, seed, device)
 
     @cached_property
     def _sampler(self) -> Sampler:

@@ -57,9 +57,16 @@ def _check_suits_one_agent(mapping: PolicyMapping) -> None:
         )
 
 
-def specs_for_one_agent(specs: Specs, envs: Envs, mapping: PolicyMapping) -> Specs:
-    """Returns `specs` with the environment's spaces filled in, after checking that they fit."""
+def specs_for_one_agent(
+    specs: Specs, envs: Envs, mapping: PolicyMapping, config: dict[str, Any]
+) -> Specs:
+    """Returns `specs` with the environment's spaces filled in, after checking that they fit.
+
+    If the environment has privileged observations, it sets `model.policy_obs` in `config`.
+    """
     _check_suits_one_agent(mapping)
+    if envs.policy_obs and not config.get("model", {}).get("policy_obs"):
+        config["model"] = {**config.get("model", {}), "policy_obs": envs.policy_obs}
     spaces = AgentSpaces(envs.observations.space, envs.actions.space)
     specs = with_shared_spaces(specs, *spaces)
     check_agent_fits("agent", spaces, DEFAULT_POLICY_ID, specs[DEFAULT_POLICY_ID])

@@ -17,6 +17,7 @@ from rollflow.algorithms import (
 )
 from rollflow.cli.experiments import read_experiments, trainer_class
 from rollflow.envs import SparseGridEnv
+from rollflow.envs.torch import TensorCartPole
 from tests.helpers import FRAMEWORKS, ROOT, assert_same
 
 SEEDS = [0, 1, 2]
@@ -138,3 +139,12 @@ def test_each_shipped_experiment_reaches_its_goal(file, seed):
     [experiment] = read_experiments(file, None, None, f'{{"seed": {seed}}}', None)
     goal, budget = experiment.stop["episode_reward_mean"], experiment.stop["timesteps_total"]
     assert steps_to_reach(goal, budget, trainer_class(experiment.run)(experiment.config)) <= budget
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("towers", [0, 1])
+@pytest.mark.parametrize(("trainer", "goal"), [(PPOTrainer, 450), (DQNTrainer, 400)])
+def test_the_defaults_solve_the_tensor_cartpole(trainer, goal, towers, seed):
+    config = {"seed": seed, "num_gpus": towers, "_fake_gpus": True}
+    assert steps_to_reach(goal, 400_000, trainer(config, TensorCartPole)) <= 400_000

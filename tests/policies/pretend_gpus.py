@@ -8,14 +8,17 @@ import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from rollflow.backends.torch import updater
+from rollflow.backends.torch import compat, ops, updater
 
 CPU = torch.device("cpu")
 READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__array__"}
+READS |= {"__index__", "equal", "allclose", "nonzero", "argwhere", "masked_select", "unique"}
+INDEXING = {"__getitem__", "__setitem__"}
 
 
 def where(tensor):
@@ -29,9 +32,17 @@ def is_pinned(tensor):
 class Record:
     def __init__(self):
         self.uploads = []  # (device, shape, whether it left the host free)
-        self.host_waits = 0
+        self.uploaded_types = set()
+        self.downloads = []  # The shape of each tensor that the host has waited to read.
         self.streams_copied_on = set()
         self.current = threading.local()
+
+    def clear(self):
+        self.uploads, self.downloads, self.streams_copied_on = [], [], set()
+
+    @property
+    def host_waits(self):
+        return len(self.downloads) + sum(not is_free for *_, is_free in self.uploads)
 
 
 class Mode(TorchFunctionMode):
@@ -46,6 +57,8 @@ class Mode(TorchFunctionMode):
             return device if function.__self__.__name__ == "device" else device == CPU
         if name in ("__get__", "__set__", "_parse_to", "_has_compatible_shallow_copy_type"):
             return function(*args, **kwargs)
+        if name == "cpu":
+            return self.to(args[0], CPU)
         if name == "to":
             return self.to(*args, **kwargs)
         if name == "__deepcopy__":
@@ -60,12 +73,16 @@ class Mode(TorchFunctionMode):
             return tuple(g if g is None else self.labelled(g.clone(), where(w)) for g, w in pairs)
         tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
         devices = {where(t) for t in tensors if t.dim() or where(t) != CPU}
-        if len(devices) > 1:
+        arrays = [x for x in tree_leaves((args, kwargs)) if isinstance(x, np.ndarray) and x.ndim]
+        if len(devices) > 1 or (arrays and devices - {CPU}):
             raise RuntimeError(f"{name} was given tensors on {sorted(map(str, devices))}")
-        if name in READS and where(args[0]) != CPU:
-            assert name != "numpy" or kwargs.get("force"), "numpy() of a tensor on a GPU"
-            self.record.host_waits += 1
+        masks = [t for t in tree_leaves(args[1:2]) if getattr(t, "dtype", None) == torch.bool]
+        if (name in READS or (name in INDEXING and masks)) and where(args[0]) != CPU:
+            assert name not in ("numpy", "__array__") or kwargs.get("force"), "NumPy on a GPU"
+            self.record.downloads.append(tuple(args[0].shape))
         device, pinned = kwargs.pop("device", None), kwargs.pop("pin_memory", False)
+        if name in ("tensor", "asarray", "as_tensor") and device and not tensors:
+            self.crossing(function(*args, **kwargs), torch.device(device), non_blocking=False)
         result = function(*args, **kwargs)
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor):
@@ -83,9 +100,10 @@ class Mode(TorchFunctionMode):
         if where(source) == CPU != device:
             is_free = bool(non_blocking) and is_pinned(source)
             self.record.uploads.append((device.index, tuple(source.shape), is_free))
+            self.record.uploaded_types.add((source.dim(), source.dtype))
             self.record.streams_copied_on.add(getattr(self.record.current, "stream", None))
         elif where(source) != CPU == device:
-            self.record.host_waits += 1
+            self.record.downloads.append(tuple(source.shape))
 
     @staticmethod
     def labelled(tensor, device=CPU, pinned=False):
@@ -93,6 +111,10 @@ class Mode(TorchFunctionMode):
         if pinned:
             tensor.untyped_storage().pretend_pinned = True
         return tensor
+
+
+def refuse_to_trace(*arguments):
+    raise RuntimeError("these GPUs run only eagerly")
 
 
 @contextlib.contextmanager
@@ -112,6 +134,11 @@ def pretend_gpus(monkeypatch, count):
     monkeypatch.setattr(torch.cuda, "stream", stream)
     for name in ("Stream", "Event", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, getattr(torch.cpu, name))
+    for name in ("get_rng_state", "set_rng_state", "manual_seed_all"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: None)
+    monkeypatch.setattr(torch, "Generator", lambda device, real=torch.Generator: real())
+    monkeypatch.setattr(compat, "trace", refuse_to_trace)
+    monkeypatch.setattr(ops, "_constants", {})
     threads = functools.partial(ThreadPoolExecutor, initializer=enter_mode)
     monkeypatch.setattr(updater, "ThreadPoolExecutor", threads)
     with Mode(record):

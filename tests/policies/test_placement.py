@@ -69,7 +69,7 @@ def test_a_batch_crosses_to_each_gpu_once_and_the_host_waits_only_at_the_end(mon
         worker = make_worker(length=ROWS // 2, num_gpus=2)
         policy, batch, seen = worker.get_policy(), worker.sample(), {}
         for epochs in (1, 1, 7):
-            record.uploads, record.host_waits, record.streams_copied_on = [], 0, set()
+            record.clear()
             policy.load_batch_into_buffer(batch)
             loaded = Counter(record.uploads)
             policy.learn_epochs(epochs, 10)

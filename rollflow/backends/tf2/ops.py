@@ -84,6 +84,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return tf.matmul(x, weight, transpose_b=True) + bias
 
 
+precise_linear = linear
+
+
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
     # On CPUs TensorFlow has channels-last alone. XLA cancels the transposes between layers.
     images, kernel = tf.transpose(x, (0, 2, 3, 1)), tf.transpose(weight, (2, 3, 1, 0))

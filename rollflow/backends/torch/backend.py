@@ -4,24 +4,26 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rollflow.backends.backend import Runner
 from rollflow.backends.torch import devices
 from rollflow.backends.torch import state as state
 from rollflow.backends.torch import weights as weights
+from rollflow.backends.torch.inference import GraphRunner, run_eagerly
+from rollflow.backends.torch.inference import to_tensors as to_tensors
 from rollflow.backends.torch.models import DefaultModel as DefaultModel
 from rollflow.backends.torch.models import make_model as make_model
 from rollflow.backends.torch.native.forward import CompiledForward
 from rollflow.backends.torch.peers import Peers as Peers
 from rollflow.backends.torch.recording import make_recorder as make_recorder
+from rollflow.backends.torch.rollouts import Rollout as Rollout
 from rollflow.backends.torch.updater import TorchUpdater, scalar_on
+from rollflow.core.arrays import to_numpy
 from rollflow.core.nests import Nest, map_leaves
 from rollflow.core.settings import Config
 from rollflow.learning.hyper import Hyper
-from rollflow.learning.minibatches import tensor_dtype
 from rollflow.learning.placement import Placement
 
 make_updater = TorchUpdater
@@ -36,17 +38,8 @@ def make_hyper(placement: Placement) -> Hyper:
     return Hyper(make_scalar, lambda scalar, value: scalar.fill_(value))
 
 
-def to_tensors(arrays: Nest, model: nn.Module) -> Nest:
-    device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
-    # Copies, so that a model which works in place cannot change a stored observation.
-    return map_leaves(
-        lambda array: torch.from_numpy(np.array(array, tensor_dtype(array.dtype))).to(device),
-        arrays,
-    )
-
-
 def to_arrays(tensors: Nest) -> Nest:
-    return map_leaves(lambda t: weights.to_array(t) if isinstance(t, Tensor) else t, tensors)
+    return map_leaves(to_numpy, tensors)
 
 
 def acting(model: nn.Module) -> Any:
@@ -54,12 +47,10 @@ def acting(model: nn.Module) -> Any:
 
 
 def make_runner(model: nn.Module, may_trace: bool, run: Callable[..., Any]) -> Runner:
-    return functools.partial(_run, run, model)
-
-
-@torch.no_grad()
-def _run(run: Callable[..., Any], model: nn.Module, given: Nest) -> tuple[Any, ...]:
-    return tuple(map(to_arrays, run(model, to_tensors(given, model))))
+    # A replay leaves a model's attributes as they were, and a user may read those of their own.
+    if may_trace and type(model) is DefaultModel:
+        return GraphRunner(run, model)
+    return functools.partial(run_eagerly, run, model)
 
 
 def seed_generator(seed: int | None) -> None:

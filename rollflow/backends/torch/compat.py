@@ -158,23 +158,23 @@ def named_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[str
 
 def trace(function: Callable[..., Any], decompositions: Any, examples: Sequence[Tensor]) -> Any:
     """Returns the FX graph of a function, without running it on the examples."""
-    from torch._inductor import cpp_builder, exc
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    try:
-        cpp_builder.get_cpp_compiler()
-    except exc.InvalidCxxCompiler:
-        raise RuntimeError("no C++ compiler was found; install g++, or set CXX") from None
     return make_fx(function, decompositions, "fake", _allow_non_fake_inputs=True)(*examples)
 
 
 def compile_graph(graph: Any, examples: list[Any]) -> Any:
     """Compiles an FX graph with Inductor. Dynamo is left out, since it checks guards every call."""
     from torch import _inductor
+    from torch._inductor import cpp_builder, exc
 
     options: dict[str, Any] = {"compile_threads": 1}  # No pool of processes to outlive the run.
     if examples[0].is_cpu:  # Calling small kernels from Python costs more than running them.
         options["cpp_wrapper"] = True
+        try:
+            cpp_builder.get_cpp_compiler()
+        except exc.InvalidCxxCompiler:
+            raise RuntimeError("no C++ compiler was found; install g++, or set CXX") from None
     return _inductor.compile(graph, examples, options)
 
 

@@ -2,30 +2,25 @@
 
 import contextlib
 import itertools
-import warnings
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
 
-from rollflow.backends.torch import compat, devices, ops
+from rollflow.backends.torch.compiled import Compiled, check_agreement, copies, span, tracing
+from rollflow.backends.torch.fx_graphs import FxGraph
 from rollflow.backends.torch.native.program import Program
 from rollflow.backends.torch.native.tracing import Trace
 from rollflow.backends.torch.towers import Tower
 from rollflow.backends.torch.weights import call_with
 from rollflow.core.nests import leaves, with_leaves
 from rollflow.core.notices import logger
-from rollflow.core.seeding import global_generators_kept
 from rollflow.learning.device_buffer import DeviceBuffer
 from rollflow.learning.minibatches import Minibatch
 from rollflow.learning.statistics import Layout, Packed
-
-# So that users' models get the faster tanh too.
-_DECOMPOSITIONS = {torch.ops.aten.tanh.default: ops.tanh}
 
 
 class Job(NamedTuple):
@@ -57,18 +52,10 @@ class Job(NamedTuple):
         return self.function, self.tower.index, self.rows.shape[0], self.buffer.signature
 
 
-class CompiledStep(ABC):
+class CompiledStep(Compiled):
     """A job's function, compiled for every job with the same key."""
 
     draws_random_numbers: bool
-
-    def _watch(self, outside: Iterable[Tensor]) -> None:
-        self._outside = list(outside)
-        self._addresses = [*map(Tensor.data_ptr, self._outside)]
-
-    def is_stale(self) -> bool:
-        """Whether a tensor that it reads from outside its inputs has been given other memory."""
-        return [*map(Tensor.data_ptr, self._outside)] != self._addresses
 
     @abstractmethod
     def run(self, job: Job) -> tuple[Tensor, Packed]:
@@ -97,13 +84,7 @@ class CompiledStep(ABC):
 
 @contextlib.contextmanager
 def _tracing(job: Job) -> Iterator[None]:
-    with (
-        job.tower.hyper.reading(job.tower.scalars, tracing=True),
-        global_generators_kept(),  # When compiling happens must not change what a seed gives.
-        devices.generators_kept(job.tower.device),
-        warnings.catch_warnings(action="ignore"),
-        compat.unchecked_distributions(),
-    ):
+    with job.tower.hyper.reading(job.tower.scalars, tracing=True), tracing(job.tower.device):
         yield
 
 
@@ -114,21 +95,9 @@ def _check_not_captured(inputs: Sequence[Tensor], captured: Iterable[Any]) -> No
         raise RuntimeError("it reaches a weight through a reference kept outside the model")
 
 
-def _span(tensor: Tensor) -> int:
-    """How many elements of memory lie from a tensor's first to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
-
-
-def _copies(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Copies with the same strides, which `clone` keeps only for a tensor without gaps."""
-    whole = ((t, t.detach().as_strided([_span(t)], [1]).clone()) for t in tensors)
-    return [memory.as_strided(t.shape, t.stride()) for t, memory in whole]
-
-
 def _check_apart(job: Job) -> None:
     tensors = [t for t in (*job.updated, *job.tower.untrained.values()) if t.numel()]
-    spans = sorted((t.data_ptr(), t.data_ptr() + _span(t) * t.element_size()) for t in tensors)
+    spans = sorted((t.data_ptr(), t.data_ptr() + span(t) * t.element_size()) for t in tensors)
     if any(start < stop for (_, stop), (start, _) in itertools.pairwise(spans)):
         raise RuntimeError("two of the model's weights or buffers share memory")
 
@@ -140,7 +109,7 @@ class NativeStep(CompiledStep):
         self._rows = job.rows.clone()
         self._row_indices = self._rows.numpy()
         _check_apart(job)
-        examples = _copies(job.inputs())
+        examples = copies(job.inputs())
         with _tracing(job):
             trace = Trace(lambda *tensors: self._traced(job, *tensors), examples)
         _check_not_captured(job.inputs(), (trace.storages[buffer] for buffer in trace.captured))
@@ -153,14 +122,11 @@ class NativeStep(CompiledStep):
 
     def _check_against(self, job: Job, expected: Sequence[np.ndarray]) -> None:
         """Runs once on copies, and raises unless the result and the loss are about PyTorch's."""
-        self._program.bind(_copies(job.inputs()))
+        self._program.bind(copies(job.inputs()))
         with _tracing(job):
             self._program.run()
         own = self._program.outputs
-        for actual, wanted in ((own[0], expected[0]), (own[1][0], expected[1][0])):
-            # A wide margin, since rounding can tip a row over a threshold.
-            if np.linalg.norm(actual - wanted) > 0.05 * np.linalg.norm(wanted) + 1e-3:
-                raise RuntimeError("the compiled step does not give what PyTorch gives")
+        check_agreement([own[0], own[1][0]], [expected[0], expected[1][0]])
 
     def run(self, job: Job) -> tuple[Tensor, Packed]:
         results, statistics = self.run_each(job, [job.rows.numpy()])
@@ -184,50 +150,23 @@ class NativeStep(CompiledStep):
         return stacked[0], Packed(self._layout, stacked[1], stacked[2] if stacked[2:] else None)
 
 
-class InductorStep(CompiledStep):
-    """A step that PyTorch's Inductor compiles, for GPUs, convolutions and large models."""
+class GraphStep(CompiledStep):
+    """A step as an FX graph, for GPUs, convolutions and large models."""
 
-    def __init__(self, job: Job) -> None:
-        logger.info("Compiling the learner for minibatches of %d rows.", len(job.rows))
-        # The rows are a slice, whose offset must not become part of the code.
-        examples = job._replace(rows=job.rows.clone()).inputs()
+    def __init__(self, job: Job, with_inductor: bool) -> None:
+        if with_inductor:
+            logger.info("Compiling the learner for minibatches of %d rows.", len(job.rows))
+        # The rows are a slice, whose place must not become part of the code.
+        self._rows = job.rows.clone()
+        examples = job._replace(rows=self._rows).inputs()
         _check_apart(job)
         with _tracing(job):
-            traced = compat.trace(lambda *x: self._traced(job, *x), _DECOMPOSITIONS, examples)
-            graph, outside = _with_captured_tensors_as_inputs(traced)
-            self._watch(outside)
-            self._captured = [tensor.detach() for tensor in outside]
-            _check_not_captured(examples, (tensor.untyped_storage() for tensor in self._captured))
-            tags = {tag for node in graph.graph.nodes for tag in getattr(node.target, "tags", ())}
-            self.draws_random_numbers = torch.Tag.nondeterministic_seeded in tags
-            self._call = compat.compile_graph(graph, [*examples, *self._captured])
+            graph = FxGraph(lambda *tensors: self._traced(job, *tensors), examples)
+            _check_not_captured(examples, (tensor.untyped_storage() for tensor in graph.outside))
+            self._call = graph.compiled(with_inductor)
+        self._watch(graph.outside)
+        self.draws_random_numbers = graph.draws_random_numbers
 
     def run(self, job: Job) -> tuple[Tensor, Packed]:
-        result, values, *td_error = self._call(*job.inputs(), *self._captured)
+        result, values, *td_error = self._call(self._rows.copy_(job.rows), *job.inputs()[1:])
         return result, Packed(self._layout, values, td_error[0] if td_error else None)
-
-
-def _with_captured_tensors_as_inputs(module: GraphModule) -> tuple[GraphModule, list[Tensor]]:
-    """Turns the tensors that a graph captured into further inputs, and returns them too.
-
-    Left as constants, `policy.hyper` or a target network would be folded into the code.
-    """
-    graph = module.graph
-    last_input = graph.find_nodes(op="placeholder")[-1]
-    fake_mode = last_input.meta["val"].fake_mode
-    inputs: dict[int, tuple[Node, Tensor]] = {}
-    for node in graph.find_nodes(op="get_attr"):
-        tensor = getattr(module, str(node.target))
-        if not isinstance(tensor, Tensor):
-            continue
-        if id(tensor) not in inputs:
-            with graph.inserting_after(last_input):
-                last_input = graph.placeholder(f"captured_{len(inputs)}")
-            last_input.meta["val"] = fake_mode.from_tensor(tensor.detach(), static_shapes=True)
-            inputs[id(tensor)] = last_input, tensor
-        for user in node.users:
-            if user.target is torch.ops.aten.lift_fresh_copy.default:
-                user.target = torch.ops.aten.clone.default
-        node.replace_all_uses_with(inputs[id(tensor)][0])
-        graph.erase_node(node)
-    return GraphModule(module, graph), [tensor for _, tensor in inputs.values()]

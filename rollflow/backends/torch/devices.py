@@ -1,12 +1,16 @@
 """The devices of a placement, and getting data onto them without making the host wait."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from rollflow.core.arrays import Array
+from rollflow.learning.minibatches import tensor_dtype
 from rollflow.learning.placement import Placement
 
 
@@ -22,9 +26,23 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copies a tensor to `device` through pinned memory, without blocking the host."""
-    return tensor.pin_memory().to(device, non_blocking=True) if is_accelerator(device) else tensor
+@functools.cache
+def torch_dtype(dtype: Any) -> torch.dtype:
+    """Returns PyTorch's name for one of NumPy's dtypes."""
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def dtype_for(array: Array) -> torch.dtype:
+    """Returns the dtype in which a model gets an array or a tensor. Pixels stay bytes."""
+    if not isinstance(array, Tensor):
+        return torch_dtype(tensor_dtype(array.dtype))
+    if array.dtype in (torch.uint8, torch.bool):
+        return array.dtype
+    return torch.float32 if array.is_floating_point() else torch.int64
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
 
 
 def generators_kept(device: torch.device) -> contextlib.AbstractContextManager[Any]:

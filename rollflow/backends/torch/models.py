@@ -1,5 +1,6 @@
 """The default PyTorch model, and the checks and hooks that every model gets."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,9 +10,12 @@ from torch import Tensor, nn
 
 from rollflow.backends.torch import devices, weights
 from rollflow.backends.torch.state import adopt_modes, check_extra_state
+from rollflow.backends.torch.towers import join
+from rollflow.core.arrays import to_numpy
 from rollflow.core.errors import ConfigError, describe
 from rollflow.envs.spaces import SpaceLayout, has_action_mask
 from rollflow.learning.placement import Placement
+from rollflow.learning.update_rules import FlatLayout
 from rollflow.models.calls import ModelCalls
 from rollflow.models.network import Network
 
@@ -30,8 +34,17 @@ class DefaultModel(nn.Module):
         return not self.network.has_images and next(self.parameters()).is_cpu
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Returns NumPy views of the weights, made anew if any has been given other memory."""
-        addresses = [holder[key].data_ptr() for holder, key in weights.holders(self).values()]
+        """Returns NumPy views of the weights, made anew if any has been given other memory.
+
+        From a GPU it returns copies, which come in one transfer.
+        """
+        own = [holder[key] for holder, key in weights.holders(self).values()]
+        if not own[0].is_cpu:
+            layout = FlatLayout(
+                dict(zip(weights.holders(self), map(Tensor.size, own), strict=True))
+            )
+            return layout.split(to_numpy(join(own)))
+        addresses = [*map(Tensor.data_ptr, own)]
         if addresses != self._rollflow_views[0]:
             views = {name: tensor.numpy() for name, tensor in self.state_dict().items()}
             self._rollflow_views = addresses, views
@@ -60,6 +73,9 @@ def make_model(make: Callable[[], Any], observations: SpaceLayout, placement: Pl
         raise ConfigError(
             f"With framework='torch', a model must be a torch.nn.Module, not {describe(model)}."
         )
+    if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        # The learner keeps all weights in one vector, so its advice would not last.
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
     adopt_modes(model)
     check_extra_state(model)
     calls = ModelCalls(observations, model.forward)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -31,6 +32,9 @@ stop_gradient = torch.detach
 to_float = Tensor.float
 to_int = Tensor.long
 concat = torch.cat
+
+_MOST_CONSTANTS = 64
+_constants: dict[Any, Tensor] = {}
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -105,7 +109,25 @@ def pad2d(x: Tensor, width: int) -> Tensor:
 
 
 def constant(like: Tensor, array: Any) -> Tensor:
-    return torch.tensor(array, dtype=torch.float32, device=like.device)
+    array = np.asarray(array, np.float32)
+    if like.is_cpu:
+        return torch.tensor(array)
+    # Kept, since each upload would make the host wait, and could be in no CUDA graph.
+    key = like.device, array.shape, array.tobytes()
+    if (known := _constants.get(key)) is not None:
+        return known.clone()
+    if len(_constants) >= _MOST_CONSTANTS:
+        del _constants[next(iter(_constants))]
+    if type(tensor := torch.tensor(array, device=like.device)) is Tensor:  # Not a tracer's.
+        _constants[key] = tensor
+    return tensor.clone()
+
+
+def precise_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if not torch.is_autocast_enabled(kind := "cpu" if x.is_cpu else "cuda"):
+        return linear(x, weight, bias)
+    with torch.autocast(kind, enabled=False):
+        return linear(x.float(), weight, bias)
 
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
@@ -113,13 +135,16 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
     return functional.conv2d(x.contiguous(memory_format=torch.channels_last), weight, bias, stride)
 
 
+# A `Rollout` has drawn its noise beforehand, and passes a function that hands it out as `rng`.
 def gumbel_like(like: Tensor, rng: Any) -> Tensor:
-    return -torch.empty_like(like).exponential_().log()
+    return (
+        rng("gumbel_like", like) if callable(rng) else -torch.empty_like(like).exponential_().log()
+    )
 
 
 def normal_like(like: Tensor, rng: Any) -> Tensor:
-    return torch.randn_like(like)
+    return rng("normal_like", like) if callable(rng) else torch.randn_like(like)
 
 
 def uniform_like(like: Tensor, rng: Any) -> Tensor:
-    return torch.rand_like(like)
+    return rng("uniform_like", like) if callable(rng) else torch.rand_like(like)

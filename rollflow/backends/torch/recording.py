@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from rollflow.backends.torch import compat
+from rollflow.backends.torch.devices import device_of, is_accelerator
+from rollflow.backends.torch.inference import GraphRunner
 from rollflow.backends.torch.numpy_kernels import KERNELS
 from rollflow.core.nests import Nest, leaves, with_leaves
 from rollflow.core.notices import logger
 from rollflow.learning.minibatches import tensor_dtype
-from rollflow.models.calls import ModelCalls
+from rollflow.models.calls import ModelCalls, run_once
 
 _PLAIN = int, float, str, np.generic, np.ndarray
 
@@ -105,14 +107,17 @@ def make_recorder(model: nn.Module) -> "Recorder | None":
 
 
 class Recorder:
-    """Replays a model in NumPy. It records anew for each fragment, to follow any changes."""
+    """Replays a model in NumPy, recorded anew for each fragment, or on a GPU as a CUDA graph."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._reason: str | None = None
+        self._on_a_gpu = GraphRunner(run_once, model)
 
     def for_a_fragment(self) -> Callable[[Nest], np.ndarray | None]:
         """Returns a function from observations to outputs. That gives None if it cannot replay."""
+        if is_accelerator(device_of(self._model)):
+            return lambda obs: self._on_a_gpu(obs)[0]
         replays: dict[int, Any] = {}
 
         def outputs(obs: Nest) -> np.ndarray | None:

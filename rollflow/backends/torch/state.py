@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rollflow.backends.torch import compat, devices, weights
 from rollflow.backends.torch.compat import FORWARD_HOOKS
+from rollflow.core.arrays import to_numpy
 from rollflow.core.errors import ConfigError
 from rollflow.models.attributes import ATTRIBUTE
 from rollflow.models.python_values import PythonValues
@@ -50,7 +51,7 @@ def has_buffers(model: nn.Module) -> bool:
 def get_buffers(model: nn.Module) -> dict[str, np.ndarray]:
     names = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     own = weights.shapes(model) if names else {}
-    return {name: weights.to_array(own[name]).copy() for name in own if name in names}
+    return {name: to_numpy(own[name]).copy() for name in own if name in names}
 
 
 def get_trainable(model: nn.Module) -> dict[str, bool]:
@@ -94,14 +95,23 @@ def attribute_slots(model: nn.Module, only_users: bool = False) -> Iterator[Slot
             yield Slot(prefix + weights.EXTRA_STATE, _ExtraState(module), None)
 
 
-def watch_values(model: nn.Module, device: torch.device, run: Callable[[], Any]) -> PythonValues:
-    """Calls `run` with no lasting effect, and returns the Python values that a trace freezes."""
+def watch_values(
+    model: nn.Module, device: torch.device, run: Callable[[], Any], env: Any = None
+) -> PythonValues:
+    """Calls `run` with no lasting effect, and returns the Python values that a trace freezes.
+
+    They are the model's, and those of a `PureEnv` that `run` steps.
+    """
 
     def find() -> tuple[list[Any], list[Slot]]:
         slots = [slot for slot in attribute_slots(model) if slot.key is not None]
         for path, module in model.named_modules():
             slots += [Slot(f"{path}.{n}".lstrip("."), vars(module), n) for n in FORWARD_HOOKS]
-        return list(model.modules()), slots
+        if env is None:
+            return list(model.modules()), slots
+        settings = vars(env).keys() - {"state", "_np_random", "_np_random_seed"}
+        slots += [Slot(f"env.{name}", vars(env), name) for name in sorted(settings)]
+        return [*model.modules(), env], slots
 
     buffers = get_buffers(model)
     with devices.generators_kept(device):
@@ -197,3 +207,26 @@ def training_mode(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         model.eval()
+
+
+@contextlib.contextmanager
+def rnns_differentiable(model: nn.Module) -> Iterator[None]:
+    """cuDNN has no backward pass for an RNN in eval mode, so this runs one in training mode.
+
+    Its dropout is off meanwhile, so it computes the same.
+    """
+    dropouts: dict[nn.Module, float] = {}
+
+    def before(rnn: Any, *_: Any) -> None:
+        if not rnn.training:
+            dropouts[rnn], rnn.training, rnn.dropout = rnn.dropout, True, 0.0
+
+    def after(rnn: Any, *_: Any) -> None:
+        if rnn in dropouts:
+            rnn.training, rnn.dropout = False, dropouts.pop(rnn)
+
+    with contextlib.ExitStack() as hooks:
+        for rnn in (module for module in model.modules() if isinstance(module, nn.RNNBase)):
+            hooks.enter_context(rnn.register_forward_pre_hook(before))
+            hooks.enter_context(rnn.register_forward_hook(after, always_call=True))
+        yield

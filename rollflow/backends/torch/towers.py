@@ -21,8 +21,17 @@ class FlatWeights:
         self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self.layout = trained_layout(model, self.parameters)
         self.flat = join([parameter.detach() for parameter in self.parameters.values()])
-        for name, view in self.split(self.flat).items():
+        self._views = self.split(self.flat)
+        for name, view in self._views.items():
             self.parameters[name].data = view
+
+    def take_back(self) -> None:
+        """Makes views again of the parameters that were given other memory, with their values."""
+        for name, view in self._views.items():
+            weight = self.parameters[name]
+            is_alike = (weight.shape, weight.dtype) == (view.shape, view.dtype)
+            if weight.data_ptr() != view.data_ptr() and is_alike and weight.device == view.device:
+                weight.data = view.copy_(weight.detach().clone())
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
         """Returns a view of `flat` for each trained weight."""
@@ -59,6 +68,7 @@ class Tower:
         self.source, self.hyper, self.index, self.device = source, hyper, index, device
         self.flat = torch.empty_like(source.flat, device=device) if index else source.flat
         self.weights = source.leaves_of(self.flat) if index else dict(source.parameters)
+        self._views = list(source.split(self.flat).values())
         self.untrained: dict[str, Tensor] = {}
         """The buffers and the frozen weights."""
         self.scalars: dict[str, Tensor] = {}
@@ -82,7 +92,16 @@ class Tower:
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Calls `function` while the model and `hyper` hold this tower's tensors."""
-        if self.index == 0:
-            return function()
-        with self.hyper.reading(self.scalars):
-            return call_with(self.source.model, self.weights | self.untrained, function)[0]
+        try:
+            if self.index == 0:
+                return function()
+            with self.hyper.reading(self.scalars):
+                return call_with(self.source.model, self.weights | self.untrained, function)[0]
+        finally:
+            self.restore_views()
+
+    def restore_views(self) -> None:
+        """Undoes a move of the weights out of `flat`, which cuDNN makes as it runs an RNN."""
+        for weight, view in zip(self.weights.values(), self._views, strict=True):
+            if weight.data_ptr() != view.data_ptr():
+                weight.data = view

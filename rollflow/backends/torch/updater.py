@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,11 +15,15 @@ from rollflow.backends.backend import FEWEST_WEIGHTS_FOR_THREADS
 from rollflow.backends.torch import compat, devices
 from rollflow.backends.torch.buffers import TorchBuffer
 from rollflow.backends.torch.change_detection import ModelSnapshot
-from rollflow.backends.torch.compiler import CompiledStep, InductorStep, Job, NativeStep
+from rollflow.backends.torch.compiled import suits_c
+from rollflow.backends.torch.compiler import CompiledStep, GraphStep, Job, NativeStep
 from rollflow.backends.torch.models import DefaultModel
 from rollflow.backends.torch.optimizers import UsersOptimizer
-from rollflow.backends.torch.state import eval_mode, watch_values
+from rollflow.backends.torch.state import eval_mode, rnns_differentiable, watch_values
+from rollflow.backends.torch.step_statistics import Step, on_host, stack_means
 from rollflow.backends.torch.towers import FlatWeights, Tower, join
+from rollflow.batches.columns import concat_columns
+from rollflow.core.arrays import Array, to_device
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Arrays
 from rollflow.learning.compile_schedule import EAGER_STEPS, MOST_COMPILATIONS
@@ -28,19 +32,8 @@ from rollflow.learning.minibatches import Minibatch
 from rollflow.learning.placement import Placement, shard_sizes
 from rollflow.learning.statistics import Packed, Updates, pack
 from rollflow.learning.updater import NonFiniteGradient, Updater
-from rollflow.learning.weight_groups import Groups
 
-# With more, the matrix products dominate, and PyTorch's own can use several threads.
-_MOST_NATIVE_WEIGHTS = 2_000_000
 _LEAST_WORK_FOR_THREADS = 2**24  # Rows times weights.
-
-
-class _Step(NamedTuple):
-    """What one update leaves on the devices."""
-
-    norm: Tensor
-    statistics: list[Packed]
-    rows: list[int]
 
 
 class TorchUpdater(Updater):
@@ -49,6 +42,7 @@ class TorchUpdater(Updater):
     buffer_class = TorchBuffer
     users_optimizer_class = UsersOptimizer
     devices_for = staticmethod(devices.for_towers)
+    _has_enqueued = False
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -59,6 +53,8 @@ class TorchUpdater(Updater):
 
     def place(self, placement: Placement) -> None:
         device = devices.for_towers(placement)[0]
+        if devices.is_accelerator(device) and not torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(torch.initial_seed())
         self._model.to(device)
         self._hyper.move(functools.partial(scalar_on, device))
         super().place(placement)
@@ -68,11 +64,14 @@ class TorchUpdater(Updater):
         places = enumerate(self._devices)
         self._towers = [Tower(self._weights, self._hyper, *place) for place in places]
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
-        is_small = len(self._weights.flat) <= _MOST_NATIVE_WEIGHTS
-        is_dense = all(weight.dim() <= 2 for weight in self._model.parameters())
-        is_native = is_small and is_dense and len(self._devices) == 1 and self.device.type == "cpu"
-        self._step_class: Callable[[Job], CompiledStep] = NativeStep if is_native else InductorStep
-        self._schedule.patience = EAGER_STEPS["native" if is_native else "torch"]
+        self._on_gpus = devices.is_accelerator(self.device)
+        if self._config["precision"] == "bfloat16":
+            has_it = self._on_gpus and torch.cuda.is_bf16_supported(including_emulation=False)
+            self.uses_bfloat16 = has_it or self.placement.fake
+        self._is_in_c = suits_c(self._model) and len(self._devices) == 1 and not self.uses_bfloat16
+        self._with_inductor = not self._on_gpus
+        kind = "native" if self._is_in_c else "cuda_graph" if self._on_gpus else "torch"
+        self._schedule.patience = EAGER_STEPS[kind]
         self._take_snapshot()
 
     def _take_snapshot(self) -> None:
@@ -91,9 +90,14 @@ class TorchUpdater(Updater):
         return self._backward(weights, *self._forward(minibatch))
 
     def _forward(self, minibatch: Minibatch) -> tuple[Tensor, Packed]:
-        with torch.enable_grad():
+        with torch.enable_grad(), contextlib.ExitStack() as modes:
+            if self._on_gpus:
+                modes.enter_context(rnns_differentiable(self._model))
+            if self.uses_bfloat16:  # Its cache would keep weights from before the last step.
+                kind = self.device.type
+                modes.enter_context(torch.autocast(kind, torch.bfloat16, cache_enabled=False))
             loss, statistics = self._objective(minibatch)
-        stack = functools.partial(_stack_means, loss.device)
+        stack = functools.partial(stack_means, loss.device)
         return loss, pack(statistics, minibatch.count, len(self._towers) == 1, stack)
 
     @staticmethod
@@ -135,16 +139,47 @@ class TorchUpdater(Updater):
         halted.copy_(~go)
         return norms
 
-    def train(self, minibatches: Sequence[np.ndarray], buffer_index: int) -> Updates:
+    def train(self, minibatches: Sequence[Array], buffer_index: int) -> Updates:
         buffer, full_size = self._buffers[buffer_index], len(minibatches[0])
+        self._check_enqueued()
         self._follow_model()
         with self._all_or_nothing(len(minibatches)):
             is_ready = self._is_fused() and self._schedule.is_compiled(full_size)
             updates = self._train_in_c(buffer, minibatches) if is_ready else None
-            updates = updates or self._train_by_steps(buffer, minibatches)
+            updates = updates or on_host(self._take_steps(buffer, minibatches), self._groups)
             if self._halted:
                 raise NonFiniteGradient(updates.non_finite())
         return updates
+
+    @property
+    def can_defer(self) -> bool:
+        return bool(self.placement.gpus) and self._is_built_in and self.peers is None
+
+    def enqueue(self, minibatches: Sequence[Array], buffer_index: int) -> list[Step]:
+        buffer = cast(TorchBuffer, self._buffers[buffer_index])
+        buffer.copies_in_order = self._has_enqueued = True
+        self._follow_model()
+        with self._all_or_nothing(len(minibatches)) as before:
+            steps = self._take_steps(buffer, minibatches)
+            for tensor, saved in before:
+                tensor.copy_(torch.where(self._halted, saved, tensor))
+        return steps
+
+    def finish(self, steps: Sequence[Step]) -> Updates:
+        updates = on_host([step.without_td_error() for step in steps], self._groups)
+        self._check_enqueued(updates.non_finite() or None)
+        return updates
+
+    def _check_enqueued(self, statistics: Sequence[str] | None = None) -> None:
+        """Raises if one of the steps that have been enqueued since the last check has failed."""
+        is_unchecked, self._has_enqueued = self._has_enqueued, False
+        if is_unchecked and self._halted:
+            self._halted.fill_(False)
+            raise NonFiniteGradient(statistics)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(state)
+        self._halted.fill_(False)
 
     def _is_fused(self) -> bool:
         """Whether a step can be one function, from the minibatch to the new weights."""
@@ -169,7 +204,7 @@ class TorchUpdater(Updater):
         updates.add([statistics], [size], norms)
         return updates
 
-    def _train_by_steps(self, buffer: DeviceBuffer, minibatches: Sequence[np.ndarray]) -> Updates:
+    def _take_steps(self, buffer: DeviceBuffer, minibatches: Sequence[Array]) -> list[Step]:
         full_size = len(minibatches[0])
         with self._training() as threads:
             buffer.before_reading()
@@ -177,7 +212,9 @@ class TorchUpdater(Updater):
                 self._step(buffer, shards, self._schedule.is_due(len(rows), full_size), threads)
                 for rows, shards in zip(minibatches, self._shards(minibatches), strict=True)
             ]
-            return _on_host(steps, self._groups)
+        if self.peers is not None:
+            self.peers.wait_for_means()
+        return steps
 
     def follow_peers(self, steps: int) -> None:
         """Takes the steps that the peers take, with no rows of its own."""
@@ -185,22 +222,23 @@ class TorchUpdater(Updater):
         with self._training(), self._all_or_nothing(steps):
             for _ in range(steps):
                 self.apply(self._updated, self.peers.mean(torch.zeros_like(self._weights.flat), 0))
+            self.peers.wait_for_means()
             if self._halted:
                 raise NonFiniteGradient
 
-    def _shards(self, minibatches: Sequence[np.ndarray]) -> list[list[Tensor]]:
+    def _shards(self, minibatches: Sequence[Array]) -> list[list[Tensor]]:
         """Returns each tower's rows of each minibatch. They cross to a device in one copy."""
-        if len(self._towers) == 1 and not devices.is_accelerator(self.device):
+        if len(self._towers) == 1 and not self._on_gpus:
             return [[torch.from_numpy(rows)] for rows in minibatches]
         sizes = [shard_sizes(len(rows), len(self._towers)) for rows in minibatches]
-        rows, every_size = torch.from_numpy(np.concatenate(minibatches)), [*itertools.chain(*sizes)]
-        parts = [devices.upload(rows, device).split(every_size) for device in self._devices]
+        rows, every_size = concat_columns(minibatches), [*itertools.chain(*sizes)]
+        parts = [to_device(rows, device).split(every_size) for device in self._devices]
         place = itertools.count()
         return [[parts[tower][next(place)] for tower in range(len(step))] for step in sizes]
 
     def _step(
         self, buffer: DeviceBuffer, shards: list[Tensor], compiled: bool, threads: Any
-    ) -> _Step:
+    ) -> Step:
         """Takes one step: fused if it can be, else gradients, their mean, and `apply`."""
         rows = [shard.shape[0] for shard in shards]
         if self._is_fused():
@@ -208,17 +246,17 @@ class TorchUpdater(Updater):
             if compiled and (step := self._compiled_step(job)):
                 norm, only = step.run(job)
             else:
-                weights = list(job.tower.weights.values())
-                norm, only = self._fused_step(job.updated, weights, job.minibatch())
+                given = job.updated, list(job.tower.weights.values()), job.minibatch()
+                norm, only = job.tower.run(functools.partial(self._fused_step, *given))
                 self._compile_ahead(job)
-            return _Step(norm, [only], rows)
+            return Step(norm, [only], rows)
         gradient, statistics = self._reduced_gradient(buffer, shards, compiled, threads)
         if self.peers is not None:
             gradient = self.peers.mean(gradient, sum(rows))
         norm = self.apply(self._updated, gradient)
         for replica in self._towers[1:]:
             replica.flat.copy_(self._weights.flat, non_blocking=True)
-        return _Step(norm, statistics, rows)
+        return Step(norm, statistics, rows)
 
     def _fused_step(
         self, updated: Sequence[Tensor], weights: Sequence[Tensor], minibatch: Minibatch
@@ -228,8 +266,8 @@ class TorchUpdater(Updater):
 
     def _compile_ahead(self, job: Job) -> None:
         """Starts the C compiler some steps before its result is due, so that training goes on."""
-        is_native = self._step_class is NativeStep and self._compiled.untraceable is None
-        if is_native and self._schedule.is_time_to_start(len(job.rows)):
+        is_possible = self._is_in_c and self._compiled.untraceable is None
+        if is_possible and self._schedule.is_time_to_start(len(job.rows)):
             with contextlib.suppress(Exception):  # It is reported when the step is due.
                 NativeStep(job, waits=False)
 
@@ -241,7 +279,10 @@ class TorchUpdater(Updater):
         run_loss = functools.partial(job.tower.run, lambda: self._forward(job.minibatch()))
         watch = functools.partial(watch_values, self._model, job.tower.device, run_loss)
         limit = MOST_COMPILATIONS * len(self._towers)
-        return self._compiled.add(job.key, watch, functools.partial(self._step_class, job), limit)
+        return self._compiled.add(job.key, watch, functools.partial(self._compile, job), limit)
+
+    def _compile(self, job: Job) -> CompiledStep:
+        return NativeStep(job) if self._is_in_c else GraphStep(job, self._with_inductor)
 
     def _reduced_gradient(
         self, buffer: DeviceBuffer, shards: list[Tensor], compiled: bool, threads: Any
@@ -279,15 +320,16 @@ class TorchUpdater(Updater):
             buffer.before_reading()
             compiled = self._schedule.is_due(len(rows), len(rows))
             gradient, statistics = self._reduced_gradient(buffer, shards, compiled, threads)
-        step = _Step(self._groups.norms(gradient), statistics, [len(s) for s in shards])
+        step = Step(self._groups.norms(gradient), statistics, [len(s) for s in shards])
         by_name = self._weights.layout.split(self._weights.download(gradient))
-        return by_name, _on_host([step], self._groups)
+        return by_name, on_host([step], self._groups)
 
     def apply_host_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
+        self._check_enqueued()
         self._follow_model()
         with self._training(), self._all_or_nothing(1):
-            flat = torch.from_numpy(self._weights.layout.join(gradients, "gradients"))
-            self.apply(self._updated, devices.upload(flat, self.device))
+            flat = self._weights.layout.join(gradients, "gradients")
+            self.apply(self._updated, to_device(flat, self.device))
             if self._halted:
                 raise NonFiniteGradient
 
@@ -308,10 +350,14 @@ class TorchUpdater(Updater):
     def _follow_model(self) -> None:
         """Begins each call. It catches up with whatever a user has changed on the model."""
         if self._snapshot.has_changed():
+            self._weights.take_back()
             if ModelSnapshot(self._model).trained == self._snapshot.trained:
                 self._take_snapshot()
             else:
                 self._adopt_weights()
+        if self._on_gpus and self._with_inductor != self.fuses_gpu_kernels:
+            self._with_inductor = self.fuses_gpu_kernels
+            self._compiled.traces.clear()
         self._compiled.drop_if_stale()
         if any(map(CompiledStep.is_stale, self._compiled.traces.values())):
             self._compiled.give_up("a tensor's `data` is assigned to; change it with `copy_`")
@@ -322,20 +368,23 @@ class TorchUpdater(Updater):
         self._updated = [self._weights.flat, self._halted, *self._optimizer.tensors]
 
     @contextlib.contextmanager
-    def _all_or_nothing(self, steps: int) -> Iterator[None]:
-        """Restores the weights, the model's buffers and the optimizer if the block raises."""
-        tensors = list(self._model_buffers.values())
+    def _all_or_nothing(self, steps: int) -> Iterator[list[tuple[Tensor, Tensor]]]:
+        """Restores the weights, the model's buffers and the optimizer if the block raises.
+
+        Yields each tensor that it would restore, with its copy.
+        """
+        tensors = [buffer.detach() for buffer in self._model_buffers.values()]
         # One built-in step needs no copy, since it writes nothing unless its gradient is finite.
         if steps > 1 or not self._is_built_in:
             tensors += [self._weights.flat, *self._optimizer.tensors]
-        before = [tensor.detach().clone() for tensor in tensors]
+        before = [(tensor, tensor.clone()) for tensor in tensors]
         try:
             with self._optimizer.transaction():
-                yield
+                yield before
         except BaseException:
             self._halted.fill_(False)
-            for tensor, saved in zip(tensors, before, strict=True):
-                tensor.detach().copy_(saved)
+            for tensor, saved in before:
+                tensor.copy_(saved)
             raise
 
 
@@ -345,33 +394,3 @@ def _layouts(tensors: Mapping[str, Tensor]) -> list[Any]:
 
 def scalar_on(device: torch.device, value: float) -> Tensor:
     return torch.tensor(value, dtype=torch.float32, device=device)
-
-
-def _stack_means(device: torch.device, values: list[Any]) -> Tensor:
-    def mean(value: Any) -> Tensor:
-        if not isinstance(value, Tensor):
-            return torch.full((), float(np.mean(value)), device=device)
-        value = value.to(device, torch.float32)
-        return value.mean() if value.dim() else value
-
-    return torch.stack([mean(value) for value in values]).detach()
-
-
-def _on_host(steps: Sequence[_Step], groups: Groups) -> Updates:
-    """Fetches the steps' statistics, with one copy for each run of steps of the same shape."""
-
-    def shape(step: _Step) -> Any:
-        return step.rows, [(tower.layout, tower.td_error is None) for tower in step.statistics]
-
-    def fetched(tensors: Sequence[Any]) -> Any:
-        if len(tensors) == 1 and tensors[0] is not None:
-            return tensors[0].numpy(force=True)[None]
-        return None if tensors[0] is None else torch.stack(list(tensors)).numpy(force=True)
-
-    updates = Updates(groups.norm_names)
-    for (rows, _), alike in itertools.groupby(steps, shape):
-        norms, statistics, _ = zip(*alike, strict=True)
-        towers = [zip(*tower, strict=True) for tower in zip(*statistics, strict=True)]
-        packed = [Packed(layouts[0], fetched(v), fetched(td)) for layouts, v, td in towers]
-        updates.add(packed, rows, fetched(norms))
-    return updates

@@ -9,19 +9,13 @@ from torch import Tensor, nn
 
 from rollflow.backends.backend import name_taken
 from rollflow.backends.torch import compat
+from rollflow.backends.torch.devices import device_of
+from rollflow.core.arrays import to_numpy
 from rollflow.core.nests import Nest
 from rollflow.models.calls import run_once
 
 EXTRA_STATE = "_extra_state"
 """How a `state_dict` key ends that holds what `get_extra_state` returned."""
-_NUMPY_FLOATS = torch.float16, torch.float32, torch.float64
-
-
-def to_array(tensor: Tensor) -> np.ndarray:
-    """Returns an array that may share memory. A float that NumPy lacks is widened to float32."""
-    if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
-        tensor = tensor.float()
-    return tensor.numpy(force=True)
 
 
 def stored(tensor: Tensor) -> Tensor:
@@ -35,7 +29,7 @@ def shapes(model: nn.Module) -> dict[str, Tensor]:
 
 
 def read(model: nn.Module) -> dict[str, np.ndarray]:
-    return {name: to_array(tensor).copy() for name, tensor in shapes(model).items()}
+    return {name: to_numpy(tensor).copy() for name, tensor in shapes(model).items()}
 
 
 def write(model: nn.Module, weights: Mapping[str, np.ndarray]) -> None:
@@ -88,7 +82,7 @@ def holders(model: nn.Module) -> dict[str, tuple[Any, str]]:
 
 
 def add(model: nn.Module, weights: Mapping[str, np.ndarray], trained: bool) -> None:
-    device = next((weight.device for weight in model.parameters()), None)
+    device = device_of(model)
     for name, array in weights.items():
         *path, attribute = name.split(".")
         holder: Any = model

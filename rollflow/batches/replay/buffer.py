@@ -8,10 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from rollflow.batches.replay.on_device import PrioritizedOnDevice, WholeRows, suits_whole_rows
 from rollflow.batches.replay.priorities import Prioritized, PrioritizedByEpisode, Uniform
 from rollflow.batches.replay.rows import PRIORITIES, Rows, check_replay_fits
 from rollflow.batches.replay.shards import restore_shards
-from rollflow.batches.sample_batch import Batch, MultiAgentBatch, SampleBatch, per_policy
+from rollflow.batches.sample_batch import (
+    Batch,
+    MultiAgentBatch,
+    SampleBatch,
+    on_the_host,
+    per_policy,
+)
+from rollflow.core.arrays import Array, as_type, is_tensor, to_device, to_numpy
 from rollflow.core.errors import ConfigError, NonFiniteError, check_count, suggest
 
 WEIGHTS = "weights"
@@ -84,9 +92,22 @@ class MultiAgentReplayBuffer:
     def __len__(self) -> int:
         return sum(len(rows) for rows, _ in self._held.values())
 
-    def _empty(self) -> tuple[Rows, Uniform]:
-        rows, kind = Rows(self.capacity), PrioritizedByEpisode if self._by_episode else Prioritized
+    def _empty(self, ring: type[Rows] = Rows) -> tuple[Rows, Uniform]:
+        rows, kind = ring(self.capacity), PrioritizedByEpisode if self._by_episode else Prioritized
         return rows, kind(rows, self._alpha) if self._alpha else Uniform(rows)
+
+    def _follow_to_device(self, name: str, batch: SampleBatch) -> SampleBatch:
+        """Moves a policy's rows to a batch's device or, if it cannot, the batch to the host."""
+        if self._by_episode or self.learning_starts_episodes or not suits_whole_rows(batch):
+            return on_the_host(batch, "Replay by episodes, or of these columns,")
+        rows, selector = self._held[name]
+        if rows.device is None:
+            moved = WholeRows.copy_of(rows, batch.device)
+            if isinstance(selector, Prioritized):
+                self._held[name] = moved, PrioritizedOnDevice(moved, selector)
+            else:
+                self._held[name] = moved, Uniform(moved)
+        return batch
 
     def add_batch(self, batch: Batch) -> None:
         """Copies in the rows of `batch`. A `priorities` column gives their first priorities."""
@@ -96,6 +117,8 @@ class MultiAgentReplayBuffer:
                 raise ConfigError(f"The buffer's n_step and gamma have no entry for {name!r}.")
             if count and name not in self._held:
                 self._held[name] = self._empty()
+            if count and given.device is not None:
+                given = self._follow_to_device(name, given)
             for start in range(0, count, self.capacity):
                 part = given if count <= self.capacity else given[start : start + self.capacity]
                 first = self._priorities(name, part[PRIORITIES]) if PRIORITIES in part else None
@@ -130,9 +153,11 @@ class MultiAgentReplayBuffer:
             rows, selector = self._held[name]
             serials, weights = selector.draw(self._rng.random(self.replay_batch_size), beta)
             columns = rows.read(serials, _of(self._n_step, name), _of(self._gamma, name))
-            columns[SampleBatch.SEGMENT_END] = np.ones(len(serials), bool)
-            columns[WEIGHTS], columns[BATCH_INDEXES] = weights, serials
-            batches[name] = SampleBatch(columns)
+            ends = np.ones(len(serials), bool)
+            drawn = {SampleBatch.SEGMENT_END: ends, WEIGHTS: weights, BATCH_INDEXES: serials}
+            if rows.device is not None:
+                drawn = {key: to_device(column, rows.device) for key, column in drawn.items()}
+            batches[name] = SampleBatch(columns | drawn)
         self._batches += bool(batches)
         return MultiAgentBatch(batches, self.replay_batch_size) if batches else None
 
@@ -154,11 +179,12 @@ class MultiAgentReplayBuffer:
                 raise ValueError(
                     f"There are errors of shape {np.shape(errors)} for {len(serials)} indexes."
                 )
-            self._held[name][1].update(np.asarray(serials), self._priorities(name, errors))
+            self._held[name][1].update(serials, self._priorities(name, errors))
 
-    def _priorities(self, name: str, errors: Any) -> np.ndarray:
-        priorities = np.abs(np.asarray(errors, np.float64)) + self._eps
-        if not np.isfinite(priorities).all():
+    def _priorities(self, name: str, errors: Any) -> Array:
+        errors = errors if self._held[name][0].device else to_numpy(errors)
+        priorities = abs(as_type(errors, "float64")) + self._eps
+        if not is_tensor(priorities) and not np.isfinite(priorities).all():
             raise NonFiniteError(f"A priority for {name!r} is a NaN or an infinity.")
         return priorities
 
@@ -218,7 +244,8 @@ class MultiAgentReplayBuffer:
         If they are policy `name`'s first, `added_before` rows count as already added.
         """
         if name not in self._held:
-            rows, _ = self._held[name] = self._empty()
+            is_whole = {SampleBatch.OBS, SampleBatch.NEXT_OBS} <= page[0]["columns"].keys()
+            rows, _ = self._held[name] = self._empty(WholeRows if is_whole else Rows)
             rows.added = rows.oldest = added_before
         rows, selector = self._held[name]
         taken, moved = rows.add_page(page[0], start, stop)

@@ -7,11 +7,12 @@ import numpy as np
 
 from rollflow.batches.replay.rows import Rows
 from rollflow.batches.replay.sum_tree import SumTree
+from rollflow.core.arrays import Array, as_type, to_numpy
 
 
-def importance_weights(probabilities: np.ndarray, beta: float) -> np.ndarray:
+def importance_weights(probabilities: Array, beta: float) -> Array:
     """Returns (N·P)^-β divided by its maximum, so `probabilities` may have any scale."""
-    return ((probabilities.min() / probabilities) ** beta).astype(np.float32)
+    return as_type((probabilities.min() / probabilities) ** beta, "float32")
 
 
 class Uniform:
@@ -49,14 +50,14 @@ class Prioritized(Uniform):
 
     def __init__(self, rows: Rows, alpha: float) -> None:
         super().__init__(rows)
-        self._alpha = alpha
-        self._priorities = np.zeros(rows.capacity)
-        self._largest = 1.0
+        self.alpha = alpha
+        self.priorities = np.zeros(rows.capacity)
+        self.largest = 1.0
         self._tree = SumTree(rows.capacity)
 
     def add(self, lengths: Sequence[int], priorities: np.ndarray | None) -> None:
         serials = np.arange(self._rows.added - sum(lengths), self._rows.added)
-        self._set(serials, self._largest if priorities is None else priorities)
+        self._set(serials, self.largest if priorities is None else priorities)
 
     def draw(self, shares: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray]:
         # One from each equal part of the total, which lowers the variance.
@@ -64,30 +65,31 @@ class Prioritized(Uniform):
         return self._rows.serials_in(slots), importance_weights(self._tree.masses[slots], beta)
 
     def update(self, serials: np.ndarray, priorities: np.ndarray) -> None:
+        serials = np.asarray(to_numpy(serials))
         kept = (serials >= self._rows.oldest) & (serials < self._rows.added)
         if kept.any():
             self._set(serials[kept], priorities[kept])
 
     def _set(self, serials: np.ndarray, priorities: Any) -> None:
-        self._priorities[serials % self._rows.capacity] = priorities
-        self._largest = max(self._largest, float(np.max(priorities)))
+        self.priorities[serials % self._rows.capacity] = priorities
+        self.largest = max(self.largest, float(np.max(priorities)))
         self._weigh(serials)
 
     def _weigh(self, serials: np.ndarray) -> None:
         slots = serials % self._rows.capacity
-        self._tree.set(slots, self._priorities[slots] ** self._alpha)
+        self._tree.set(slots, self.priorities[slots] ** self.alpha)
 
     def _newest(self, rows: slice) -> np.ndarray:
         return np.arange(self._rows.added - (rows.stop - rows.start), self._rows.added)
 
     def get_page(self, start: int, stop: int) -> dict[str, Any]:
         slots = np.arange(start, stop) % self._rows.capacity
-        return {"priorities": self._priorities[slots], "largest": self._largest}
+        return {"priorities": self.priorities[slots], "largest": self.largest}
 
     def add_page(
         self, page: Mapping[str, Any], rows: slice, span: tuple[int, int], moved: int
     ) -> None:
-        self._largest = max(self._largest, page.get("largest", 1.0))
+        self.largest = max(self.largest, page.get("largest", 1.0))
         self._set(self._newest(rows), page["priorities"][rows] if page else 1.0)
 
 
@@ -114,7 +116,7 @@ class PrioritizedByEpisode(Prioritized):
         lengths = stops - starts
         firsts = lengths.cumsum() - lengths
         slots = (np.arange(lengths.sum()) + (starts - firsts).repeat(lengths)) % self._rows.capacity
-        masses = self._priorities[slots] ** self._alpha
+        masses = self.priorities[slots] ** self.alpha
         scales = np.maximum.reduceat(masses, firsts) / np.add.reduceat(masses, firsts)
         self._tree.set(slots, masses * scales.repeat(lengths))
 

@@ -20,13 +20,14 @@ from rollflow.batches.replay.frames import (
 )
 from rollflow.batches.returns import n_step_columns
 from rollflow.batches.sample_batch import SampleBatch
+from rollflow.core.arrays import namespace
 from rollflow.core.memory import check_fits_in_memory
 from rollflow.core.nests import Nest, leaves, map_leaves, with_leaves
 
 PRIORITIES = "priorities"
 
 _OBSERVATIONS = (SampleBatch.OBS, SampleBatch.NEXT_OBS)
-_NOT_KEPT = (SampleBatch.SEGMENT_END, SampleBatch.SEQ_LENS, PRIORITIES)
+NOT_KEPT = (SampleBatch.SEGMENT_END, SampleBatch.SEQ_LENS, PRIORITIES)
 _BYTES_OF_BOOKKEEPING = 64
 _ROWS_LOOKED_AT = 64
 
@@ -54,6 +55,9 @@ def least_observation_bytes(spaces: Sequence[Any]) -> float:
 class Rows:
     """A ring of columns. Each row links to its episode's next row, even across batches."""
 
+    device: Any = None
+    """Where the columns are, if they are tensors."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.added = self.oldest = 0
@@ -62,21 +66,21 @@ class Rows:
         self._frames: list[Frames] = []
         self._places: list[np.ndarray] = []
         """For each of `_frames`, [slots, 2, depth]: where `obs` and `new_obs` are."""
-        self._following = np.zeros(0, np.int64)
-        self._open_ends: dict[Any, int] = {}
+        self.following = np.zeros(0, np.int64)
+        self.open_ends: dict[Any, int] = {}
 
     def __len__(self) -> int:
         return self.added - self.oldest
 
     @property
     def nbytes(self) -> int:
-        parts = [*leaves(self.columns), *self._frames, *self._places, self._following]
+        parts = [*leaves(self.columns), *self._frames, *self._places, self.following]
         return sum(part.nbytes for part in parts)
 
     def add(self, batch: SampleBatch) -> list[int]:
         """Stores a batch of at most `capacity` rows, and returns the lengths of its segments."""
         chained = SampleBatch.OBS in batch and SampleBatch.NEXT_OBS in batch
-        left_out = (*_NOT_KEPT, *_OBSERVATIONS) if chained else _NOT_KEPT
+        left_out = (*NOT_KEPT, *_OBSERVATIONS) if chained else NOT_KEPT
         plain = {name: column for name, column in batch.items() if name not in left_out}
         obs = leaves(batch[SampleBatch.OBS]) if chained else []
         if not self.added:
@@ -112,15 +116,18 @@ class Rows:
         self.columns = map_leaves(lambda x: np.zeros((size, *x.shape[1:]), x.dtype), dict(like))
         self._frames = frames
         self._places = [np.zeros((size, 2, one.depth), np.int64) for one in frames]
-        self._following = np.zeros(size, np.int64)
+        self.following = np.zeros(size, np.int64)
 
-    def _check_fits(self, plain: Mapping[str, Nest], obs: list[Any]) -> None:
+    def _check_names(self, plain: Mapping[str, Nest]) -> None:
         if plain.keys() != self.columns.keys():
             raise ValueError(
                 "A replay buffer keeps the columns of its first batch, but only one of that and "
                 f"this has {sorted(plain.keys() ^ self.columns.keys())}. If it was restored from "
                 "a checkpoint, sample with that run's policy class and 'extra_columns'."
             )
+
+    def _check_fits(self, plain: Mapping[str, Nest], obs: list[Any]) -> None:
+        self._check_names(plain)
         if (given := [x.shape[1:] for x in obs]) != (kept := [x.shape for x in self._frames]):
             raise ValueError(f"The replay buffer holds observations of shape {kept}, not {given}.")
         for name, column in self.columns.items():
@@ -133,7 +140,7 @@ class Rows:
         self, plain: Mapping[str, Nest], start: int, stop: int, chains: list[np.ndarray]
     ) -> None:
         episode = _episode_of(plain, start)
-        before = self._continued(self._open_ends.pop(episode, -1), chains)
+        before = self._continued(self.open_ends.pop(episode, -1), chains)
         serials = np.arange(self.added, self.added + stop - start)
         last, slot = self.added + stop - start - 1, self.added % self.capacity
         wraps = slot + stop - start > self.capacity
@@ -143,10 +150,10 @@ class Rows:
             found = frames.add(chain, None if before is None else places[before, 1], last, oldest)
             places[slots, 0], places[slots, 1] = found[:-1], found[1:]
         if before is not None:
-            self._following[before] = self.added
+            self.following[before] = self.added
         serials += 1
         serials[-1] = -1
-        self._following[slots] = serials
+        self.following[slots] = serials
         for name, column in self.columns.items():
             if type(column) is np.ndarray:
                 column[slots] = plain[name][start:stop]
@@ -155,9 +162,9 @@ class Rows:
                     own[slots] = new[start:stop]
         self.added, self.oldest = last + 1, oldest
         if episode is not None and chains and not _is_done(plain, stop - 1):
-            self._open_ends[episode] = last
-            while self._open_ends[stale := next(iter(self._open_ends))] < oldest:
-                del self._open_ends[stale]
+            self.open_ends[episode] = last
+            while self.open_ends[stale := next(iter(self.open_ends))] < oldest:
+                del self.open_ends[stale]
 
     def _continued(self, serial: int, chains: list[np.ndarray]) -> int | None:
         """Returns the slot of row `serial`, if `chains` start with its next observation.
@@ -183,6 +190,8 @@ class Rows:
         if n_step > 1:
             lasts, changed = n_step_columns(self.columns, slots, self._next_slots, n_step, gamma)
             columns |= changed
+            if SampleBatch.NEXT_OBS in columns:
+                columns[SampleBatch.NEXT_OBS] = take_rows(self.columns[SampleBatch.NEXT_OBS], lasts)
         if self._frames:
             for name, at, side in zip(_OBSERVATIONS, (slots, lasts), (0, 1), strict=True):
                 parts = zip(self._frames, self._places, strict=True)
@@ -190,8 +199,8 @@ class Rows:
         return columns
 
     def _next_slots(self, slots: np.ndarray) -> np.ndarray:
-        following = self._following[slots]
-        return np.where(following < 0, -1, following % self.capacity)
+        following = self.following[slots]
+        return namespace(following).where(following < 0, -1, following % self.capacity)
 
     def get_page(self, start: int, stop: int) -> dict[str, Any]:
         """Returns a copy of the rows with these serial numbers, oldest first."""
@@ -203,8 +212,8 @@ class Rows:
             "nest": self._nest,
             "frames": list(map(Frames.get_page, self._frames, places)),
             "places": places,
-            "following": self._following[slots],
-            "open_ends": [[*key, n] for key, n in self._open_ends.items() if start <= n < stop],
+            "following": self.following[slots],
+            "open_ends": [[*key, n] for key, n in self.open_ends.items() if start <= n < stop],
         }
 
     def add_page(self, page: Mapping[str, Any], start: int, stop: int) -> tuple[slice, int]:
@@ -228,10 +237,10 @@ class Rows:
         each = zip(self._frames, self._places, page["frames"], page["places"], strict=True)
         for frames, places, saved_frames, saved in each:
             places[slots] = frames.add_page(saved_frames, saved[rows], serials, self.oldest)
-        self._following[slots] = np.where(
+        self.following[slots] = np.where(
             (following < 0) | (following >= stop), -1, following + moved
         )
-        self._open_ends |= {tuple(k): n + moved for *k, n in page["open_ends"] if start <= n < stop}
+        self.open_ends |= {tuple(k): n + moved for *k, n in page["open_ends"] if start <= n < stop}
         self.added += len(serials)
         return rows, moved
 

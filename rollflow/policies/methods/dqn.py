@@ -156,7 +156,7 @@ class DQNPolicy(GradientPolicy):
 
     def compute_values(self, obs: Nest, state: Sequence[Any] | None = None) -> np.ndarray:
         """Returns the largest Q of each row."""
-        return self.compute_q_values(obs).max(1)
+        return ops.max_last(self.compute_q_values(obs))
 
     def greedy_outputs(self, obs: Nest, inputs: Tensor, values: Any) -> dict[str, Nest]:
         q = q_values(inputs, values, self.config["dueling"])
@@ -181,5 +181,5 @@ class DQNPolicy(GradientPolicy):
         return super()._current_hyper() | rates
 
     def _make_exploration(self, explore: bool) -> EpsilonGreedy:
-        epsilon, is_masked = self.epsilon if explore else 0, self.model_runner.is_masked
-        return EpsilonGreedy(epsilon, self.rng, self.action_layout, self._first_action, is_masked)
+        rng, is_masked = self.rng if explore else None, self.model_runner.is_masked
+        return EpsilonGreedy(self.epsilon, rng, self.action_layout, self._first_action, is_masked)

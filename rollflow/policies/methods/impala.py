@@ -8,6 +8,7 @@ from rollflow.batches import SampleBatch
 from rollflow.core.settings import Positive, Section, Sections
 from rollflow.policies.actor_critic import VTraceConfig, vtrace_targets
 from rollflow.policies.methods.a2c import A2CPolicy
+from rollflow.tensors import ops
 
 
 class IMPALAPolicyConfig(Section):
@@ -37,5 +38,5 @@ class IMPALAPolicy(A2CPolicy):
     ) -> dict[str, np.ndarray]:
         targets, advantages, log_ratios = vtrace_targets(self, batch, dist_inputs, values)
         limit = np.log(self.config["vtrace_clip_pg_rho_threshold"])
-        weighted = np.exp(np.minimum(log_ratios, limit)) * advantages
+        weighted = ops.exp(ops.minimum(log_ratios, limit)) * advantages
         return {SampleBatch.VALUE_TARGETS: targets, SampleBatch.ADVANTAGES: weighted}

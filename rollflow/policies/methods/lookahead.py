@@ -124,9 +124,18 @@ class LookaheadPolicy(DQNPolicy):
         spread = sum(one * values[:, index, None] for index, one in enumerate(candidates))
         return features.without(spread, sum(candidates) < 0.5)
 
+    def tensor_actor(self, explore: bool) -> None:
+        """It looks ahead in NumPy."""
+
+    @property
+    def takes_tensors(self) -> bool:
+        return False
+
     def _make_exploration(self, explore: bool) -> EpsilonGreedy:
         runner = self.model_runner
-        weights = self.model.arrays() if runner.in_numpy else self.backend.to_arrays(self.tensors())
+        weights = (
+            self.model.arrays() if runner.is_default else self.backend.to_arrays(self.tensors())
+        )
 
         def score(obs: Nest, q: np.ndarray) -> np.ndarray:
             return self.values_ahead(weights, self.state_of(runner.normalize(obs)), q)

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rollflow.batches import SampleBatch
+from rollflow.core.arrays import like
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
 from rollflow.core.settings import Auto, NonNegative, Number, Positive, Section
@@ -148,5 +149,6 @@ class SACPolicy(GradientPolicy):
 
     def derived_columns(self, batch: SampleBatch) -> dict[str, np.ndarray]:
         space: Any = self.action_space
-        unit = 2 * (batch[SampleBatch.ACTIONS] - space.low) / (space.high - space.low) - 1
+        low, high = (like(bound, batch[SampleBatch.ACTIONS]) for bound in (space.low, space.high))
+        unit = 2 * (batch[SampleBatch.ACTIONS] - low) / (high - low) - 1
         return {_UNIT_ACTIONS: unit.reshape(batch.count, -1)}

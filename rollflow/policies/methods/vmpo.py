@@ -7,6 +7,8 @@ import numpy as np
 from pydantic import Field
 
 from rollflow.batches import SampleBatch
+from rollflow.batches.columns import take_rows
+from rollflow.core.arrays import Array, as_type, like, namespace, to_numpy
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
 from rollflow.core.settings import Fraction, NonNegative, Positive, Section
@@ -48,15 +50,16 @@ class VMPOPolicyConfig(Section):
     """The share of the way that the returns' mean and spread move with each batch."""
 
 
-def better_half(advantages: np.ndarray, eta: float, eps: float) -> tuple[np.ndarray, float, float]:
+def better_half(advantages: Array, eta: Any, eps: float) -> tuple[Array, Array, Array]:
     """Returns ψ for each row (0 in the worse half), the temperature's loss, and its derivative."""
-    kept = np.argsort(advantages, kind="stable")[len(advantages) // 2 :]
-    scaled = advantages[kept].astype(np.float64) / eta
-    below = scaled - scaled.max()
-    log_mean = np.log(np.exp(below).mean())
-    psi = np.zeros(len(advantages))
-    psi[kept] = np.exp(below - log_mean) / len(kept)
-    return psi, eta * (eps + scaled.max() + log_mean), eps + log_mean - psi[kept] @ below
+    xp, all_scaled = namespace(advantages), as_type(advantages, "float64") / eta
+    kept = xp.argsort(advantages, stable=True)[len(advantages) // 2 :]
+    largest = all_scaled.max()
+    below = all_scaled[kept] - largest
+    log_mean = xp.log(xp.exp(below).mean())
+    psi = xp.zeros_like(all_scaled)
+    psi[kept] = xp.exp(below - log_mean) / len(kept)
+    return psi, eta * (eps + largest + log_mean), eps + log_mean - psi[kept] @ below
 
 
 def trust_regions(old: Any, new: Any) -> dict[str, Tensor]:
@@ -155,16 +158,24 @@ class VMPOPolicy(GradientPolicy):
 
     def _rescale_values(self, batch: SampleBatch) -> Callable[[], None]:
         """Moves Pop-Art's statistics towards the batch's returns. Returns how to undo that."""
-        weights, returns = self.backend.weights.read(self.model), batch[SampleBatch.VALUE_TARGETS]
+        weights = self.backend.weights.read(self.model)
+        returns = to_numpy(batch[SampleBatch.VALUE_TARGETS])
         rescaled = pop_art.moved(weights, returns, self.config["pop_art_rate"])
         self.backend.weights.write(self.model, weights | rescaled)
         return lambda: self.backend.weights.write(self.model, weights)
 
-    def _better_half_column(self, batch: SampleBatch, rows: np.ndarray) -> dict[str, Nest]:
+    def _better_half_column(self, batch: SampleBatch, rows: Array) -> dict[str, Nest]:
         """A minibatch's weights ψ, which depend on the temperature after the last update."""
-        eta, std = self.run_parts(lambda w: (w[f"{_MULTIPLIERS}eta"], w[pop_art.STD]))
-        advantages = batch[SampleBatch.ADVANTAGES][rows] / std
-        psi, *of_eta = better_half(advantages, eta.item(), self.hyper.value("eps_eta"))
-        column = np.zeros((batch.count, 3), np.float32)
-        column[rows, 0], column[rows, 1:] = len(rows) * psi, of_eta
+
+        def read(weights: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+            return ops.stop_gradient(weights[f"{_MULTIPLIERS}eta"])[0], weights[pop_art.STD]
+
+        # On a GPU, ψ is computed there, so that the host need not wait for that update.
+        eta, std = read(self.tensors()) if self.learner.updater.can_defer else self.run_parts(read)
+        advantages = like(take_rows(batch[SampleBatch.ADVANTAGES], rows), std) / std
+        psi, loss, slope = better_half(advantages, eta, self.hyper.value("eps_eta"))
+        xp = namespace(psi)
+        column = xp.zeros((batch.count, 3), dtype=psi.dtype, device=psi.device)
+        each = len(rows) * psi, xp.broadcast_to(loss, psi.shape), xp.broadcast_to(slope, psi.shape)
+        column[like(rows, psi)] = xp.stack(each, 1)
         return {"better_half": column}

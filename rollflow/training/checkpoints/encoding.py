@@ -79,7 +79,7 @@ class Encoder:
         if is_array and value.dtype in _SAFETENSORS_TYPES:
             return tagged("array" if kind is np.ndarray else "scalar", self._stored(value))
         if kind is SampleBatch:
-            plain = value.copy(shallow=True).decompress_if_needed()
+            plain = value.to_numpy().decompress_if_needed()
             return tagged("batch", self.encode([dict(plain), plain._final_obs]))
         if kind is MultiAgentBatch:
             return tagged("multi_agent_batch", self.encode([value.policy_batches, value.count]))

@@ -63,10 +63,12 @@ _OF_FLOATS = {
     "tanh_backward": "{grad_output} * (1 - {output} * {output})",
 }
 _OF_SINGLES = {
+    "cos": "__builtin_cosf({self})",
     "exp": "exp32({self})",
     "log": "__builtin_logf({self})",
     "sigmoid": "1 / (1 + exp32(-{self}))",
     "silu": "{self} / (1 + exp32(-{self}))",
+    "sin": "__builtin_sinf({self})",
     "softplus": "{self} * {beta} > {threshold} ? {self} "
     ": __builtin_log1pf(exp32({self} * {beta})) / {beta}",
     "softplus_backward": "{self} * {beta} > {threshold} ? {grad_output} "
@@ -244,19 +246,23 @@ def _with(values: Sequence[int], dim: int, value: int) -> list[int]:
 
 
 def _indexing(name: str, output: View, arguments: dict[str, Any]) -> Kernel | None:
-    """`gather` and `index_select` read at the index, and `scatter_add_` adds there."""
-    index, dim, is_scatter = arguments["index"], arguments["dim"], name == "scatter_add"
-    plain, indexed = (arguments["src"], output) if is_scatter else (output, arguments["self"])
-    if not (indexed.shape and index.shape) or (is_scatter and output.dtype == torch.bool):
+    """`gather` and `index_select` read at the index. `scatter_add_` and `index_copy_` write."""
+    index, dim = arguments["index"], arguments["dim"]
+    written = arguments.get("src") or arguments.get("source")
+    plain, indexed = (written, output) if written else (output, arguments["self"])
+    if not (indexed.shape and index.shape) or (name, output.dtype) == ("scatter_add", torch.bool):
+        return None
+    if written and output != arguments["self"]:  # Not in place.
         return None
     shape, of_index = index.shape, index.strides
-    if name == "index_select":
-        shape, of_index = output.shape, _with([0] * len(output.shape), dim, index.strides[0])
+    if name.startswith("index_"):
+        shape, of_index = plain.shape, _with([0] * len(plain.shape), dim, index.strides[0])
     headers, at = loops(shape, [plain.strides, _with(indexed.strides, dim, 0), of_index])
     place = f"{at[1]} + n * {indexed.strides[dim]}"
-    move = f"v0[{place}] += v1[{at[0]}];" if is_scatter else f"v0[{at[0]}] = v1[{place}];"
+    assign = "+=" if name == "scatter_add" else "="
+    move = f"v0[{place}] {assign} v1[{at[0]}];" if written else f"v0[{at[0]}] = v1[{place}];"
     check = f"i64 n = v2[{at[2]}]; if (n < 0 || n >= {indexed.shape[dim]}) return 1;"
-    source = plain if is_scatter else indexed
+    source = plain if written else indexed
     return Kernel([output, source, index], " ".join([*headers, f"{{ {check} {move} }}"]))
 
 
@@ -292,7 +298,7 @@ def _arange(name: str, output: View, arguments: dict[str, Any]) -> Kernel | None
 
 _LOWERINGS: dict[str, Callable[[str, View, dict[str, Any]], Kernel | None]] = {
     **dict.fromkeys(_REDUCTIONS, _reduction),
-    **dict.fromkeys(("gather", "index_select", "scatter_add"), _indexing),
+    **dict.fromkeys(("gather", "index_copy", "index_select", "scatter_add"), _indexing),
     **dict.fromkeys(("mm", "addmm"), _product),
     "arange": _arange,
     "argmax": _argmax,

@@ -60,7 +60,7 @@ class Program:
         """
         for step in self._steps:
             if step(min(threads, _MOST_THREADS)):
-                raise IndexError("An index is out of range, in a gather or a scatter of the loss.")
+                raise IndexError("An index is out of range, in a gather or a scatter.")
 
     def _addresses_of(self, inputs: Sequence[Tensor]) -> list[int]:
         return [*map(Tensor.data_ptr, inputs), *(s.data_ptr() for s in self._captured.values())]

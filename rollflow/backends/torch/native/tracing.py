@@ -85,7 +85,7 @@ class Trace:
         self.captured: list[int] = []
         self._buffers = {storage.data_ptr(): index for index, storage in enumerate(self.storages)}
         self._mode = make_mode(self._record)
-        with _WithoutValues() as functions, self._mode, _without_onednn():
+        with WithoutValues() as functions, self._mode, _without_onednn():
             results = function(*examples)
         self.outputs = [self._view(result) for result in results]
         self.results = results
@@ -157,7 +157,7 @@ def _check_is_static(function: Any, args: Any) -> None:
         raise RuntimeError(f"it depends on a tensor's values, through {name}")
 
 
-class _WithoutValues(TorchFunctionMode):
+class WithoutValues(TorchFunctionMode):
     """Refuses the ways of reading a tensor that no operator would show. Keeps those it sees."""
 
     def __init__(self) -> None:
