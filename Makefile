@@ -17,7 +17,7 @@ PACKAGES_torchrl := torchrl==0.15.0 gymnasium
 PACKAGES_pufferlib := torch gymnasium gym psutil pyro-ppl rich rich-argparse setuptools wheel
 PACKAGES_rejax := rejax==0.1.3 gymnax==0.0.9
 
-.PHONY: demo test test-slow test-gpu bench-gpu gpu test-install learning scores lint format bench docs
+.PHONY: demo test test-slow test-gpu test-gpu-tf test-install learning scores lint format bench docs
 
 demo: $(VENV)/.core  ## Watch PPO solve CartPole on the compiled learner.
 	$(BIN)/rollflow train experiments/cartpole-ppo.yaml
@@ -28,15 +28,11 @@ test: $(VENV)/.dev  ## The quick tests.
 test-slow: $(VENV)/.dev  ## Compiling, processes, failures, clusters and exporting.
 	$(PYTEST) -m slow
 
-test-gpu: $(GPU_VENV)/.ready  ## The tests that need GPUs. Each skips if there are too few.
-	$(GPU_VENV)/bin/python -m pytest -m gpu tests/gpu
+test-gpu: $(GPU_VENV)/.ready  ## PyTorch's GPU tests, which skip without one, and the GPU benchmark.
+	PYTHON=$(GPU_VENV)/bin/python tests/gpu/run
 
-bench-gpu: $(GPU_VENV)/.ready  ## PPO's speed on the CPU and on a GPU.
-	$(GPU_VENV)/bin/python -m benchmarks.gpu $(GPU_FLAGS)
-
-gpu:  ## Both, on a PYTHON that has PyTorch and tests/gpu/requirements.txt. Installs nothing.
-	$(PYTHON) -m pytest -m gpu tests/gpu
-	$(PYTHON) -m benchmarks.gpu $(GPU_FLAGS)
+test-gpu-tf: .venv-gpu-tf/.ready  ## TensorFlow's GPU tests.
+	NVIDIA_TF32_OVERRIDE=0 .venv-gpu-tf/bin/python -m pytest -m gpu tests/gpu
 
 test-install: $(VENV)/.dev  ## The last commit, installed from a wheel and from git.
 	$(BIN)/python -m pytest -m install
@@ -88,7 +84,13 @@ $(VENV)/.ready: $(VENV)/.dev
 
 .venv-gpu/.ready: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv-gpu
-	.venv-gpu/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,tf]' 'tensorflow[and-cuda]'
+	.venv-gpu/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# TensorFlow needs CUDA 12 and PyTorch CUDA 13, and either may load the other's libraries.
+.venv-gpu-tf/.ready: tests/gpu/requirements.txt constraints.txt
+	$(PYTHON) -m venv .venv-gpu-tf
+	.venv-gpu-tf/bin/python -m pip install --quiet --constraint constraints.txt --requirement $< 'tensorflow[and-cuda]'
 	touch $@
 
 .peers/rllib1/.ready:

@@ -1,99 +1,127 @@
-"""PPO on the CPU and on a GPU, eager and compiled, with a dense and a convolutional model.
+"""PPO on tensor CartPoles: Rollflow's stock plan, an eager PyTorch loop and a hand-compiled one.
 
-It needs PyTorch and tests/gpu/requirements.txt, but not Ray, and Rollflow need not be installed.
-From the repository's root: python -m benchmarks.gpu
+Each runs in a process of its own, with empty compiler caches. It needs only PyTorch and
+tests/gpu/requirements.txt. Without a GPU it runs a small size on the CPU, with fake GPUs.
 """
 
 import argparse
-import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
 import time
 
-import gymnasium
-import numpy as np
-import torch
+from workloads import PPOWorkload
 
-from rollflow.algorithms import PPOTrainer
-
-EPOCHS = 4
-WARM_UP_ITERATIONS = 2
-
-
-class RandomFrames(gymnasium.Env):
-    """Observations of Atari's shape that cost almost nothing, so that the model is measured."""
-
-    observation_space = gymnasium.spaces.Box(0, 255, (84, 84, 4), np.uint8)
-    action_space = gymnasium.spaces.Discrete(6)
-
-    def __init__(self, config=None):
-        self._frames = np.random.default_rng(0).integers(0, 256, (16, 84, 84, 4), np.uint8)
-        self._steps = 0
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self._steps = 0
-        return self._frames[0], {}
-
-    def step(self, action):
-        self._steps += 1
-        frame = self._frames[self._steps % len(self._frames)]
-        return frame, float(action == 0), False, self._steps >= 500, {}
+FULL = PPOWorkload("TensorCartPole", 4096, 32, 16_384, 4, iterations=60, warm_up=60)
+SMALL = PPOWorkload("TensorCartPole", 64, 32, 256, 4, iterations=30, warm_up=30)
+GOAL = 450
+SYSTEMS = {
+    "Eager loop": {"compiled": False},
+    "Hand-compiled loop": {"compiled": True},
+    "Rollflow": {"num_gpus": 1},
+    "Rollflow, compile=True": {"num_gpus": 1, "compile": True},
+    "Rollflow, 2 towers": {"num_gpus": 2},
+}
 
 
-# Each model's environment, number of environments, and rows of a batch and of a minibatch.
-MODELS = {"dense": ("CartPole-v1", 16, 2048, 256), "conv": (RandomFrames, 8, 1024, 256)}
+def put_all_towers_on_one_gpu():
+    import torch
+
+    from rollflow.backends.torch import devices
+    from rollflow.backends.torch.updater import TorchUpdater
+
+    devices.for_towers = lambda placement: [torch.device("cuda:0")] * placement.towers
+    TorchUpdater.devices_for = staticmethod(devices.for_towers)
 
 
-def calls_per_second(function, seconds):
-    started, calls = time.perf_counter(), 0
-    while not calls or time.perf_counter() - started < seconds:
-        function()
-        calls += 1
-    return calls / (time.perf_counter() - started)
+def with_rollflow(work, device, settings):
+    import torch
+    from run_rollflow import config_for
+
+    from rollflow.algorithms import PPOTrainer
+    from rollflow.envs.torch import TensorCartPole
+
+    if device != "cpu" and torch.cuda.device_count() < settings["num_gpus"]:
+        put_all_towers_on_one_gpu()
+    config = config_for(work, 0, env=TensorCartPole, _fake_gpus=device == "cpu", **settings)
+    trainer = PPOTrainer(config)
+
+    def iterate():
+        result = trainer.train()
+        return result["timesteps_total"], result["episode_reward_mean"]
+
+    return iterate
 
 
-def measure(model, settings, seconds, shrink):
-    """Returns the cells of one row: the mode that ran, the warm-up time and the two rates."""
-    env, envs, rows, minibatch = MODELS[model]
-    rows, minibatch = rows // shrink, minibatch // shrink
-    config = {"env": env, "seed": 0, "num_envs_per_worker": envs, "num_sgd_iter": EPOCHS}
-    config |= {"train_batch_size": rows, "sgd_minibatch_size": minibatch, **settings}
-    with PPOTrainer(config) as trainer:
-        started = time.perf_counter()
-        for _ in range(WARM_UP_ITERATIONS):
-            steps = trainer.train()["timesteps_this_iter"]
-        warm_up_s = time.perf_counter() - started
-        steps_per_s = steps * calls_per_second(trainer.train, seconds)
-        policy, batch = trainer.get_policy(), trainer.workers.local_worker().sample()
+def measure(name, device, started):
+    """Prints one system's figures. Every iteration ends by reading a number from the device."""
+    import torch
+    from gpu_loops import Loop
 
-        def learn():
-            policy.load_batch_into_buffer(batch)
-            policy.learn_epochs(EPOCHS, minibatch)  # It reads statistics, so the device is done.
+    work, settings = SMALL if device == "cpu" else FULL, SYSTEMS[name]
+    is_loop = "compiled" in settings
+    iterate = (
+        Loop(work, device, **settings).iterate if is_loop else with_rollflow(work, device, settings)
+    )
+    history = [(*iterate(), time.time()) for _ in range(work.warm_up + work.iterations)]
+    (steps_before, _, warm), (steps, _, ended) = history[work.warm_up - 1], history[-1]
+    gpus = range(0 if device == "cpu" else torch.cuda.device_count())
+    figures = {
+        "steps_per_s": (steps - steps_before) / (ended - warm),
+        "goal_s": next((at - started for _, mean, at in history if mean >= GOAL), None),
+        "start_s": history[0][2] - started,
+        "peak_mib": max(
+            (torch.cuda.max_memory_allocated(gpu) / 2**20 for gpu in gpus), default=None
+        ),
+    }
+    print(json.dumps(figures))
 
-        rows_per_s = EPOCHS * batch.count * calls_per_second(learn, seconds)
-        mode = "eager"
-        if settings["compile"]:
-            mode = "compiled" if policy.learner.compilations else "eager (compiling failed)"
-    return mode, f"{warm_up_s:.1f}", f"{rows_per_s:,.0f}", f"{steps_per_s:,.0f}"
+
+def run(name, device):
+    command = [sys.executable, __file__, "--measure", name, device, str(time.time())]
+    with tempfile.TemporaryDirectory() as cache:
+        caches = ["ROLLFLOW_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"]
+        env = os.environ | dict.fromkeys(caches, cache)
+        done = subprocess.run(command, text=True, env=env, stdout=subprocess.PIPE)
+    return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
+
+
+def race(device):
+    """Prints the table, and returns whether every system ran."""
+    import torch
+
+    work, runs = SMALL if device == "cpu" else FULL, {}
+    where = "the CPU" if device == "cpu" else torch.cuda.get_device_name()
+    print(
+        f"PyTorch {torch.__version__} on {where}: {work.envs:,} environments x {work.steps} steps"
+    )
+    print(f"\n| System | Steps/s | Ratio | To {GOAL}, s | Start-up, s | Peak device MiB |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name in SYSTEMS:
+        figures = runs[name] = run(name, device)
+        cells = ["failed", "", "", "", ""]
+        if figures:
+            speed, eager = figures["steps_per_s"], runs["Eager loop"]
+            rest = (figures[key] for key in ("goal_s", "start_s", "peak_mib"))
+            cells = [f"{speed:,.0f}", f"{speed / eager['steps_per_s']:.2f}" if eager else ""]
+            cells += ["" if x is None else f"{x:,.1f}" for x in rest]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    return all(runs.values())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--seconds", type=float, default=5, help="how long each figure is timed")
-    parser.add_argument("--fake-gpus", action="store_true", help="run the GPU's code on the CPU")
-    parser.add_argument("--quick", action="store_true", help="tiny batches, to see that it runs")
+    parser.add_argument("--cpu", action="store_true", help="run on the CPU even if there is a GPU")
+    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.fake_gpus and not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU. To try the benchmark without one, pass --fake-gpus.")
-    gpu = "fake GPU" if options.fake_gpus else torch.cuda.get_device_name()
-    devices = {"CPU": {}, gpu: {"num_gpus": 1, "_fake_gpus": options.fake_gpus}}
-    seconds, shrink = (0, 16) if options.quick else (options.seconds, 1)
-    print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} CPU threads\n")
-    print("| Model | Device | Learner | Warm-up, s | Learner, rows/s | End to end, steps/s |")
-    print("|---|---|---|--:|--:|--:|")
-    for model, device, compile in itertools.product(options.models, devices, (False, True)):
-        cells = measure(model, devices[device] | {"compile": compile}, seconds, shrink)
-        print("|", " | ".join([model, device, *cells]), "|", flush=True)
+    if options.measure:
+        name, device, started = options.measure
+        return measure(name, device, float(started))
+    import torch
+
+    return sys.exit(not race("cuda:0" if torch.cuda.is_available() and not options.cpu else "cpu"))
 
 
 if __name__ == "__main__":

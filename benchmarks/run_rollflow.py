@@ -7,7 +7,7 @@ import time
 from workloads import WORKLOADS, measure
 
 
-def config_for(workload, seed, workers=0, native=False, **settings):
+def config_for(workload, seed, workers=0, native=False, tensors=False, **settings):
     config = {
         "env": workload.env,
         "seed": seed,
@@ -21,7 +21,9 @@ def config_for(workload, seed, workers=0, native=False, **settings):
         "gamma": workload.gamma,
         **settings,
     }
-    if native or workload.native:
+    if tensors:
+        config["env"] = "rollflow.envs.torch:TensorCartPole"
+    elif native or workload.native:
         import gymnasium
 
         config["env"] = lambda context: gymnasium.make_vec(workload.env, context.num_envs)

@@ -46,8 +46,8 @@ def peer(name, folder, script=None, **options):
 
 
 OURS = [ours("PyTorch"), ours("TensorFlow", framework="tf2")]
-# It compiles the environment too, so it is a ceiling and no peer.
-PURE_JAX = peer("Pure JAX", "rejax")
+# These compile the environment too, so they are no match for the peers' work.
+PURE = [ours("PyTorch, tensor CartPole", tensors=True), *peer("Pure JAX", "rejax")]
 STOCK = [
     *peer("Stable-Baselines3", "sb3", package="stable_baselines3"),
     *peer("SBX", "sbx", "run_sb3.py", package="sbx"),
@@ -62,9 +62,9 @@ SYSTEMS = {
         ours("PyTorch, own model and loss", own_parts=True),
         ours("PyTorch, 2 workers", workers=2),
         ours("PyTorch, native vector env", native=True),
-        *PURE_JAX,
+        *PURE,
     ],
-    "ppo-wide": [*peer("PufferLib", "pufferlib"), *OURS, *PURE_JAX],
+    "ppo-wide": [*peer("PufferLib", "pufferlib"), *OURS, *PURE],
     "ppo-pendulum": STOCK,
     "sac-pendulum": STOCK,
     "dqn-cartpole": STOCK,

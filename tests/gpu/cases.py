@@ -1,13 +1,19 @@
-"""The bodies of the GPU tests. With `fake=True` they run on the CPU, which keeps them working."""
+"""The bodies of the GPU tests. `where` holds the config's keys for the framework and devices.
+
+They also run on fake GPUs, which keeps them working.
+"""
 
 import importlib.util
 import warnings
 
+import numpy as np
 import pytest
 
 from rollflow import load_policy, start_ray
-from rollflow.algorithms import DDPPOTrainer, PPOTrainer
+from rollflow.algorithms import DDPPOTrainer, DQNTrainer, PPOTrainer
 from tests.helpers import assert_same, flat, make_worker, relative_error
+
+TENSOR_CARTPOLE = "rollflow.envs.torch:TensorCartPole"
 
 
 def skip_without(package):
@@ -17,56 +23,68 @@ def skip_without(package):
         pytest.skip(f"needs {package}")
 
 
-def same_update_as_the_cpu(framework, gpus, compile, fake=False):
-    on_cpu = make_worker(framework=framework, compile=False, length=33)
-    on_gpus = make_worker(framework=framework, compile=compile, num_gpus=gpus, _fake_gpus=fake)
+def same_update_as_the_cpu(where, tolerance=1e-5, shuffle=True, **config):
+    """Returns how many steps were compiled."""
+    on_cpu = make_worker(**config | {"framework": where["framework"], "compile": False}, length=33)
+    on_gpus = make_worker(**where | config)
     batch, policies = on_cpu.sample(), (on_gpus.get_policy(), on_cpu.get_policy())
     start, gradients = flat(policies[0].get_weights()), []
     for policy in policies:
         gradients.append(policy.compute_gradients(batch)[0])
         for index in (0, 1, 0):
             policy.load_batch_into_buffer(batch, index)
-            policy.learn_epochs(2, 22, index)
-    for network in ("policy", "value"):
-        assert relative_error(*(flat(gradient, network) for gradient in gradients)) < 1e-5
-    assert relative_error(*(flat(policy.get_weights()) - start for policy in policies)) < 1e-3
-    assert bool(policies[0].learner.compilations) == compile
+            policy.learn_epochs(2, 22, index, shuffle=shuffle)
+    assert relative_error(*map(flat, gradients)) < tolerance
+    changes = (flat(policy.get_weights()) - start for policy in policies)
+    assert relative_error(*changes) < min(100 * tolerance, 0.3)
+    return policies[0].learner.compilations
 
 
-def _learns(trainer):
-    assert any(trainer.train()["episode_reward_mean"] > 100 for _ in range(30))
+def same_batches_as_the_cpu(where, **config):
+    """Without exploring, since a GPU draws other noise."""
+    on_gpus, on_cpu = (make_worker(explore=False, **config, **own) for own in (where, {}))
+    for _ in range(3):
+        batch, expected = on_gpus.sample().to_numpy(), on_cpu.sample()
+        for name in ("obs", "new_obs", "actions", "dones", "vf_preds", "advantages"):
+            np.testing.assert_allclose(batch[name], expected[name], 1e-3, 1e-3, err_msg=name)
 
 
-def ppo_learns(framework, gpus, folder, fake=False):
-    config = {"framework": framework, "seed": 0, "num_gpus": gpus, "_fake_gpus": fake}
-    with PPOTrainer(config, "CartPole-v1") as trainer:
-        _learns(trainer)
-        trainer.save(folder)
+def learns(trainer_class, config, folder):
+    with trainer_class({"seed": 0, **config}) as trainer:
+        assert any(trainer.train()["episode_reward_mean"] > 100 for _ in range(40))
+        trainer.restore(trainer.save(folder))
         assert_same(load_policy(folder).get_weights(), trainer.get_policy().get_weights())
+        assert trainer.train()["episode_reward_mean"] > 50
 
 
-def ddppo_learns(framework, gpus, fake=False):
+def ppo_learns(where, env, folder):
+    learns(PPOTrainer, {**where, "env": env}, folder)
+
+
+def dqn_learns_from_tensors(where, folder):
+    config = {"env": TENSOR_CARTPOLE, "num_envs_per_worker": 4, "rollout_fragment_length": 2}
+    learns(DQNTrainer, where | config, folder)
+
+
+def ddppo_learns(gpus, fake=False):
     config = {"seed": 0, "num_workers": gpus, "num_gpus_per_worker": 1, "_fake_gpus": fake}
-    with DDPPOTrainer(config, "CartPole-v1") as trainer:
-        _learns(trainer)
+    with DDPPOTrainer(config, TENSOR_CARTPOLE) as trainer:
+        assert any(trainer.train()["episode_reward_mean"] > 100 for _ in range(30))
 
 
-def no_wait_per_minibatch(framework, gpus):
+def waits_during(function):
     import torch
 
-    worker = make_worker(num_gpus=gpus, compile=False)
-    policy, waits = worker.get_policy(), []
-    policy.load_batch_into_buffer(worker.sample())
     torch.cuda.set_sync_debug_mode("warn")
-    for epochs in (1, 1, 5):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            policy.learn_epochs(epochs, 16)
-        waits.append(sum("synchronizing" in str(warning.message) for warning in caught))
-    assert 0 < waits[1] == waits[2]
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            function()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("synchronizing" in str(warning.message) for warning in caught)
 
 
-def trials_share_a_gpu(framework, gpus, folder):
+def trials_share_a_gpu(folder):
     from ray import tune
 
     start_ray(num_cpus=2, num_gpus=1)
