@@ -148,3 +148,16 @@ def test_without_inductor_the_graph_is_replayed_as_it_is(graphs, monkeypatch, sa
     assert Graph.replays > 20
     [notice] = said
     assert "kernels are not fused" in notice
+
+
+@pytest.mark.slow
+def test_inductor_compiles_a_step_that_only_changes_its_inputs(monkeypatch, said):
+    eager = make_worker(TensorCartPole, compile=False)
+    monkeypatch.setattr(inference, "is_accelerator", lambda device: True)
+    compiled, compile_graph = [], compat.compile_graph
+    monkeypatch.setattr(compat, "compile_graph", lambda *x: compiled.append(x) or compile_graph(*x))
+    worker = make_worker(TensorCartPole, compile=True)
+    for _ in range(2):
+        assert_alike(worker.sample(), eager.sample())
+    assert len(compiled) == 1
+    assert not said
