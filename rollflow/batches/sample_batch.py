@@ -100,6 +100,8 @@ class SampleBatch(dict[str, Any]):
         """Returns a batch whose columns are NumPy arrays. It shares those that already are."""
         copied = SampleBatch(self)
         dict.update(copied, map_leaves(to_numpy, dict(self)))
+        for name in self.keys() & {self.STATE_IN, self.STATE_OUT} if self.device else ():
+            copied[name] = np.fromiter((map_leaves(to_numpy, x) for x in self[name]), object)
         return copied
 
     def env_steps(self) -> int:
@@ -282,12 +284,17 @@ class SampleBatch(dict[str, Any]):
         if is_tensor(rows) and self.device is not None:
             indices = namespace(rows).arange(self.count, device=self.device)[rows]
         else:
-            indices = like(np.arange(self.count)[to_numpy(rows)], self._first_array())
+            indices = np.arange(self.count)[to_numpy(rows)]
         return self._select(indices, indices)
 
     def _select(self, indices: Array, index: Any) -> SampleBatch:
         self.decompress_if_needed()
-        picked = {n: columns.take_rows(c, index) for n, c in self.items() if n != self.SEQ_LENS}
+        uploaded = like(index, self._first_array()) if self.device and index is indices else index
+        picked = {
+            name: columns.take_rows(column, index if type(column) is np.ndarray else uploaded)
+            for name, column in self.items()
+            if name != self.SEQ_LENS
+        }
         final_obs = None
         if self.SEGMENT_END in picked:
             gaps = namespace(indices).roll(indices, -1) != indices + 1

@@ -150,11 +150,12 @@ class NativeEnvs(EnvGroup):
         """Where its tensors are, if its last reset gave tensors."""
         self.needs_the_host: str | None = None
         """Why each step of its tensors has to be looked at on the host, if it has."""
-        self._ended = np.zeros(self.num_envs, bool)
+        self.awaits_reset = np.zeros(self.num_envs, bool)
+        """Which members will spend their next step on a reset."""
         self._reset_keys: set[Any] = set()
 
     def reset(self, seed: int | None) -> Leaves:
-        self._ended[:] = False
+        self.awaits_reset[:] = False
         is_envpool = hasattr(self.env, "async_reset")  # It is seeded when it is made.
         obs, infos = self.env.reset(seed=None if is_envpool else seed)
         self._reset_keys = set().union(*self._rows(copied(infos)))
@@ -191,7 +192,7 @@ class NativeEnvs(EnvGroup):
         obs, resets = self._leaves(value), None
         ended = np.logical_or(terminateds, truncateds)
         if self._mode is AutoresetMode.NEXT_STEP:
-            resets, self._ended = self._ended, ended
+            resets, self.awaits_reset = self.awaits_reset, ended
         indices, unseen = ended.nonzero()[0].tolist(), []
         last_obs = self._last_obs(obs, infos, indices) if indices else []
         if last_obs is None:
@@ -213,19 +214,22 @@ class NativeEnvs(EnvGroup):
         """Given the ends of the last `step_as_it_is` calls, returns those not spent on a reset."""
         if self._mode is not AutoresetMode.NEXT_STEP:
             return np.ones_like(dones)
-        resets, self._ended = np.column_stack([self._ended, dones[:, :-1]]), dones[:, -1].copy()
+        resets, self.awaits_reset = (
+            np.column_stack([self.awaits_reset, dones[:, :-1]]),
+            dones[:, -1].copy(),
+        )
         return ~resets
 
     def reset_ended(self, steps: Steps) -> None:
         """Does nothing, since a vector environment's resets cannot be put off."""
 
     def get_state(self) -> dict[str, Any]:
-        own = {"ended": self._ended.copy(), "reset_keys": sorted(self._reset_keys, key=str)}
+        own = {"ended": self.awaits_reset.copy(), "reset_keys": sorted(self._reset_keys, key=str)}
         return super().get_state() | own | {"tensors": [self.device, self.needs_the_host]}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
-        self._ended = state["ended"].copy()
+        self.awaits_reset = state["ended"].copy()
         self._reset_keys = set(state.get("reset_keys", ()))
         self.device, self.needs_the_host = state.get("tensors", (None, None))
 

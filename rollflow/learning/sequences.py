@@ -11,6 +11,7 @@ import numpy as np
 
 from rollflow.batches import SampleBatch
 from rollflow.batches.columns import take_rows
+from rollflow.core.arrays import Array, is_tensor, like, namespace, to_numpy
 from rollflow.core.nests import Nest, map_leaves
 from rollflow.learning.minibatches import Minibatch, capacity_for
 from rollflow.learning.placement import shard_sizes
@@ -21,8 +22,12 @@ GRID = "sequence_grid"
 _SEQUENCE_OF_ROW, _SPANS, _STATES = "sequence_of_row", "sequence_spans", "sequence_states"
 
 
-def stacked_states(states: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
-    return [np.stack(parts) for parts in zip(*states, strict=True)]
+def stacked_states(states: Sequence[Sequence[Array]]) -> list[Array]:
+    """Stacks each part of these states: on a device, if any of them is on one."""
+    tensor = next((state[0] for state in states if is_tensor(state[0])), None)
+    if tensor is not None:
+        states = [s if is_tensor(s[0]) else [like(part, tensor) for part in s] for s in states]
+    return [namespace(tensor).stack(parts) for parts in zip(*states, strict=True)]
 
 
 class Sequences:
@@ -33,7 +38,7 @@ class Sequences:
             raise ValueError("A policy with memory learns from its own samples, with 'state_in'.")
         self.lengths = batch[SampleBatch.SEQ_LENS]
         self.starts = self.lengths.cumsum() - self.lengths
-        needed = np.flatnonzero(np.roll(batch.segment_ends(), 1))
+        needed = np.flatnonzero(np.roll(to_numpy(batch.segment_ends()), 1))
         if missing := [row for row in needed if batch[SampleBatch.STATE_IN][row] is None]:
             raise ValueError(
                 f"Row {missing[0]} has been parted from the rows before it, and has no stored "
@@ -57,12 +62,12 @@ class Sequences:
         return np.zeros((1, capacity_for(int(most)), steps), bool)
 
     def run_all(self, run: Callable[..., Any], inputs: Mapping[str, Nest]) -> tuple[Any, Any]:
-        """Returns the distribution inputs and values of every row, computed on the host."""
+        """Returns the distribution inputs and values of every row."""
         steps = np.arange(self.lengths.max())
         grid = self.starts[:, None] + np.minimum(steps, self.lengths[:, None] - 1)
         outputs, values, *_ = run(take_rows(dict(inputs), grid.ravel()), self._states, self.lengths)
-        real = (steps < self.lengths[:, None]).ravel()
-        return outputs[real], None if values is None else values[real]
+        real = np.flatnonzero(steps < self.lengths[:, None])
+        return take_rows(outputs, real), None if values is None else take_rows(values, real)
 
 
 class SequenceModel:

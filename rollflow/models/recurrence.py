@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollflow.batches import SampleBatch
+from rollflow.core.arrays import is_tensor
 from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest, leaves
 from rollflow.core.settings import Config
@@ -63,6 +64,8 @@ class Recurrence:
         wanted = [(rows, *part.shape) for part in self.initial]
         if (shapes := [np.shape(part) for part in state]) != wanted:
             raise ValueError(f"The policy's state has the shapes {wanted}, not {shapes}.")
+        if is_tensor(state[0]):  # Looking at its values would make the host wait.
+            return self.split(obs, list(state))
         state = [np.asarray(x, like.dtype) for x, like in zip(state, self.initial, strict=True)]
         if self._with_reward and np.isnan(state[-1]).any():
             raise ValueError(

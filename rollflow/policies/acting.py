@@ -24,6 +24,9 @@ from rollflow.policies.model_runner import ModelRunner, in_chunks
 _FEWEST_COMPILED_ACTIONS = 256
 _FEWEST_COMPILED_VALUES = 8192
 
+Choice = tuple[Nest, list[Any], dict[str, Any]]
+"""Actions, the state after them, and further columns."""
+
 
 class ActionSampler(NamedTuple):
     """How a policy acts during one fragment."""
@@ -37,8 +40,10 @@ class ActionSampler(NamedTuple):
 class TensorActor(NamedTuple):
     """How a policy acts during one fragment on an environment's tensors."""
 
-    step: Callable[[Nest, Nest, Any], tuple[Nest, dict[str, Any]]]
-    """(observations, a copy of `affine`, an `rng` for `ops`) → `(actions, columns)`."""
+    step: Callable[..., Choice]
+    """Takes observations, the policy's state, a copy of `affine`, and an `rng` for `ops`."""
+    initial_state: Sequence[np.ndarray]
+    """If it has one part more than `step` returns, that part is the last reward."""
     affine: Sequence[Any]
     """That of the normalisers, which a trace must not freeze."""
     exploration: Exploration
@@ -150,20 +155,31 @@ class RecordedModel:
         return values
 
 
-def step_by_rule(
-    runner: ModelRunner, exploration: Any, obs: Nest, affine: Sequence[Any], rng: Any
-) -> tuple[Nest, dict[str, Any]]:
-    """The `step` of a `TensorActor` that follows an exploration rule."""
-    rule = dataclasses.replace(exploration, rng=exploration.rng and rng)
-    outputs, values = run_once(runner.model, runner.as_model_input(obs, affine))
-    actions, columns = rule.choose(obs, outputs)
-    return actions, columns | rule.describe(outputs, actions, values)
+def step_on_tensors(
+    policy: Any, explore: bool, rule: Any, obs: Nest, state: list[Any], affine: Any, rng: Any
+) -> Choice:
+    """The `step` of a `TensorActor`. Without an exploration `rule`, a user's code chooses."""
+    runner, recurrence = policy.model_runner, policy.model_runner.recurrence
+    given = runner.normalizers.normalize(obs, affine)
+    given = recurrence.split(given, state) if recurrence else given
+    given = runner.backend.to_tensors(given, runner.model)
+    if rule is None:
+        actions, after, columns = draw_in_backend(policy, explore, given)
+    else:
+        outputs, values, *after = (run_step if recurrence else run_once)(runner.model, given)
+        rule = dataclasses.replace(rule, rng=rule.rng and rng)
+        actions, columns = rule.choose(obs, outputs)
+        columns |= rule.describe(outputs, actions, values)
+    if recurrence:
+        inputs = recurrence.split(obs, state)[0]
+        columns |= {name: inputs[name] for name in recurrence.input_columns}
+        if SampleBatch.PREV_ACTIONS in inputs:
+            after += policy.action_layout.flatten(actions)
+    return actions, after, columns
 
 
-def draw_in_backend(
-    policy: Any, explore: bool, given: Any
-) -> tuple[Nest, list[Any], dict[str, Any]]:
-    """`(actions, the model's state, columns)`, for users' code that works on tensors only."""
+def draw_in_backend(policy: Any, explore: bool, given: Any) -> Choice:
+    """Chooses with a user's code that works on tensors only. The state is the model's own."""
     model, recurrence = policy.model, policy.model_runner.recurrence
     inputs, values, *after = (run_step if recurrence else run_once)(model, given)
     batch, before = given if recurrence else ({SampleBatch.OBS: given}, [])

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from rollflow.batches import SampleBatch, compute_advantages
 from rollflow.batches.returns import vtrace
-from rollflow.core.arrays import is_tensor, namespace
+from rollflow.core.arrays import is_tensor, like, namespace, to_numpy
 from rollflow.core.errors import ConfigError
 from rollflow.core.settings import Count, Fraction, NonNegative, Positive, Section, Size
 from rollflow.learning.sequences import stacked_states
@@ -52,17 +52,18 @@ def values_after(
 
     `critic` takes the place of `policy.compute_values`.
     """
-    if is_tensor(values):  # The host would have to wait to learn which rows are needed.
+    if is_tensor(values) and SampleBatch.STATE_OUT not in batch:
+        # For every row, since the host would have to wait to learn which are needed.
         xp, of_next = (
             namespace(values),
             (critic or policy.compute_values)(batch[SampleBatch.NEXT_OBS]),
         )
         next_values = xp.where(batch.segment_ends(), of_next, xp.roll(values, -1))
         return xp.where(batch[SampleBatch.TERMINATEDS], 0.0, next_values)
-    ends = np.flatnonzero(batch.segment_ends())
-    next_values = np.roll(values, -1)
-    next_values[ends] = 0
-    if len(cut_short := ends[~batch[SampleBatch.TERMINATEDS][ends]]):
+    ends = np.flatnonzero(to_numpy(batch.segment_ends()))
+    next_values = namespace(values).roll(values, -1)
+    next_values[like(ends, values)] = 0
+    if len(cut_short := ends[~to_numpy(batch[SampleBatch.TERMINATEDS])[ends]]):
         given = [batch.next_obs_at(cut_short)]
         if SampleBatch.STATE_OUT in batch:
             if any(state is None for state in batch[SampleBatch.STATE_OUT][cut_short]):
@@ -71,7 +72,7 @@ def values_after(
                     "bootstrap from. With a memory, compute returns on whole fragments."
                 )
             given.append(stacked_states(batch[SampleBatch.STATE_OUT][cut_short]))
-        next_values[cut_short] = (critic or policy.compute_values)(*given)
+        next_values[like(cut_short, values)] = (critic or policy.compute_values)(*given)
     return next_values
 
 

@@ -40,7 +40,7 @@ from rollflow.policies.acting import (
     default_forward,
     draw_in_backend,
     make_action_sampler,
-    step_by_rule,
+    step_on_tensors,
 )
 from rollflow.policies.building import updated_policy_class
 from rollflow.policies.exploration import DistributionExploration, Exploration
@@ -313,19 +313,17 @@ class GradientPolicy(Policy):
         return plain
 
     def tensor_actor(self, explore: bool) -> TensorActor | None:
-        runner, is_users = self.model_runner, self._needs_tensors_to_act()
-        if self.config["framework"] != "torch" or runner.recurrence:
-            return None
-        if self._overrides("compute_actions") or self._overrides("action_sampler"):
+        own_ways = "compute_actions", "action_sampler", "state_with_rewards"
+        if self.config["framework"] != "torch" or any(map(self._overrides, own_ways)):
             return None
         self.finish_learning()
-        exploration, updater = self._make_exploration(explore), self.learner.updater
-
-        def users_step(obs: Nest, affine: Any, rng: Any) -> tuple[Nest, dict[str, Any]]:
-            return draw_in_backend(self, explore, runner.as_model_input(obs, affine))[::2]
-
+        runner, updater = self.model_runner, self.learner.updater
+        exploration, is_users = self._make_exploration(explore), self._needs_tensors_to_act()
         return TensorActor(
-            step=users_step if is_users else functools.partial(step_by_rule, runner, exploration),
+            step=functools.partial(
+                step_on_tensors, self, explore, None if is_users else exploration
+            ),
+            initial_state=self.get_initial_state(),
             affine=self.normalizers.affine,
             exploration=exploration,
             key=(self, explore, updater.device),

@@ -127,10 +127,6 @@ class ModelRunner:
         network = self.model.network if self.is_default else None
         return bool(network and not network.has_images and network.num_weights() < _FEW_WEIGHTS)
 
-    def as_model_input(self, obs: Nest, affine: Sequence[Any]) -> Nest:
-        """Normalises tensors by this copy of the normalisers' `affine`."""
-        return self.backend.to_tensors(self.normalizers.normalize(obs, affine), self.model)
-
     def normalize(self, obs: Nest) -> Nest:
         return self.normalizers.normalize(np.asarray(obs) if type(obs) is list else obs)
 
@@ -176,7 +172,7 @@ class ModelRunner:
         return Sequences(batch, self.recurrence.num_states).run_all(self._run_sequences, columns)
 
     def _run_sequences(self, columns: Mapping[str, Nest], state: Any, lengths: np.ndarray) -> Any:
-        if self.in_numpy:
+        if self._runs_in_numpy(columns):
             return self._run_in_numpy(columns, state)
         return self.eager_function()((columns, state, lengths))
 

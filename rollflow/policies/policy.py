@@ -273,7 +273,8 @@ class Policy:
         batch, shares = self._loaded_batch(buffer_index), self._shares()
         seq_lens = batch[SampleBatch.SEQ_LENS] if SampleBatch.STATE_IN in batch else None
         rng: Any = self._shuffling if shuffle else None
-        if shuffle and batch.device is not None and batch.device.type != "cpu" and shares == 1:
+        is_on_a_gpu = batch.device is not None and batch.device.type != "cpu"
+        if shuffle and is_on_a_gpu and shares == 1 and seq_lens is None:
             # The host would take as long to shuffle a large batch as a GPU takes to learn from it.
             randperm = namespace(leaves(dict(batch))[0]).randperm
             rng = SimpleNamespace(permutation=functools.partial(randperm, device=batch.device))

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from rollflow.batches import SampleBatch
+from rollflow.batches.columns import take_rows
+from rollflow.core.arrays import Array, to_numpy
 from rollflow.core.nests import Nest
 from rollflow.envs.vector import Steps
 from rollflow.policies import Policy
@@ -36,8 +38,7 @@ class RecurrentState:
         self._policy, self._explore, self._rewards = policy, explore, fragment.rewards
         envs, length = fragment.shape
         self._initial = [np.asarray(part) for part in policy.get_initial_state()]
-        fresh = [part[None].repeat(envs, 0) for part in self._initial]
-        self.state = state if state and shapes_of(state) == shapes_of(fresh) else fresh
+        self.state = [*map(to_numpy, state_to_go_on_from(state, self._initial, envs))]
         self._longest = policy.config["model"]["max_seq_len"]
         self._next_start = np.zeros(envs, np.int64)
         self._step, self._last = 0, length - 1
@@ -75,3 +76,25 @@ class RecurrentState:
 
 def shapes_of(state: Sequence[np.ndarray]) -> list[tuple[int, ...]]:
     return [np.shape(part) for part in state]
+
+
+def state_to_go_on_from(state: list[Array] | None, initial: Sequence[Any], envs: int) -> list[Any]:
+    """Returns `state` if there is one that fits, and else the initial one for each environment."""
+    if state and shapes_of(state) == [(envs, *shape) for shape in shapes_of(initial)]:
+        return state
+    return [part[None].repeat(envs, 0) for part in initial]
+
+
+def states_at(grids: Sequence[Array], is_wanted: np.ndarray) -> np.ndarray:
+    """Returns a column with a state in each wanted row, from grids of [envs, steps, ...]."""
+    rows, column = np.flatnonzero(is_wanted), np.full(is_wanted.size, None)
+    parts = take_rows([grid.reshape(is_wanted.size, *grid.shape[2:]) for grid in grids], rows)
+    column[rows] = np.fromiter(zip(*parts, strict=True), object)
+    return column
+
+
+def sequence_starts(ends_episode: np.ndarray, longest: int) -> np.ndarray:
+    """Returns where in a grid of [envs, steps] `RecurrentState` would begin a sequence."""
+    steps = np.arange(ends_episode.shape[1])
+    first_steps = np.maximum.accumulate(np.roll(ends_episode, 1, 1) * steps, 1)
+    return (steps - first_steps) % longest == 0

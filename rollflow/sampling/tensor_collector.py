@@ -17,6 +17,7 @@ from rollflow.policies.acting import TensorActor
 from rollflow.sampling.checks import check_finite
 from rollflow.sampling.columns import wants_infos
 from rollflow.sampling.episode_ends import end_columns
+from rollflow.sampling.recurrent_state import sequence_starts, state_to_go_on_from, states_at
 from rollflow.sampling.vector_collector import VectorCollector
 
 
@@ -37,7 +38,9 @@ class TensorCollector(VectorCollector):
             return
         if self._rollout is None or not self._rollout.serves(actor):
             self._rollout = policy.backend.Rollout(envs, actor, self._obs, self._env_ids.shape[1])
-        grids, outcomes, self._obs = self._rollout.run(actor, self._obs, step_numbers)
+        state = state_to_go_on_from(self._memory, actor.initial_state, envs.num_envs)
+        grids, outcomes, self._obs, state = self._rollout.run(actor, self._obs, state, step_numbers)
+        self._memory = state or None
         grids = grids if policy.takes_tensors else map_leaves(to_numpy, grids)
         self._held.append(self._batch_of(grids, outcomes, policy))
 
@@ -60,7 +63,7 @@ class TensorCollector(VectorCollector):
         if self.observer is not None:
             return "an evaluation, a callback or postprocessing by trajectory follows each episode"
         if actor is None:
-            return "the policy has a memory, is not on PyTorch, or has its own way of acting"
+            return "the policy is not on PyTorch, or has its own way of acting"
         if config["batch_mode"] == "complete_episodes":
             return "'batch_mode' asks for whole episodes"
         if config["extra_columns"] or wants_infos(policy, config):
@@ -88,8 +91,16 @@ class TensorCollector(VectorCollector):
             SampleBatch.WORKER_INDEX: zeros + self._worker.worker_index,
             SampleBatch.WEIGHTS_VERSION: xp.full_like(ids, policy.weights_version),
         }
+        states = [grids.pop(name, None) for name in (SampleBatch.STATE_IN, SampleBatch.STATE_OUT)]
         batch = SampleBatch(map_leaves(lambda x: x.reshape(dones.size, *x.shape[2:]), grids))
-        if not (is_kept := valid & ~(outcomes.lacks_last_obs & ~outcomes.terminateds)).all():
+        unseen = outcomes.lacks_last_obs & ~outcomes.terminateds
+        if states[0]:
+            starts = sequence_starts(dones | ~valid, policy.config["model"]["max_seq_len"])
+            ends = dones | np.roll(unseen, -1, 1)
+            ends[:, -1] = True
+            batch[SampleBatch.STATE_IN] = states_at(states[0], starts)
+            batch[SampleBatch.STATE_OUT] = states_at(states[1], ends & ~outcomes.terminateds)
+        if not (is_kept := valid & ~unseen).all():
             batch = batch.take(is_kept.ravel())
         if batch.count:
             policy.normalizers.record_observations(batch[SampleBatch.OBS])

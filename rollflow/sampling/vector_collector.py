@@ -178,7 +178,7 @@ class VectorCollector:
             "observed": self.observer and self.observer.get_state(),
             "discounted_returns": self._returns.copy(),
             "previous": dict(self._previous),
-            "memory": self._memory,
+            "memory": self._memory and [*map(to_numpy, self._memory)],
             "unfinished": list(self._held),
         }
 

@@ -13,7 +13,8 @@ from gymnasium.vector import AutoresetMode
 from rollflow import ConfigError, NonFiniteError
 from rollflow.algorithms import DQNTrainer, PPOTrainer
 from rollflow.envs.torch import PureEnv, TensorCartPole
-from rollflow.policies import DQNPolicy, PPOPolicy
+from rollflow.learning.sequences import stacked_states
+from rollflow.policies import DQNPolicy, IMPALAPolicy, PPOPolicy
 from rollflow.sampling.callbacks import Callbacks
 from tests.envs import tensor_envs
 from tests.envs.tensor_envs import (
@@ -25,11 +26,15 @@ from tests.envs.tensor_envs import (
     counting,
     isaac_lab,
 )
-from tests.helpers import assert_same, make_worker
+from tests.helpers import assert_same, flat, make_worker, relative_error
 from tests.policies.test_models import Small
+from tests.stateful_models import with_an_rnn
 
 FAKE_GPU = {"num_gpus": 1, "_fake_gpus": True}
 PLACES = pytest.mark.parametrize("place", [{}, FAKE_GPU], ids=["cpu", "fake gpu"])
+
+LSTM = {"use_lstm": True, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
+LSTM |= {"max_seq_len": 3, "lstm_cell_size": 8}
 
 
 class Following(Callbacks):
@@ -38,7 +43,11 @@ class Following(Callbacks):
 
 
 def columns(batch):
-    return {**batch.to_numpy(), "new_obs": batch.to_numpy()["new_obs"]}
+    arrays = {**batch.to_numpy(), "new_obs": batch.to_numpy()["new_obs"]}
+    for name in arrays.keys() & {"state_in", "state_out"}:
+        rows = [row for row, state in enumerate(arrays[name]) if state is not None]
+        arrays[name] = np.array(rows), stacked_states(arrays[name][rows])
+    return arrays
 
 
 def assert_alike(batch, expected):
@@ -72,6 +81,21 @@ def test_the_tensor_cartpole_gives_the_batches_of_gymnasiums(policy, way, said):
             normalizers.merge(normalizers.take_pending())
             worker.set_global_vars({"timestep": 100 * (fragment + 1)})
     assert expected["terminateds"].any() or expected["truncateds"].any()
+    assert not said
+
+
+@PLACES
+@pytest.mark.parametrize("model", [LSTM, {"use_attention": True}, with_an_rnn(torch.nn.GRU)])
+def test_a_memory_gives_the_batches_and_gradients_that_it_does_in_numpy(model, place, said):
+    config = {"policy": IMPALAPolicy if "use_attention" in model else PPOPolicy, "model": model}
+    ours = make_worker(RepeatingCartPole, length=11, **config, **place)
+    twin = make_worker(GymnasiumsRepeatingCartPole, length=11, **config)
+    for _ in range(3):
+        assert_alike(batch := ours.sample(), expected := twin.sample())
+        assert (batch.device is not None) == bool(place)
+    gradients = ours.get_policy().compute_gradients(pickle.loads(pickle.dumps(batch)).concat(batch))
+    known = twin.get_policy().compute_gradients(expected.concat(expected))
+    assert relative_error(flat(gradients[0]), flat(known[0])) < 1e-3
     assert not said
 
 
@@ -183,10 +207,11 @@ def test_a_pure_environment_that_skips_its_base_is_told_so():
 
 @PLACES
 @pytest.mark.parametrize("mode", [*AutoresetMode, "ManiSkill"])
-def test_each_way_of_resetting_gives_the_rows_of_its_numpy_twin(mode, place):
+@pytest.mark.parametrize("model", [{}, LSTM], ids=["dense", "lstm"])
+def test_each_way_of_resetting_gives_the_rows_of_its_numpy_twin(mode, model, place):
     make = LikeManiSkill if mode == "ManiSkill" else lambda: WithTensors(mode)
     mode = AutoresetMode.SAME_STEP if mode == "ManiSkill" else mode
-    config = {"length": 7, "num_envs": 4, "normalize_rewards": True}
+    config = {"length": 7, "num_envs": 4, "normalize_rewards": True, "model": model}
     ours = make_worker(lambda _: make(), **config, **place)
     twin = make_worker(lambda _: counting(mode), **config)
     for _ in range(4):
@@ -212,11 +237,12 @@ def test_isaac_labs_time_outs_bootstrap_from_a_real_observation(has_last_obs, pl
         assert next(lengths) == next(lengths)
 
 
-def test_a_memory_bootstraps_from_the_state_before_an_unseen_time_out():
-    config = {"length": 7, "num_envs": 4, "model": {"use_lstm": True}}
+@PLACES
+def test_a_memory_bootstraps_from_the_state_before_an_unseen_time_out(place):
+    config = {"length": 7, "num_envs": 4, "model": LSTM, **place}
     seeing, blind = (make_worker(isaac_lab(compute_final_obs=x), **config) for x in (True, False))
     for _ in range(3):
-        whole, batch = seeing.sample(), blind.sample()
+        whole, batch = seeing.sample().to_numpy(), blind.sample().to_numpy()
         kept = ~whole["truncateds"]
         assert batch["next_vf_preds"] == pytest.approx(whole["next_vf_preds"][kept], abs=1e-5)
 
@@ -299,7 +325,6 @@ def test_an_action_mask_is_heeded(policy):
     ("config", "reason"),
     [
         ({"framework": "tf2"}, "not on PyTorch"),
-        ({"model": {"use_gru": True}}, "has a memory"),
         ({"batch_mode": "complete_episodes"}, "whole episodes"),
         ({"extra_columns": ["infos"]}, "keep infos"),
     ],
@@ -335,6 +360,7 @@ def test_a_batch_of_tensors_is_cut_joined_and_pickled_as_one_of_arrays():
     ("trainer_class", "config"),
     [
         (PPOTrainer, {"train_batch_size": 64, "num_sgd_iter": 2, "sgd_minibatch_size": 32}),
+        (PPOTrainer, {"train_batch_size": 64, "num_sgd_iter": 1, "model": LSTM}),
         (DQNTrainer, {"learning_starts": 20, "buffer_size": 90, "timesteps_per_iteration": 64}),
     ],
 )

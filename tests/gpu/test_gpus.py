@@ -96,11 +96,13 @@ def test_acting_on_numpy_environments_gives_the_cpus_batches(where, model, no_no
 
 
 @TORCH_ONLY
-@pytest.mark.parametrize("compile", [False, "auto", True])
-def test_acting_on_tensors_gives_the_cpus_batches(where, compile, no_notices):
+@pytest.mark.parametrize(
+    ("compile", "model"), [(False, {}), ("auto", {}), (True, {}), ("auto", {"use_lstm": True})]
+)
+def test_acting_on_tensors_gives_the_cpus_batches(where, compile, model, no_notices):
     from tests.envs.tensor_envs import RepeatingCartPole
 
-    cases.same_batches_as_the_cpu(where | {"compile": compile}, env=RepeatingCartPole)
+    cases.same_batches_as_the_cpu(where | {"compile": compile}, env=RepeatingCartPole, model=model)
 
 
 def test_ppo_learns_and_its_policy_opens_on_the_cpu(where, tmp_path):

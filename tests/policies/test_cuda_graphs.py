@@ -12,7 +12,7 @@ from rollflow.envs.torch import TensorCartPole
 from rollflow.learning import compile_schedule
 from rollflow.policies import DQNPolicy
 from tests.envs.tensor_envs import SteppedCartPole, TensorPendulum
-from tests.envs.test_tensor_envs import IMPURE, assert_alike, check_runs_eagerly
+from tests.envs.test_tensor_envs import IMPURE, LSTM, assert_alike, check_runs_eagerly
 from tests.helpers import flat, make_worker, relative_error
 from tests.policies.test_models import Small, observing, pixels
 
@@ -102,6 +102,7 @@ def test_replayed_updates_are_the_eager_ones(config, graphs, said):
         {"env": TensorCartPole, "observation_filter": "MeanStdFilter"},
         {"env": TensorCartPole, "policy": DQNPolicy, "epsilon_timesteps": 100},
         {"env": TensorPendulum},
+        {"env": TensorPendulum, "model": LSTM},
         {"env": SteppedCartPole},
         {"env": observing(pixels(8, 8, 3)), "model": {"fcnet_hiddens": [8]}},
         {"model": {"custom_model": Small}},

@@ -108,6 +108,18 @@ def test_the_other_policies_sample_and_learn_with_every_column_on_the_gpu(policy
         assert np.isfinite(info["learner_stats"]["total_loss"])
 
 
+def test_with_a_memory_only_flags_follow_the_episode_statistics_to_the_host(monkeypatch):
+    with pretend_gpus(monkeypatch, 2) as record:
+        config = {"model": {"use_lstm": True}, "num_gpus": 2, "compile": False}
+        worker = make_worker(TensorCartPole, PPOPolicy, STEPS, ENVS, **config)
+        for _ in range(2):
+            record.clear()
+            worker.get_policy().load_batch_into_buffer(worker.sample())
+            worker.get_policy().learn_epochs(3, 16)
+    assert record.downloads == [EPISODE_STATISTICS, *3 * [(ENVS * STEPS,)]]
+    assert record.host_waits == 4
+
+
 def test_a_gradient_that_is_not_finite_is_undone_at_once_and_reported_when_read(monkeypatch):
     with pretend_gpus(monkeypatch, 1):
         worker = make_worker(TensorCartPole, num_gpus=1, compile=False)

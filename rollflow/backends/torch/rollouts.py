@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from rollflow.backends.torch import devices
@@ -55,6 +56,7 @@ class Rollout:
             for leaf, affine in zip(envs.actions.leaves, actor.action_maps, strict=True)
         ]
         self._draws: list[tuple[str, Tensor]] = []
+        self._initial = self._own(list(actor.initial_state))
         self._memory = self._allocate(self._own(envs.observations.unflatten(obs)))
 
     def serves(self, actor: Any) -> bool:
@@ -77,8 +79,10 @@ class Rollout:
             return noise
 
         affine, count, length = self._own(self._actor.affine), self._envs.num_envs, self._length
+        state = self._own([part.expand(count, *part.shape) for part in self._initial])
         with devices.generators_kept(self._device):
-            actions, extras = self._choose(obs, affine, note_draw)
+            actions, after, extras = self._choose(obs, state, affine, note_draw)
+        self._remembers_rewards = len(after) < len(state)
         flags = torch.zeros(count, dtype=torch.bool, device=self._device)
         row = {
             **extras,
@@ -86,10 +90,13 @@ class Rollout:
             **dict.fromkeys([SampleBatch.TERMINATEDS, SampleBatch.TRUNCATEDS], flags),
             SampleBatch.ACTIONS: actions,
             SampleBatch.REWARDS: flags.double(),
+            **dict.fromkeys([SampleBatch.STATE_IN, SampleBatch.STATE_OUT] if state else [], state),
         }
         memory = {
             "step": torch.zeros(1, dtype=torch.int64, device=self._device),
             "obs": obs,
+            "policy_state": state,
+            "awaits_reset": flags,
             "affine": affine,
             "noise": [noise.new_zeros((length, *noise.shape)) for _, noise in self._draws],
             "for_env": self._own(actions),
@@ -102,11 +109,17 @@ class Rollout:
 
     @torch.no_grad()
     def run(
-        self, actor: Any, obs: Leaves, step_numbers: Iterable[int]
-    ) -> tuple[dict[str, Nest], Outcomes, Leaves]:
-        """Returns the columns as [envs, steps, ...], the outcomes, and the next observations."""
+        self, actor: Any, obs: Leaves, state: Leaves, step_numbers: Iterable[int]
+    ) -> tuple[dict[str, Nest], Outcomes, Leaves, Leaves]:
+        """Returns the columns as [envs, steps, ...], the outcomes, and the next `obs` and `state`.
+
+        With a memory, `state_in` and `state_out` hold the policy's state around every step.
+        """
         memory, layout = self._memory, self._envs.observations
         self._fill(memory["obs"], layout.unflatten(obs))
+        self._fill(
+            [memory["policy_state"], memory["awaits_reset"]], [state, self._envs.awaits_reset]
+        )
         self._fill(memory["affine"], actor.affine)
         self._draw_noise(actor)
         memory["step"].zero_()
@@ -120,12 +133,8 @@ class Rollout:
                 lacks_last_obs[number] = not self._step_env()
         if self._pure:
             self._pure.state = self._own(memory["state"])
-        grids = self._own(memory["grids"])
-        return (
-            grids,
-            self._outcomes(grids, lacks_last_obs),
-            layout.flatten(self._own(memory["obs"])),
-        )
+        grids, obs, state = (self._own(memory[name]) for name in ("grids", "obs", "policy_state"))
+        return grids, self._outcomes(grids, lacks_last_obs), layout.flatten(obs), state
 
     def _fill(self, own: Nest, values: Nest) -> None:
         for tensor, value in zip(leaves(own), leaves(values), strict=True):
@@ -158,17 +167,21 @@ class Rollout:
             compiled = self._compiled.get(None, function, inputs, actor.fuses_kernels, threads)
         return compiled or functools.partial(step, self._memory)
 
-    def _choose(self, obs: Nest, affine: Nest, rng: Any) -> tuple[Nest, dict[str, Nest]]:
+    def _choose(self, *given: Any) -> tuple[Nest, list[Tensor], dict[str, Nest]]:
         layout = self._envs.actions
-        actions, extras = self._actor.step(obs, affine, rng)
+        actions, after, extras = self._actor.step(*given)
         pairs = zip(layout.flatten(actions), layout.kinds, strict=True)
         cast = [leaf.to(devices.torch_dtype(dtype)) for leaf, (_, dtype) in pairs]
-        return layout.unflatten(cast), extras
+        return layout.unflatten(cast), after, extras
 
     def _act(self, memory: Mapping[str, Any]) -> None:
         layout, noise = self._envs.actions, iter(_of_this_step(memory, "noise"))
-        actions, extras = self._choose(memory["obs"], memory["affine"], lambda *_: next(noise))
-        _store(memory, {**extras, SampleBatch.OBS: memory["obs"], SampleBatch.ACTIONS: actions})
+        obs, state = memory["obs"], memory["policy_state"]
+        actions, after, extras = self._choose(obs, state, memory["affine"], lambda *_: next(noise))
+        _store(memory, {**extras, SampleBatch.OBS: obs, SampleBatch.ACTIONS: actions})
+        if state:
+            _store(memory, {SampleBatch.STATE_IN: state})
+            map_leaves(Tensor.copy_, state[: len(after)], after)
         each = zip(layout.flatten(memory["for_env"]), layout.flatten(actions), strict=True)
         for (for_env, leaf), bounds in zip(each, self._bounds, strict=True):
             if bounds:
@@ -218,7 +231,19 @@ class Rollout:
         _store(memory, outcome)
         for own, leaf in zip(layout.flatten(memory["obs"]), layout.flatten(obs), strict=True):
             own.copy_(leaf)
+        if memory["policy_state"]:
+            self._remember(memory, rewards, torch.logical_or(terminateds, truncateds))
         memory["step"].add_(1)
+
+    def _remember(self, memory: Mapping[str, Any], rewards: Tensor, dones: Tensor) -> None:
+        """Completes the policy's state, and starts it anew for each new episode."""
+        state, begins = memory["policy_state"], dones | memory["awaits_reset"]
+        if self._remembers_rewards:
+            state[-1].copy_(rewards)
+        _store(memory, {SampleBatch.STATE_OUT: state})
+        map_leaves(Tensor.copy_, state, by_row(begins, self._initial, state))
+        if self._envs.conventions.mode is AutoresetMode.NEXT_STEP:
+            memory["awaits_reset"].copy_(dones)
 
     def _outcomes(self, grids: Mapping[str, Nest], lacks_last_obs: np.ndarray) -> Outcomes:
         """Brings them to the host, in one copy."""
