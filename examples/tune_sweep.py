@@ -6,10 +6,7 @@ import sys
 from custom_plan import ReusingPPO
 from ray import tune
 
-import rollflow
-
 if __name__ == "__main__":
-    rollflow.start_ray()  # On loopback only. Left to itself, Tune starts Ray with its defaults.
     analysis = tune.run(
         ReusingPPO,
         config={"env": "CartPole-v1", "seed": 0, "lr": tune.grid_search([1e-5, 1e-3])},

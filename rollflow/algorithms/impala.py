@@ -3,18 +3,32 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from rollflow.core.settings import Config, Count, CountOrZero, Section, Sections, Size, SmallCount
+from rollflow.core.settings import (
+    Config,
+    Count,
+    CountOrZero,
+    Section,
+    Sections,
+    Size,
+    SmallCount,
+    WorkerCount,
+)
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import (
+    AggregatedRollouts,
     AsyncConfig,
     BroadcastUpdateLearnerWeights,
+    ConcatBatches,
     Concurrently,
     CuriosityKey,
     Enqueue,
     LearnerThread,
     MultiGPULearnerThread,
+    OnPolicies,
     ParallelRollouts,
+    SelectExperiences,
     StandardMetricsReporting,
+    count_steps_by,
     train_batches,
 )
 from rollflow.policies import IMPALAPolicy, Policy
@@ -28,7 +42,9 @@ class LearnerThreadConfig(Section):
     sgd_minibatch_size: CountOrZero = 0
     """Rows per gradient step. 0 is the whole batch."""
     broadcast_interval: Count = 1
-    """Fragments between snapshots of the learner's weights."""
+    """Fragments between snapshots of the learner's weights. With aggregators, batches."""
+    num_aggregation_workers: WorkerCount = 0
+    """Actors that join the workers' fragments into batches, in the driver's place."""
     learner_queue_size: Size = 2
     """Batches that may wait for the learner. Beyond that, sampling waits."""
     num_multi_gpu_tower_stacks: SmallCount = 2
@@ -46,9 +62,8 @@ def dataflow(
     """
     config = IMPALATrainer.with_defaults(config)
     learner = _learner_thread(workers, config, policies)
-    in_flight = config["max_requests_in_flight_per_worker"]
     fragments = (
-        ParallelRollouts(workers, mode="async", num_async=in_flight)
+        _rollouts(workers, config, policies)
         .zip_with_source_actor()
         .for_each(BroadcastUpdateLearnerWeights(learner, workers, config["broadcast_interval"]))
         .for_each(lambda actor_and_batch: actor_and_batch[1])
@@ -58,6 +73,21 @@ def dataflow(
     )
     learner.start()
     return Concurrently([sampling, learner.results()], mode="async", output_indexes=[1])
+
+
+def _rollouts(
+    workers: WorkerSet, config: Config, policies: Collection[str] | None
+) -> LocalIterator[Any]:
+    """Returns fragments as they come or, with aggregators, whole batches."""
+    in_flight = config["max_requests_in_flight_per_worker"]
+    if not config["num_aggregation_workers"]:
+        return ParallelRollouts(workers, mode="async", num_async=in_flight)
+    return (
+        AggregatedRollouts(workers, config["num_aggregation_workers"], num_async=in_flight)
+        .for_each(SelectExperiences(list(OnPolicies(workers, policies).chosen())))
+        .combine(ConcatBatches(config["train_batch_size"], count_steps_by(config)))
+        .gather_async(in_flight)
+    )
 
 
 def _learner_thread(

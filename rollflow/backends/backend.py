@@ -27,8 +27,8 @@ Runner = Callable[[Nest], tuple[Any, ...]]
 class ModelWeights(Protocol):
     """A backend's `weights` module. Names and layouts are the same in every backend."""
 
-    def read(self, model: Any) -> Arrays:
-        """Returns copies of the model's weights and buffers."""
+    def read(self, model: Any, copy: bool = True) -> Arrays:
+        """Returns the model's weights and buffers. Without `copy` they may share its memory."""
 
     def shapes(self, model: Any) -> Mapping[str, Any]:
         """Returns, for each name that `read` gives, an object with its `shape`."""

@@ -39,10 +39,9 @@ def to_numpy(value: Any) -> Any:
     """Returns a tensor as an array, which may share its memory, and anything else as it is."""
     if not is_tensor(value):
         return value
-    is_unknown_to_numpy = value.is_floating_point() and value.dtype != namespace(value).float16
-    return (value.float() if is_unknown_to_numpy and value.itemsize < 4 else value).numpy(
-        force=True
-    )
+    is_narrow = value.itemsize < 4 and value.is_floating_point()
+    is_unknown_to_numpy = is_narrow and value.dtype != sys.modules["torch"].float16
+    return (value.float() if is_unknown_to_numpy else value).numpy(force=True)
 
 
 def to_device(array: Array, device: Any) -> Array:

@@ -2,15 +2,21 @@
 
 import contextlib
 import os
+import re
 import secrets
 from collections.abc import Collection, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from rollflow.core.errors import ConfigError
 
 PRIVATE, SHARED = 0o600, 0o666
 DRAFT = r"\.rollflow-[0-9a-f]{16}\.(json|safetensors)"
 """A pattern for what a checkpoint's writer leaves behind if it is killed."""
+
+
+def is_address(place: str | PurePath) -> bool:
+    """Whether it is like `s3://bucket/run`, or what `Path` makes of that, and so no local path."""
+    return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", str(place)))
 
 
 @contextlib.contextmanager
@@ -54,7 +60,12 @@ def replacing(path: Path, suffixes: Collection[str]) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def os_errors_explained(action: str, path: Path) -> Iterator[None]:
-    """Turns an `OSError` into a `ConfigError` that begins `Cannot <action> <path>`."""
+    """Turns an `OSError` into a `ConfigError` that begins `Cannot <action> <path>`.
+
+    It refuses an address, which would become a local folder of that name.
+    """
+    if is_address(path):
+        raise ConfigError(f"Cannot {action} {path}: it is an address, and this takes a local path.")
     try:
         yield
     except OSError as error:

@@ -5,10 +5,14 @@ with one notice, or the call is refused.
 """
 
 import contextlib
+import enum
 import functools
 import importlib
 import inspect
+import json
+import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -40,6 +44,21 @@ def function_caller(actor: Any) -> Any:
     return actor.apply
 
 
+def before_each_call(actor: Any, hook: Callable[[str], None]) -> bool:
+    """Has `hook(method name)` run before each call through this handle, if this Ray allows it."""
+    if (submit := getattr(type(actor), "_actor_method_call", None)) is None:
+        warn_once(f"This Ray hides an actor's calls, so weights take one of their own. {_TESTED}")
+        return False
+    handle = weakref.ref(actor)  # A cycle would keep the actor alive until it is collected.
+
+    def submit_after_hook(method_name: str, *arguments: Any, **options: Any) -> Any:
+        hook(method_name)
+        return submit(handle(), method_name, *arguments, **options)
+
+    actor._actor_method_call = submit_after_hook
+    return True
+
+
 def find_in_tunes_registry(name: str) -> Callable[..., Any] | None:
     """Returns what `tune.register_env` was given for `name`, or None. It never imports Tune."""
     if (module := sys.modules.get("ray.tune.registry")) is None:
@@ -56,6 +75,77 @@ def find_in_tunes_registry(name: str) -> Callable[..., Any] | None:
     return get(*key) if contains(*key) else None
 
 
+class Autoscaler(enum.Enum):
+    """What a cluster's autoscaler is doing."""
+
+    ABSENT = enum.auto()
+    IDLE = enum.auto()
+    ADDING = enum.auto()
+    """It is starting nodes, or trying to."""
+    UNKNOWN = enum.auto()
+
+
+def autoscaler_state() -> Autoscaler:
+    """Reads what `ray status` shows. A cluster that has reported nothing yet counts as idle."""
+    try:
+        from ray._private.worker import global_worker
+        from ray.autoscaler.v2.utils import is_autoscaler_v2
+
+        client = global_worker.gcs_client  # type: ignore[attr-defined]
+        is_v2 = is_autoscaler_v2(fetch_from_server=True, gcs_client=client)
+        has_one, is_adding = _autoscaler_v2(client) if is_v2 else _autoscaler_v1(client)
+    except (ImportError, AttributeError, KeyError, TypeError):
+        warn_once(f"This Ray's autoscaler cannot be read, so no request is refused. {_TESTED}")
+        return Autoscaler.UNKNOWN
+    return Autoscaler.ADDING if is_adding else Autoscaler.IDLE if has_one else Autoscaler.ABSENT
+
+
+def _autoscaler_v1(client: Any) -> tuple[bool, bool]:
+    status = json.loads(client.internal_kv_get(b"__autoscaling_status", None) or "{}")
+    if (report := status.get("autoscaler_report")) is None:
+        return True, False
+    # Where nothing is managed, each node is a type of its own.
+    types = report["node_type_mapping"]
+    has_one = not types or any(name != f"node_{node}" for node, name in types.items())
+    offers = report["node_availability_summary"]["node_availabilities"].values()
+    is_sold_out = not all(offer["is_available"] for offer in offers)
+    return has_one, bool(report["pending_nodes"] or report["pending_launches"] or is_sold_out)
+
+
+def _autoscaler_v2(client: Any) -> tuple[bool, bool]:
+    messages = importlib.import_module("ray.core.generated.autoscaler_pb2")
+    status = messages.GetClusterStatusReply.FromString(client.get_cluster_status())
+    state, nodes = status.autoscaling_state, status.cluster_resource_state.node_states
+    is_adding = state.pending_instance_requests or state.pending_instances
+    # It names a request that none of its types of node could fit, and retries a failed launch.
+    is_retrying = state.failed_instance_requests and not state.infeasible_gang_resource_requests
+    return any(node.instance_id for node in nodes), bool(is_adding or is_retrying)
+
+
+def start_tunes_ray_with(start: Callable[[], None]) -> None:
+    """Has Tune call `start` where it would start a new Ray with Ray's own defaults."""
+    tune = importlib.import_module("ray.tune.tune")
+    services = importlib.import_module("ray._private.services")
+    initialize = getattr(tune, "_ray_auto_init", None)
+    find_cluster = getattr(services, "get_ray_address_from_environment", None)
+    if initialize is None or find_cluster is None:
+        warn_once(f"This Tune starts Ray with its defaults. Call start_ray first. {_TESTED}")
+        return
+
+    @functools.wraps(initialize)
+    def initialize_on_loopback(*arguments: Any, **options: Any) -> None:
+        is_wanted = os.environ.get("TUNE_DISABLE_AUTO_INIT") != "1"
+        if (
+            is_wanted
+            and not sys.modules["ray"].is_initialized()
+            and find_cluster(None, None) in (None, "local")
+        ):
+            start()
+        initialize(*arguments, **options)
+
+    tune._ray_auto_init = initialize_on_loopback  # type: ignore[attr-defined]
+
+
 @contextlib.contextmanager
 def loopback_only() -> Iterator[None]:
     """Makes a Ray that is started within the block bind to loopback. Refuses if it cannot."""
@@ -66,6 +156,21 @@ def loopback_only() -> Iterator[None]:
         yield
     finally:
         constants.ENABLE_RAY_CLUSTER = before
+
+
+@contextlib.contextmanager
+def same_interpreter() -> Iterator[None]:
+    """Has a Ray that starts within the block run its workers in this Python, even under `uv run`.
+
+    Otherwise Ray would copy the current folder, and have uv install its dependencies again.
+    """
+    constants, name = sys.modules["ray._private.ray_constants"], "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+    before = getattr(constants, name, False)
+    setattr(constants, name, before and name in os.environ)
+    try:
+        yield
+    finally:
+        setattr(constants, name, before)
 
 
 def ensure_auth_token() -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from rollflow.core.errors import ConfigError
-from rollflow.core.ray_compat import ensure_auth_token, loopback_only
+from rollflow.core.ray_compat import ensure_auth_token, loopback_only, same_interpreter
 
 ENDING_SIGNALS = [
     getattr(signal, n) for n in ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU") if hasattr(signal, n)
@@ -69,7 +69,7 @@ def start_ray(**options: Any) -> None:
     """Starts a Ray that listens on loopback only and contacts no other host.
 
     A Ray that is already running is left alone, and `RAY_ADDRESS` is honoured. `options` go to
-    `ray.init`. Call this before `tune.run`, which would otherwise start Ray with its defaults.
+    `ray.init`. Trainers and `tune.run` call it when they need Ray.
     """
     global _own_cluster
     ray = import_ray("Starting actors")
@@ -80,7 +80,7 @@ def start_ray(**options: Any) -> None:
             ray.init(**options)
             return
         runtime_env = dict(options.pop("runtime_env", None) or {})
-        runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
+        runtime_env["env_vars"] = {**_home_at(Path.home()), **runtime_env.get("env_vars", {})}
         options = {"include_dashboard": False, "logging_level": logging.WARNING, **options}
         with _daemons_kept_local(), _sigterm_handler_kept(), _ending_signals_blocked():
             ray.init(address="local", runtime_env=runtime_env, **options)
@@ -103,7 +103,7 @@ def _daemons_kept_local() -> Iterator[None]:
     """Keeps the daemons that start within the block on loopback, and stops their usage reports."""
     settings = {
         **_token_settings(),
-        "HOME": str(_scratch_home()),
+        **_home_at(_scratch_home()),
         "PYTHONUSERBASE": site.getuserbase(),
         # Despite its name, this decides on Linux too whether Ray binds to a routable address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -114,7 +114,7 @@ def _daemons_kept_local() -> Iterator[None]:
     before = {name: os.environ.get(name) for name in settings}
     os.environ.update(settings)
     try:
-        with loopback_only():
+        with loopback_only(), same_interpreter():
             yield
     finally:
         for name, value in before.items():
@@ -122,6 +122,11 @@ def _daemons_kept_local() -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+def _home_at(folder: Path) -> dict[str, str]:
+    """Returns the variables that make `~` mean `folder`. Windows reads the second."""
+    return dict.fromkeys(("HOME", "USERPROFILE"), str(folder))
 
 
 def _scratch_home() -> Path:

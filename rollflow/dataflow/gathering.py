@@ -1,7 +1,7 @@
 """Stages that bring the items of a parallel iterator to the driver."""
 
-import math
-from collections import Counter, deque
+import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +9,19 @@ from rollflow.core.errors import check_count
 from rollflow.dataflow.metrics import MetricsContext, current_metrics
 from rollflow.dataflow.shards import Shard, ShardClient
 from rollflow.dataflow.stage import BufferedItem, Stage, restored_items
-from rollflow.dataflow.waiting import END, LOST, ActorCall, ActorWait, NotReady, Signal, Wait
+from rollflow.dataflow.waiting import (
+    END,
+    LOST,
+    NOT_YET,
+    ActorCall,
+    ActorWait,
+    NotReady,
+    Signal,
+    Wait,
+    finished_refs,
+)
 
-_Request = tuple[ShardClient, ActorCall | None]
+_SECONDS_BETWEEN_TIMEOUT_CHECKS = 0.5
 
 
 class _Gather(Stage):
@@ -25,7 +35,8 @@ class _Gather(Stage):
         if len(shards) > 1:
             shards = [shard.with_own_operators() for shard in shards]
         self.clients = [ShardClient(shard, index) for index, shard in enumerate(shards)]
-        self._requests: list[_Request] = []
+        self._answered: deque[tuple[ShardClient, ActorCall]] = deque()
+        self._next_check = 0.0
         self._unsaved: list[str] = []
         self._rounds = 0
 
@@ -36,62 +47,62 @@ class _Gather(Stage):
         metrics.scheduler.gatherers.add(self)
 
     def awaits(self, actor: Any) -> bool:
-        return any(client.actor is actor for client, _ in self._requests)
+        return any(client.actor is actor and client.calls for client in self.clients)
 
     def _usable(self) -> list[ShardClient]:
-        """Returns the clients that can be asked, and drops the requests lost in a restart."""
-        usable = [client for client in self.clients if not client.ended and client.link.is_up()]
-        self._requests = [(c, call) for c, call in self._requests if not (call and c.lost(call))]
-        return usable
+        return [client for client in self.clients if client.is_usable()]
 
     def _down(self, usable: Sequence[ShardClient]) -> list[ShardClient]:
+        if len(usable) == len(self.clients):
+            return []
         return [client for client in self.clients if not client.ended and client not in usable]
 
-    def _done(self) -> list[Any]:
-        if not (refs := [call.ref for _, call in self._requests if call is not None]):
-            return []
-        import ray
-
-        return ray.wait(refs, num_returns=len(refs), timeout=0)[0]
-
     def num_answered(self) -> int:
-        return len(self._done())
+        remote = (client for client in self.clients if client.is_remote)
+        return len(finished_refs([call.ref for client in remote for call in client.calls]))
 
-    def _take_answered(self) -> _Request | None:
-        """Removes and returns the oldest request that can be received without blocking."""
-        done = self._done()
-        answered = [(c, call) for c, call in self._requests if call is None or call.ref in done]
-        # Checked even while others answer, or a hung actor would go unnoticed in a busy plan.
-        for client, call in self._requests:
-            is_late = call is not None and client.is_late(call)
-            if is_late and all(client is not other for other, _ in answered):
-                client.link.handle_timeout()
-        for client, call in answered:
-            if not (call and client.lost(call)):
-                self._requests.remove((client, call))
-                return client, call
+    def _next_answered(self, usable: Sequence[ShardClient]) -> ShardClient | None:
+        """Returns a client whose oldest request has been answered, taking them in turn."""
+        if not self._answered:
+            # Checked even while others answer, or a hung actor would go unnoticed in a busy plan.
+            if time.monotonic() >= self._next_check:
+                self._check_timeouts(usable)
+            asked = [client for client in self.clients if client.calls]
+            oldest = {client.index + 1: client.calls[0] for client in asked if client.is_remote}
+            done = current_metrics().scheduler.finished("gather", oldest)
+            answered = [self.clients[number - 1] for number in done]
+            answered += [client for client in asked if not client.is_remote]
+            self._answered.extend((client, client.calls[0]) for client in answered)
+        while self._answered:
+            client, call = self._answered.popleft()
+            if client.calls and client.calls[0] is call and not client.has_lost_requests():
+                return client
         return None
+
+    def _check_timeouts(self, usable: Sequence[ShardClient]) -> None:
+        self._next_check = time.monotonic() + _SECONDS_BETWEEN_TIMEOUT_CHECKS
+        for client in self.clients:
+            if client.is_remote and client.calls and not client.has_lost_requests():
+                call = client.calls[0]
+                if client.link.seconds_left(call.asked_at) <= 0 and not finished_refs([call.ref]):
+                    client.link.handle_timeout()
+        for client in () if usable else self._down(usable):
+            if client.link.seconds_left() <= 0:
+                client.link.handle_timeout()
 
     def _actor_wait(self, usable: Sequence[ShardClient]) -> ActorWait | None:
         """Returns a wait for the requests in flight and the actors that are down, if any."""
-        down = self._down(usable)
-        asked = [(client, call) for client, call in self._requests if call is not None]
+        down, asked = self._down(usable), [client for client in self.clients if client.calls]
         if not down and not asked:
             return None
-        left = [client.link.seconds_left(call.asked_at) for client, call in asked]
-        for client in () if usable else down:
-            left.append(client.link.seconds_left())
-            if left[-1] <= 0:
-                client.link.handle_timeout()
-        shards = sorted({client.index for client, _ in asked} | {client.index for client in down})
-        return ActorWait(
-            f"an item from shard {', '.join(map(str, shards))} of {self.inputs[0].name}",
-            [call for _, call in asked] + [client.link.restart_call() for client in down],
-            max(min(left, default=math.inf), 0),
-        )
+        shards = ", ".join(map(str, sorted({client.index for client in asked + down})))
+        calls = [client.calls[0] for client in asked if client.is_remote]
+        calls += [call for client in down for call in client.link.restart_calls()]
+        what = f"an item from shard {shards} of {self.inputs[0].name}"
+        return ActorWait(what, calls, _SECONDS_BETWEEN_TIMEOUT_CHECKS)
 
     def _has_lost_any(self) -> bool:
-        return any(call and client.lost(call) for client, call in self._requests)
+        return any(client.has_lost_requests() for client in self.clients)
 
     def get_state(self) -> dict[str, Any]:
         """Returns the state of each shard's stages, without the items in flight."""
@@ -105,9 +116,10 @@ class _Gather(Stage):
         return self._unsaved
 
     def set_state(self, state: Any) -> list[str]:
-        for client, _ in self._requests:
-            client.unpacker.abandon()
-        self._requests.clear()
+        for client in self.clients:
+            client.forget_reports()
+            if client.calls:
+                client.abandon_requests()
         notices = []
         for client, saved in zip(self.clients, state["shards"], strict=False):
             client.ended = False
@@ -116,7 +128,6 @@ class _Gather(Stage):
         return notices
 
     def close(self) -> None:
-        self._requests.clear()
         for client in self.clients:
             client.close()
 
@@ -148,37 +159,44 @@ class GatherRounds(_Gather):
     def _next_round(self) -> Signal | list[BufferedItem]:
         if len(self.clients) == 1 and not (only := self.clients[0]).is_remote:
             # Nothing can be late or lost, and short fragments would feel the bookkeeping.
-            item = END if only.ended else only.receive(only.request(), self)
+            if only.ended:
+                return END
+            only.request()
+            item = only.receive(self)
             return END if item is END else [(item, only.actor, only.began_round)]
         while True:
             usable = self._ask_for_the_round()
-            while request := self._take_answered():
-                client, call = request
-                if (item := client.receive(call, self)) is LOST:
+            if client := self._next_answered(usable):
+                if (item := client.receive(self)) is LOST:
                     self._skipped.add(client.index)
-                    break
-                if item is not END:
+                elif item is not END and item is not NOT_YET:
                     self._arrived[client.index] = item, client.actor, client.began_round
-            if request is not None or self._has_lost_any():
+            elif self._has_lost_any():
                 continue
-            if not self._requests:
+            if not any(one.calls for one in self.clients) and not self._owing(usable):
                 arrived, self._arrived, self._skipped = self._arrived, {}, set()
+                for one in self.clients:  # In this order, so that sums do not depend on timing.
+                    one.pass_on_reports()
                 if arrived:
                     return [arrived[index] for index in sorted(arrived)]
-                if any(not client.ended for client in usable):
+                if any(not one.ended for one in usable):
                     continue
-            wait = self._actor_wait(usable)
-            return END if wait is None else NotReady(wait, keeps_turn=True)
+            if client is None:
+                wait = self._actor_wait(usable)
+                return END if wait is None else NotReady(wait, keeps_turn=True)
+
+    def _owing(self, usable: Sequence[ShardClient]) -> list[ShardClient]:
+        """Returns the clients that have yet to be asked for their item of this round."""
+        settled = self._skipped | self._arrived.keys()
+        return [c for c in usable if not (c.calls or c.ended or c.index in settled)]
 
     def _ask_for_the_round(self) -> list[ShardClient]:
         """Asks each shard that owes this round an item. One that fails is skipped for the round."""
-        was_asked = {client.index for client, _ in self._requests}
+        self._skipped |= {c.index for c in self.clients if c.calls and c.has_lost_requests()}
         usable = self._usable()
-        asked = {client.index for client, _ in self._requests}
-        self._skipped |= (was_asked - asked) | {x.index for x in self.clients if x not in usable}
-        for client in usable:
-            if client.index not in asked | self._skipped | self._arrived.keys():
-                self._requests.append((client, client.request()))
+        self._skipped |= {client.index for client in self._down(usable)}
+        for client in self._owing(usable):
+            client.request()
         return usable
 
 
@@ -219,27 +237,26 @@ class GatherAsync(_Gather):
         super().__init__("gather_async", shards)
 
     def produce(self) -> Any:
-        scheduler = current_metrics().scheduler
+        held = (scheduler := current_metrics().scheduler).held
         while True:
             usable = self._usable()
-            free = [client for client in usable if client.actor not in scheduler.held]
+            free = [c for c in usable if c.actor not in held] if held else usable
             if not free and self._down(usable):
                 free = usable  # The held actors would be waiting for one that is down.
-            in_flight = Counter(client for client, _ in self._requests)
-            for depth in range(self._num_async):
-                for client in free:
-                    if in_flight[client] <= depth:
-                        self._requests.append((client, client.request()))
-            if request := self._take_answered():
-                client, call = request
-                if (item := client.receive(call, self)) is not END and item is not LOST:
-                    scheduler.current_actor = client.actor
-                    self._rounds += client.began_round
+            for client in free:
+                while len(client.calls) < self._num_async:
+                    client.request()
+            if answered := self._next_answered(usable):
+                item = answered.receive(self)
+                answered.pass_on_reports()
+                if item is not END and item is not LOST and item is not NOT_YET:
+                    scheduler.current_actor = answered.actor
+                    self._rounds += answered.began_round
                     return item
             elif not self._has_lost_any():
                 break
         waits: list[Wait] = [wait] if (wait := self._actor_wait(usable)) else []
-        if held := [client for client in usable if client not in free]:
-            what = f"the release of shard {', '.join(str(client.index) for client in held)}"
-            waits.append(Wait(what, lambda: any(c.actor not in scheduler.held for c in held)))
+        if held and (paused := [client for client in usable if client not in free]):
+            what = f"the release of shard {', '.join(str(client.index) for client in paused)}"
+            waits.append(Wait(what, lambda: any(c.actor not in held for c in paused)))
         return NotReady(*waits) if waits else END

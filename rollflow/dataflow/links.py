@@ -2,9 +2,11 @@
 
 import math
 import weakref
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from rollflow.core.ray_runtime import is_actor
+from rollflow.dataflow.messages import Message, Posted, numbered, send
 from rollflow.dataflow.waiting import LOST, ActorCall
 
 
@@ -21,14 +23,16 @@ class ActorLink:
     """Whether its failure has been raised, so that it will not be restarted."""
     is_skipped = False
     """Whether it is treated as down for now, so that nothing waits for it."""
+    takes_reports = False
+    """Whether each of the actor's answers is to bring the result of its `take_report()`."""
 
     def is_up(self) -> bool:
         """Whether the actor can take calls."""
         return True
 
-    def restart_call(self) -> ActorCall:
-        """Returns the call that ends when an actor that is down has been restarted."""
-        raise NotImplementedError
+    def restart_calls(self) -> list[ActorCall]:
+        """Returns the calls at whose end an actor that is down may be up again."""
+        return []
 
     def seconds_left(self, asked_at: float | None = None) -> float:
         """Returns the time until a call made at `asked_at`, or else the restart, is overdue."""
@@ -40,6 +44,27 @@ class ActorLink:
     def delivered(self) -> None:
         """Records that the actor has given an item."""
 
+    def reported(self, report: Any, asked_at: float) -> None:
+        """Takes the report that came with the answer to a request made at `asked_at`."""
+
+    def post(self, actor: Any, message: Message, key: Hashable = None) -> None:
+        """Has the message delivered before any later call. It replaces a waiting one of `key`."""
+        send(actor, [numbered(message, key)])
+
+    def recipients(self, actor: Any) -> list[Any]:
+        """Returns the workers that are meant when weights are sent to `actor`."""
+        return [actor]
+
+    def take_messages(self) -> Sequence[Posted]:
+        """Returns the messages that are to travel with a request."""
+        return ()
+
+    def add_reader(self, reader: Any) -> None:
+        """Records that a stage requests the actor's items, so that messages can wait for it."""
+
+    def remove_reader(self, reader: Any) -> None:
+        """Ends `add_reader`."""
+
     def result_of(self, call: ActorCall) -> Any:
         """Waits for the call's result. Returns `LOST` after a failure that the plan survives."""
         import ray
@@ -47,10 +72,7 @@ class ActorLink:
         while True:
             try:
                 left = self.seconds_left(call.asked_at)
-                result = ray.get(call.ref, timeout=None if left == math.inf else max(left, 1))
-                if isinstance(result, ActorRestarted):
-                    raise result
-                return result
+                return ray.get(call.ref, timeout=None if left == math.inf else max(left, 1))
             except Exception as error:
                 if type(error) is not ray.exceptions.GetTimeoutError:
                     if not self.handle_error(error):
@@ -81,6 +103,6 @@ def link_of(actor: Any) -> ActorLink:
     return _links.get(actor, _DEFAULT_LINK) if is_actor(actor) else _DEFAULT_LINK
 
 
-def register_link(actor: Any, link: ActorLink) -> ActorLink:
-    """Registers `link` unless the actor has one, and returns the actor's. It is held weakly."""
-    return _links.setdefault(actor, link)
+def register_link(actor: Any, link: ActorLink) -> None:
+    """Makes `link` the actor's. It is held weakly."""
+    _links[actor] = link

@@ -11,6 +11,7 @@ from rollflow.core.ray_runtime import import_ray, start_ray
 from rollflow.dataflow.gathering import GatherAsync, GatherRounds, GatherSync
 from rollflow.dataflow.linear_stages import check_operator
 from rollflow.dataflow.local import LocalIterator
+from rollflow.dataflow.messages import MessageReceiver
 from rollflow.dataflow.shards import RemoteStage, Shard, Step
 from rollflow.dataflow.stage import name_of
 
@@ -146,7 +147,7 @@ class _Calls:
         return self._call()
 
 
-class ShardActor:
+class ShardActor(MessageReceiver):
     """An actor that does nothing but run a shard."""
 
     def apply(self, fn: Callable[..., T], *args: Any) -> T:

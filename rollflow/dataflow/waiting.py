@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from functools import cached_property
+from functools import cached_property, partial
 from queue import Queue
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,8 @@ class Signal:
 END = Signal()
 LOST = Signal()
 """Replaces an item whose actor failed. It never leaves the stage that gathers."""
+NOT_YET = Signal()
+"""The answer of an actor that has no item yet, and is to be asked again."""
 
 
 class Wait:
@@ -111,13 +114,39 @@ class ActorCall:
         self.restart_count = restart_count
         self.lease = lease
         self.asked_at = time.monotonic()
+        self.is_done = False
+        """Whether it is known to have ended. That spares asking Ray."""
         self.wake: Callable[[], None] = lambda: None
 
     @cached_property
     def future(self) -> Future:
         future = self.ref.future()
-        future.add_done_callback(lambda _: self.wake())
+        # Weakly, or the future and this call would keep each other and the result alive.
+        future.add_done_callback(partial(_wake, weakref.ref(self)))
         return future
+
+
+def _wake(reference: Callable[[], ActorCall | None], _: Future) -> None:
+    if (call := reference()) is not None:
+        call.is_done = True
+        call.wake()
+
+
+def finished_refs(refs: list[Any]) -> list[Any]:
+    """Returns those of Ray's object refs whose calls have ended, without blocking."""
+    if not refs:
+        return []
+    import ray
+
+    return ray.wait(refs, num_returns=len(refs), timeout=0)[0]
+
+
+def finished_calls(calls: Mapping[int, ActorCall]) -> list[int]:
+    """Returns the numbers of the calls that are known to have ended. If none is, it asks Ray."""
+    if known := [number for number, call in calls.items() if call.is_done]:
+        return known
+    done = set(finished_refs([call.ref for call in calls.values()]))
+    return [number for number, call in calls.items() if call.ref in done]
 
 
 class ActorWait(Wait):
@@ -185,7 +214,9 @@ def _block(waits: Sequence[Wait], timeout: float) -> None:
     if len(on_actors) == len(waits):
         import ray
 
-        ray.wait(list({call.ref for wait in on_actors for call in wait.calls}), timeout=timeout)
+        calls = {call.ref: call for wait in on_actors for call in wait.calls}
+        for ref in ray.wait(list(calls), timeout=timeout)[0]:
+            calls[ref].is_done = True
         return
     woken = threading.Event()
     with contextlib.ExitStack() as stack:

@@ -1,6 +1,7 @@
 """The operators that plans are made of."""
 
 from rollflow.batches.sample_batch import check_sample_batch_type
+from rollflow.execution.aggregation import AggregatedRollouts
 from rollflow.execution.all_reduce import AllReduceTraining
 from rollflow.execution.async_ops import (
     ASPUpdateLearnerWeights,
@@ -117,6 +118,7 @@ __all__ = [
     "STEPS_TRAINED_THIS_ITER_COUNTER",
     "WORKER_UPDATE_TIMER",
     "ASPUpdateLearnerWeights",
+    "AggregatedRollouts",
     "AllReduceTraining",
     "ApplyGradients",
     "AsyncConfig",

@@ -28,7 +28,7 @@ from rollflow.learning.statistics import with_custom_metrics
 from rollflow.learning.updater import NonFiniteGradient, PeerLost
 from rollflow.policies import GradientPolicy
 from rollflow.workers import RolloutWorker, WorkerSet, get_global_worker
-from rollflow.workers.calls import WorkerFuture, results_of
+from rollflow.workers.calls import results_of, tell
 from rollflow.workers.peer_group import join_as_peers, leave_peers
 from rollflow.workers.policy_edits import PolicySettings, apply_settings
 from rollflow.workers.running_statistics import without_statistics
@@ -188,8 +188,7 @@ class CollectFromPeers(OnPolicies):
         self._joined = False  # Until the round has ended well.
         # Such as a KL penalty that has adapted.
         scalars = {n: PolicySettings(p.hyper.numbers(), {}, {}) for n, p in self.chosen().items()}
-        for actor in actors:
-            WorkerFuture(actor, "apply", apply_settings, scalars)
+        tell(actors, "apply", apply_settings, scalars)
 
     def _join(self, actors: Sequence[Any]) -> None:
         """Forms the group. Restarted workers first take a survivor's weights and optimizer."""

@@ -8,6 +8,7 @@ from typing import Any
 from rollflow.batches import Batch
 from rollflow.batches.sample_batch import check_sample_batch_type
 from rollflow.core.errors import check_count
+from rollflow.dataflow.links import link_of
 from rollflow.execution.common import (
     NUM_WEIGHT_BROADCASTS,
     WORKER_UPDATE_TIMER,
@@ -83,21 +84,21 @@ class BroadcastUpdateLearnerWeights(_SendsSnapshots):
                 self._batches = 0
                 metrics.counters[NUM_WEIGHT_BROADCASTS] += 1
             if (snapshot := self._latest_snapshot()) is not None:
-                for target in self._targets(actor):
-                    if self._sent.get(target) != snapshot.number:
-                        self.workers.send_weights(snapshot, [target], get_global_vars())
-                        self._sent[target] = snapshot.number
+                behind = [w for w in self._targets(actor) if self._sent.get(w) != snapshot.number]
+                if behind:
+                    self.workers.send_weights(snapshot, behind, get_global_vars())
+                    self._sent |= dict.fromkeys(behind, snapshot.number)
         return item
 
     def _targets(self, actor: Any) -> list[Any]:
-        """Returns `actor`, and any other that has gone without weights for several turns.
+        """Returns `actor` or its workers, and any that has had no weights for several turns.
 
         After `ConcatBatches`, this operator sees only the actor that completed each batch.
         """
         self._turn += 1
-        actors = self.workers.remote_workers()
+        actors, reached = self.workers.remote_workers(), link_of(actor).recipients(actor)
         oldest = self._turn - _MOST_TURNS_MISSED * len(actors)
-        targets = [actor, *(other for other in actors if self._last_turn[other] < oldest)]
+        targets = [*reached, *(other for other in actors if self._last_turn[other] < oldest)]
         for target in targets:
             self._last_turn[target] = self._turn
         return targets

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollflow.core.errors import ConfigError, check_count
+from rollflow.dataflow.waiting import LOST
 from rollflow.execution.common import (
     NUM_WEIGHT_BROADCASTS,
     WORKER_UPDATE_TIMER,
@@ -17,7 +18,7 @@ from rollflow.execution.common import (
 from rollflow.execution.local_training import MergesLocalWork
 from rollflow.execution.replicas import ExchangedWeights
 from rollflow.workers import WorkerSet
-from rollflow.workers.calls import PendingCalls, WorkerFuture
+from rollflow.workers.calls import WorkerFuture
 
 
 class EASGDUpdateLearnerWeights(MergesLocalWork):
@@ -46,7 +47,9 @@ class EASGDUpdateLearnerWeights(MergesLocalWork):
         self.broadcast_interval = check_count("broadcast_interval", broadcast_interval)
         self._centre = {name: ExchangedWeights(policy) for name, policy in self.chosen().items()}
         self._updates: Counter[int] = Counter()
-        self._moves = PendingCalls()
+        self._moves: dict[int, WorkerFuture] = {}
+        """The exchanges under way, by the worker's number."""
+        self._restored_moves: list[Any] = []
         workers.local_worker().on_settle(self.settle)
 
     def __call__(self, item: tuple[Any, tuple[Info, int, int]]) -> Info:
@@ -54,34 +57,54 @@ class EASGDUpdateLearnerWeights(MergesLocalWork):
         self._record(actor, info, sampled, trained)
         number, metrics = self._number_of(actor), get_shared_metrics()
         self._updates[number] += 1
-        self._move_centre(wait=False)
-        if self._updates[number] >= self.broadcast_interval and actor not in self._moves:
+        self._take_finished_moves()
+        if self._updates[number] >= self.broadcast_interval and number not in self._moves:
             with metrics.timers[WORKER_UPDATE_TIMER]:
                 centre = {name: weights.get() for name, weights in self._centre.items()}
-                self._moves[actor] = WorkerFuture(actor, "apply", _move_towards, centre, self.alpha)
+                move = WorkerFuture(actor, "apply", _move_towards, centre, self.alpha)
+                self._moves[number] = move
                 self.workers.sync_normalizers(actor)
             self._updates[number] = 0
             metrics.counters[NUM_WEIGHT_BROADCASTS] += 1
-            self._move_centre(wait=False)
+            self._take_finished_moves()
         return info
 
     def settle(self) -> None:
         """Waits for the exchanges under way, so that the centre has taken every move."""
-        self._move_centre(wait=True)
+        self._take_restored_moves()
+        for number in list(self._moves):
+            self._move_centre(self._moves.pop(number).get())
 
-    def _move_centre(self, wait: bool) -> None:
-        for moves in self._moves.collect(list(self._moves), wait):
-            for name, move in moves.items():
-                self._centre[name].add(move)
+    def _take_finished_moves(self) -> None:
+        def finished() -> list[int]:
+            return [number for number, move in self._moves.items() if move.is_ready()]
+
+        self._take_restored_moves()
+        if self._moves:
+            for number in get_shared_metrics().scheduler.order.ask("moves", finished, self._moves):
+                self._move_centre(self._moves.pop(number).get())
+
+    def _take_restored_moves(self) -> None:
+        while self._restored_moves:
+            self._move_centre(self._restored_moves.pop(0))
+
+    def _move_centre(self, moves: Any) -> None:
+        for name, move in () if moves is LOST else moves.items():
+            self._centre[name].add(move)
 
     def get_state(self) -> dict[str, Any]:
-        """Returns each worker's updates since its last exchange, once all have ended."""
-        self.settle()
-        return {"updates": sorted(map(list, self._updates.items()))}
+        """Returns each worker's updates since its last exchange, and the moves yet to be taken.
+
+        It leaves the centre as it is, so that a save does not change a run.
+        """
+        moves = [move for future in self._moves.values() if (move := future.get()) is not LOST]
+        updates = sorted(map(list, self._updates.items()))
+        return {"updates": updates, "moves": self._restored_moves + moves}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Restores what `get_state` returned."""
-        self._updates, self._moves = Counter(dict(state["updates"])), PendingCalls()
+        self._updates, self._moves = Counter(dict(state["updates"])), {}
+        self._restored_moves = list(state.get("moves", ()))
 
 
 def _move_towards(

@@ -11,6 +11,7 @@ from rollflow.dataflow.metrics import current_metrics
 from rollflow.dataflow.stage import RoundWatcher, Stage
 from rollflow.dataflow.waiting import Signal, Wait
 from rollflow.execution.common import STEPS_SAMPLED_COUNTER
+from rollflow.execution.sharded_replay import AwaitsSamples
 
 
 class TrainingIntensity:
@@ -84,6 +85,8 @@ class _Gate(Stage):
         item = self.inputs[0].pull(self)
         self._newly_sampled += counters[STEPS_SAMPLED_COUNTER] - before
         self._is_in_a_round = isinstance(item, NotReady) and item.keeps_turn
+        if isinstance(item, NotReady) and any(isinstance(w, AwaitsSamples) for w in item.waits):
+            self._owner.has_begun = False  # Emptied buffers could never catch up.
         if isinstance(item, Signal):
             return item
         if steps := self._steps_of(item if is_batch(item) else item[-1]):

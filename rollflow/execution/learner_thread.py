@@ -89,7 +89,6 @@ class LearnerThread(threading.Thread):
         self.num_updates = 0
         self._keeps_batches = False
         local_worker.learner_threads.append(self)
-        local_worker.on_settle(self.settle)
 
     def start(self) -> None:
         """Starts learning."""

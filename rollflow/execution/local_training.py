@@ -23,7 +23,7 @@ from rollflow.execution.common import (
 from rollflow.execution.replicas import Significance, replica_of
 from rollflow.execution.train_ops import do_minibatch_sgd
 from rollflow.workers import WorkerSet, get_global_worker
-from rollflow.workers.calls import WorkerFuture
+from rollflow.workers.calls import tell
 
 _UPDATES_BETWEEN_STEP_COUNTS = 20
 
@@ -124,4 +124,4 @@ class MergesLocalWork(OnPolicies):
         record_learner_info(info)
         self.workers.local_worker().set_global_vars(get_global_vars())
         if self._has_schedules or updates % _UPDATES_BETWEEN_STEP_COUNTS == 0:
-            WorkerFuture(actor, "set_global_vars", get_global_vars())
+            tell([actor], "set_global_vars", get_global_vars(), key="global_vars")

@@ -212,7 +212,9 @@ class OncePerTimeInterval:
 
     def __call__(self, item: Any = None) -> bool:
         self._on_fetch_start()
-        if time.monotonic() - (self._since or 0) < self.delay:
+        has_passed = time.monotonic() - (self._since or 0) >= self.delay
+        order = get_shared_metrics().scheduler.order
+        if order.ask("interval", lambda: [int(has_passed)], (0, 1)) != [1]:
             return False
         self._since = time.monotonic()
         return True

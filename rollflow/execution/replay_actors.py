@@ -1,33 +1,33 @@
-"""Replay buffers as Ray actors, and the stage that draws from them."""
+"""Replay buffers as Ray actors."""
 
-import contextlib
-import functools
-import math
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from rollflow.batches import Batch, MultiAgentReplayBuffer
-from rollflow.batches.replay.shards import Call, paged_state, restore_shards
+from rollflow.batches import Batch, MultiAgentBatch, MultiAgentReplayBuffer, per_policy
 from rollflow.core.errors import ConfigError
-from rollflow.core.ray_runtime import import_ray, start_ray
-from rollflow.dataflow.metrics import current_metrics
-from rollflow.dataflow.stage import Stage
-from rollflow.dataflow.waiting import ActorCall, ActorWait, NotReady
-from rollflow.workers.calls import finished_refs
+from rollflow.core.ray_runtime import import_ray, node_id, start_ray, was_restarted
+from rollflow.core.settings import Config
+from rollflow.dataflow.links import ActorRestarted, register_link
+from rollflow.workers.actors import ActorStarter, near
+from rollflow.workers.health import RestartingLink
 
-REPLAY_SHARD = "replay_shard"
-
-_WAITING = "waiting"
+WAITING_GROUP = "waiting"
 # With these, Ray runs each caller's calls one at a time, in the order in which they were sent.
 _IN_ORDER = {
     "max_concurrency": 1,
     "allow_out_of_order_execution": False,
     "max_task_retries": 0,
-    "concurrency_groups": {_WAITING: 1},
+    "concurrency_groups": {WAITING_GROUP: 1},
+}
+_CHOOSE_A_NODE = {
+    "num_cpus",
+    "num_gpus",
+    "memory",
+    "resources",
+    "label_selector",
+    "placement_group",
 }
 
 
@@ -36,7 +36,10 @@ class ReplayActor:
 
     @classmethod
     def options(cls, **options: Any) -> Any:
-        """Returns the Ray actor class with these `options`. By default it reserves no CPU."""
+        """Returns the Ray actor class with these `options`.
+
+        By default it reserves no CPU, and lives on this node, where its draws are learned from.
+        """
         ray = import_ray("ReplayActor")
         for name, needed in _IN_ORDER.items():
             if options.get(name, needed) != needed:
@@ -45,7 +48,8 @@ class ReplayActor:
                     f"cannot have {name}={options[name]!r}."
                 )
         start_ray()
-        return ray.remote(**{"num_cpus": 0, **_IN_ORDER, **options})(ReplayShard)
+        place = {"num_cpus": 0} if options.keys() & _CHOOSE_A_NODE else near(node_id())
+        return ray.remote(**{**place, **_IN_ORDER, **options})(ReplayShard)
 
     @classmethod
     def remote(cls, *arguments: Any, **settings: Any) -> Any:
@@ -80,117 +84,80 @@ class ReplayShard(MultiAgentReplayBuffer):
         self._has_enough.wait()
 
 
-def result_from_shard(ref: Any) -> Any:
-    """Returns `ray.get(ref)`, with advice added to the error if the actor has died."""
-    import ray
+class RestartingShard(ReplayShard):
+    """A shard that refuses calls after a restart until the driver has learned of the loss."""
 
-    try:
-        return ray.get(ref)
-    except ray.exceptions.RayActorError as error:
-        error.add_note("A replay actor has died, and its rows with it. Restore a checkpoint.")
-        raise
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._awaits_reinitialization = was_restarted()
 
+    def reinitialize(self) -> None:
+        """Starts again, empty."""
+        self.clear({}, self._batches, None)
+        self._awaits_reinitialization = False
 
-class UnawaitedCalls:
-    """Calls to replay actors whose results nobody needs. Their errors are still raised."""
+    def _check_is_initialized(self) -> None:
+        if self._awaits_reinitialization:
+            raise ActorRestarted("its process ended, and Ray has started a new one")
 
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._calls: list[ActorCall] = []
+    def add_batch(self, batch: Batch) -> None:
+        self._check_is_initialized()
+        super().add_batch(batch)
 
-    def add(self, ref: Any) -> None:
-        self._calls.append(ActorCall(ref))
+    def replay(self) -> MultiAgentBatch | None:
+        self._check_is_initialized()
+        return super().replay()
 
-    def wait_for_room(self) -> NotReady | None:
-        """Returns a `NotReady` if `most` calls are unfinished."""
-        if done := finished_refs([call.ref for call in self._calls]):
-            self._calls = [call for call in self._calls if call.ref not in done]
-            result_from_shard(done)
-        if len(self._calls) < self._most:
-            return None
-        return NotReady(ActorWait("its replay actors to catch up", self._calls, math.inf))
+    def update_priorities(self, priorities: Mapping[str, tuple[Any, Any]]) -> None:
+        self._check_is_initialized()
+        super().update_priorities(priorities)
 
-    def finish(self) -> None:
-        """Waits for them all. An actor's death is left for the next call to report."""
-        calls, self._calls = self._calls, []
-        for call in calls:
-            import ray
+    def get_outline(self) -> dict[str, Any]:
+        self._check_is_initialized()
+        return super().get_outline()
 
-            with contextlib.suppress(ray.exceptions.RayActorError):
-                ray.get(call.ref)
+    def get_page(self, name: str, start: int, stop: int) -> list[dict[str, Any]]:
+        self._check_is_initialized()
+        return super().get_page(name, start, stop)
 
 
-class ShardedReplay(Stage):
-    """The source stage that draws from replay actors, with `num_async` draws in flight on each.
+class ReplayLink(RestartingLink):
+    """Starts a replay actor on this node, and counts the rows that its failures cost.
 
-    An actor that has too few rows is asked only to report when it has enough.
+    `settings` are the buffer's arguments.
     """
 
-    has_state = True
+    def __init__(self, number: int, settings: Mapping[str, Any], remote_config: Config) -> None:
+        self._capacity = MultiAgentReplayBuffer(**settings).capacity
+        import_ray("A replay actor")
+        start_ray()
+        restarts, options = remote_config["recreate_failed_workers"], near(node_id()) | _IN_ORDER
+        self._starter = ActorStarter(RestartingShard, settings, restarts, **options)
+        actor = self._starter.start()
+        super().__init__(actor, f"Replay actor {number}", remote_config, _reinitialize)
+        self._rows: Counter[str] = Counter()
+        self._rows_lost = 0
+        register_link(actor, self)
 
-    def __init__(self, actors: Sequence[Any], num_async: int) -> None:
-        super().__init__("Replay")
-        self._actors = actors
-        self._num_async = num_async
-        self._num_dead = 0
-        self._draws: dict[ActorCall, int] = {}
-        self._waits: dict[ActorCall, int] = {}
+    def count_rows(self, batch: Batch) -> None:
+        """Records that the actor has been sent this batch."""
+        self._rows.update({name: rows.count for name, rows in per_policy(batch).items()})
 
-    def _ask(self) -> None:
-        in_flight = Counter(self._draws.values())
-        for depth in range(self._num_async):
-            for shard, actor in enumerate(self._actors):
-                if in_flight[shard] <= depth and shard not in self._waits.values():
-                    self._draws[ActorCall(actor.replay.remote())] = shard
+    def set_rows(self, held: Mapping[str, Sequence[int]]) -> None:
+        """Records what the actor holds after a restore: each policy's range of serial numbers."""
+        self._rows = Counter({name: stop - start for name, (start, stop, *_) in held.items()})
+        self._rows_lost = 0
 
-    def _wait_for(self, shard: int) -> None:
-        if shard not in self._waits.values():
-            method = self._actors[shard].wait_until_ready.options(concurrency_group=_WAITING)
-            self._waits[ActorCall(method.remote())] = shard
+    def take_rows_lost(self) -> int:
+        """Returns the rows that have been lost since the last call."""
+        lost, self._rows_lost = self._rows_lost, 0
+        return lost
 
-    def produce(self) -> Any:
-        import ray
-
-        batch = None
-        while batch is None:
-            self._ask()
-            calls = {call.ref: call for call in (*self._waits, *self._draws)}
-            if not (done := ray.wait(list(calls), timeout=0)[0]):
-                awaited = list(calls.values())
-                return NotReady(ActorWait("a batch from its replay actors", awaited, math.inf))
-            is_draw = (call := calls[done[0]]) in self._draws
-            shard = (self._draws if is_draw else self._waits).pop(call)
-            batch = result_from_shard(call.ref)
-            if is_draw and batch is None:
-                self._wait_for(shard)
-        self._ask()
-        for rows in batch.policy_batches.values():
-            rows[REPLAY_SHARD] = np.full(rows.count, shard)
-        current_metrics().current_actor = self._actors[shard]
-        return batch
-
-    def _calls(self) -> list[Call]:
-        return [functools.partial(_call_shard, actor) for actor in self._actors]
-
-    def get_state(self) -> list[Any]:
-        """Returns each shard's state. A dead one is left out, so that the rest can be saved."""
-        import ray
-
-        states = []
-        for call in self._calls():
-            with contextlib.suppress(ray.exceptions.RayActorError):
-                states.append(paged_state(call))
-        self._num_dead = len(self._actors) - len(states)
-        return states
-
-    def unsaved(self) -> list[str]:
-        return ["A replay actor has died, and its rows with it."] if self._num_dead else []
-
-    def set_state(self, state: Any) -> None:
-        self._draws.clear()
-        self._waits.clear()
-        restore_shards(state if isinstance(state, list) else [state], self._calls())
+    def _begin_anew(self) -> None:
+        self._rows_lost += sum(min(rows, self._capacity) for rows in self._rows.values())
+        self._rows.clear()
+        super()._begin_anew()
 
 
-def _call_shard(actor: Any, method: str, *arguments: Any) -> Any:
-    return result_from_shard(getattr(actor, method).remote(*arguments))
+def _reinitialize(actor: Any, restart_count: int) -> None:
+    actor.reinitialize.remote()

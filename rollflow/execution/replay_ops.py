@@ -15,12 +15,16 @@ from rollflow.core.errors import ConfigError, check_count, describe
 from rollflow.core.notices import warn_once
 from rollflow.core.ray_runtime import is_actor
 from rollflow.dataflow import LocalIterator, NotReady
+from rollflow.dataflow.links import link_of
 from rollflow.dataflow.stage import Stage
 from rollflow.dataflow.waiting import Wait
-from rollflow.execution.replay_actors import (
+from rollflow.execution.replay_actors import ReplayLink
+from rollflow.execution.sharded_replay import (
+    REPLAY_RESTARTS,
     REPLAY_SHARD,
     ShardedReplay,
     UnawaitedCalls,
+    wait_for_actors,
 )
 from rollflow.learning.statistics import TD_ERROR
 
@@ -54,7 +58,7 @@ class _WritesToBuffer:
 class StoreToReplayBuffer(_WritesToBuffer):
     """Stores each batch in `local_buffer` or one of `actors`, and passes it on.
 
-    Actors take turns. While they lag behind, the branch waits.
+    Actors take turns. While they lag behind, or are all down, the branch waits.
     """
 
     def __init__(self, *, local_buffer: Any = None, actors: Sequence[Any] | None = None) -> None:
@@ -65,6 +69,10 @@ class StoreToReplayBuffer(_WritesToBuffer):
     def __call__(self, batch: Batch) -> Any:
         if self.actors and (waiting := self._calls.wait_for_room()):
             return waiting
+        up = [actor for actor in self.actors if link_of(actor).is_up()]
+        if self.actors and not up:
+            links = [link_of(actor) for actor in self.actors]
+            return NotReady(wait_for_actors("the restart of a replay actor", links, ()))
         rows = next((rows for rows in per_policy(batch).values() if rows.count), None)
         if rows is None:
             self._warn_if_no_rows_come(batch.count)
@@ -73,7 +81,10 @@ class StoreToReplayBuffer(_WritesToBuffer):
         if self.local_buffer is not None:
             self.local_buffer.add_batch(batch)
         elif rows is not None:
-            self._calls.add(self._shard_for(rows, batch.count).add_batch.remote(batch))
+            actor = up[self._turn_of(rows, batch.count) % len(up)]
+            self._calls.make(actor, "add_batch", batch)
+            if isinstance(link := link_of(actor), ReplayLink):
+                link.count_rows(batch)
         return batch
 
     def _warn_if_no_rows_come(self, steps: int) -> None:
@@ -84,13 +95,13 @@ class StoreToReplayBuffer(_WritesToBuffer):
                 "See that 'policy_mapping_fn' gives agents to the policies that are trained."
             )
 
-    def _shard_for(self, rows: SampleBatch, steps: int) -> Any:
-        """Picks an actor. A worker keeps one for a while, as n-step returns cannot span shards."""
+    def _turn_of(self, rows: SampleBatch, steps: int) -> int:
+        """Says whose turn it is. A worker keeps one actor, as n-step returns cannot span shards."""
         indexes = rows.get(SampleBatch.WORKER_INDEX)
         worker = None if indexes is None else int(indexes[0])
         turn = (worker or 0) + self._sent[worker] // _STEPS_PER_TURN
         self._sent[worker] += _STEPS_PER_TURN if worker is None else min(steps, _STEPS_PER_TURN)
-        return self.actors[turn % len(self.actors)]
+        return turn
 
     def get_state(self) -> dict[str, Any]:
         """Returns the local buffer's state, unless a `Replay` stage saves that."""
@@ -170,9 +181,12 @@ class UpdatePriorities(_WritesToBuffer):
                 self.local_buffer.update_priorities({name: (rows[BATCH_INDEXES], errors)})
                 continue
             for shard in np.unique(rows[REPLAY_SHARD]):
-                own = rows[REPLAY_SHARD] == shard
-                update = {name: (rows[BATCH_INDEXES][own], errors[own])}
-                self._calls.add(self.actors[shard].update_priorities.remote(update))
+                # Rows that were drawn before a restart are gone, and others have their indexes.
+                restarts = link_of(actor := self.actors[shard]).restart_count
+                own = (rows[REPLAY_SHARD] == shard) & (rows.get(REPLAY_RESTARTS, 0) == restarts)
+                if own.any():
+                    update = {name: (rows[BATCH_INDEXES][own], errors[own])}
+                    self._calls.make(actor, "update_priorities", update)
         return item
 
 

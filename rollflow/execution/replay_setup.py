@@ -7,7 +7,6 @@ from rollflow.batches import MultiAgentReplayBuffer
 from rollflow.batches.replay.rows import check_replay_fits, least_observation_bytes
 from rollflow.core.errors import ConfigError
 from rollflow.core.notices import warn_once
-from rollflow.core.ray_runtime import ray_is_running
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import (
     Config,
@@ -20,10 +19,11 @@ from rollflow.core.settings import (
     Size,
 )
 from rollflow.execution.common import OnPolicies
-from rollflow.execution.replay_actors import ReplayActor
+from rollflow.execution.replay_actors import ReplayLink
 from rollflow.execution.train_ops import UpdateTargetNetwork
 from rollflow.policies import Policy
 from rollflow.workers import WorkerSet
+from rollflow.workers.actors import stop_actors
 
 _SMALL_TAU = 0.05
 
@@ -127,18 +127,13 @@ def start_replay_actors(
 ) -> list[Any]:
     """Starts `count` actors that share the buffer that `make_buffer` would make.
 
-    Returns their handles. `more` holds further arguments of the buffer. They stop with the workers.
+    Returns their handles. `more` holds further arguments of the buffer. They live on this node,
+    are brought back as the workers are, and stop with the workers.
     """
-    settings = _buffer_settings(workers, config, policies) | more
-    seeds = (derive_seed(config["seed"], "replay", shard) for shard in range(count))
-    actors = [ReplayActor.remote(count, **settings, seed=seed) for seed in seeds]
-    workers.local_worker().on_stop(lambda: _kill_all(actors))
-    return actors
-
-
-def _kill_all(actors: list[Any]) -> None:
-    import ray
-
-    if ray_is_running():
-        for actor in actors:
-            ray.kill(actor)
+    settings = _buffer_settings(workers, config, policies) | more | {"num_shards": count}
+    links: list[ReplayLink] = []
+    workers.local_worker().on_stop(lambda: stop_actors([link.actor for link in links]))
+    for shard in range(count):
+        seed = derive_seed(config["seed"], "replay", shard)
+        links.append(ReplayLink(shard + 1, settings | {"seed": seed}, workers.remote_config))
+    return [link.actor for link in links]

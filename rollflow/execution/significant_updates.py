@@ -18,7 +18,7 @@ from rollflow.execution.common import (
 from rollflow.execution.local_training import MergesLocalWork
 from rollflow.execution.replicas import ExchangedWeights, Updates, replica_of
 from rollflow.workers import WorkerSet
-from rollflow.workers.calls import WorkerFuture
+from rollflow.workers.calls import tell
 
 _UPDATES_BETWEEN_MERGES = 20
 
@@ -87,7 +87,7 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
 
     def _rebase(self, actor: Any, with_weights: bool) -> None:
         self._bases[actor] = next(self._new_bases)
-        WorkerFuture(actor, "apply", _rebase, self._bases[actor], dict(self._totals), with_weights)
+        tell([actor], "apply", _rebase, self._bases[actor], dict(self._totals), with_weights)
 
     def _spread(self, updates: Updates, others: list[Any]) -> None:
         if not any(update.entries for update in updates.values()):
@@ -95,8 +95,7 @@ class ASPUpdateLearnerWeights(MergesLocalWork):
         for name, update in updates.items():
             self._totals[name] = self._totals[name] + update.dense(self._weights[name].layout)
             self._weights[name].set(self._totals[name].astype(np.float32))
-        for other in others:
-            WorkerFuture(other, "apply", _receive, updates)
+        tell(others, "apply", _receive, updates)
 
     def _count_bytes(self, updates: Updates) -> None:
         counters = get_shared_metrics().counters

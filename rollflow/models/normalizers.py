@@ -20,6 +20,7 @@ from rollflow.tensors import ops
 
 PREFIX = "normalizer."
 _RETURNS = "returns"
+_OWN_RETURNS = "own returns"
 _SMALLEST_VARIANCE = 1e-6
 _LARGEST_OBSERVATION = 10.0
 
@@ -116,10 +117,12 @@ class Normalizers:
     def scale_rewards(self, rewards: Array, discounted_returns: np.ndarray) -> Array:
         """Records the returns, and divides the rewards by the standard deviation of returns.
 
-        Until some have been merged, that of the pending ones is used.
+        Until some have been merged, that of all that this copy has seen is used.
         """
         self._record(_RETURNS, discounted_returns)
-        moments = self.moments[_RETURNS] if self.moments[_RETURNS].rows else self._pending[_RETURNS]
+        if not (moments := self.moments[_RETURNS]).rows:
+            self._record(_OWN_RETURNS, discounted_returns)
+            moments = self._pending[_OWN_RETURNS]
         # Returns that have not varied yet say nothing about scale.
         scale = float(moments.inverse_std()) if moments.var > 0 else 1.0
         return rewards * scale
@@ -134,6 +137,8 @@ class Normalizers:
     def take_pending(self) -> dict[str, Moments]:
         """Returns the moments of what was recorded since the last call."""
         pending, self._pending = self._pending, {}
+        if (own := pending.pop(_OWN_RETURNS, None)) and not self.moments[_RETURNS].rows:
+            self._pending[_OWN_RETURNS] = own
         return pending
 
     def get_pending(self) -> dict[str, list[np.ndarray]]:

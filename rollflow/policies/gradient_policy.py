@@ -469,6 +469,11 @@ class GradientPolicy(Policy):
         """Returns copies of the model's weights, buffers and attributes, and the filters'."""
         return self.model_runner.get_weights()
 
+    def weights_to_copy(self) -> Arrays:
+        if getattr(self.get_weights, "__func__", None) is not GradientPolicy.get_weights:
+            return self.get_weights()
+        return self.model_runner.get_weights(copy=False)
+
     @locked
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Takes all of them, or raises and takes none. A leading `module.` is dropped."""

@@ -196,10 +196,11 @@ class ModelRunner:
             return function(self.model.arrays(), *arrays)
         return self.in_backend(lambda *given: function(self.tensors(), *given), *arrays)
 
-    def get_weights(self) -> Arrays:
-        """A copy of the model's weights, buffers and attributes, and the normalisers' moments."""
+    def get_weights(self, copy: bool = True) -> Arrays:
+        """The model's weights, buffers and attributes, and the normalisers' moments."""
         attributes = self.buffers.attributes.get() if self.buffers else {}
-        return self.backend.weights.read(self.model) | attributes | self.normalizers.get_weights()
+        own = self.backend.weights.read(self.model, copy)
+        return own | attributes | self.normalizers.get_weights()
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Takes all of them, or raises and takes none."""

@@ -328,6 +328,10 @@ class Policy:
         """Returns a copy of each weight, by name."""
         return {}
 
+    def weights_to_copy(self) -> Arrays:
+        """Returns `get_weights` for a caller that copies them while it holds the lock."""
+        return self.get_weights()
+
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Takes weights such as `get_weights` returns."""
         if weights:

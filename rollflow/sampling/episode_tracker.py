@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rollflow.sampling.episodes import EpisodeSummary, FinishedEpisodes
+from rollflow.sampling.episodes import MOST_SUMMARIES_KEPT, EpisodeSummary, FinishedEpisodes
 
-# If nobody collects, the oldest summaries are dropped. They are still counted.
-_MOST_SUMMARIES_KEPT = 10_000
 _EPISODE_BITS = 40
 _BITS_PER_RESTART = 32
 
@@ -24,7 +22,7 @@ class EpisodeTracker:
         self._numbers = np.zeros(num_envs, np.int64)
         self._rewards = np.zeros(num_envs)
         self._lengths = np.zeros(num_envs, np.int64)
-        self._finished: deque[EpisodeSummary] = deque(maxlen=_MOST_SUMMARIES_KEPT)
+        self._finished: deque[EpisodeSummary] = deque(maxlen=MOST_SUMMARIES_KEPT)
         self._total = 0
         self.finished_steps = 0
         """The summed length of all episodes that have ended."""

@@ -1,11 +1,14 @@
 """Episodes as users see them: under way in callbacks, and summarised once they end."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rollflow.batches import DEFAULT_POLICY_ID
 from rollflow.envs.multi_agent import AgentID
+
+# If nobody collects, the oldest summaries are dropped. They are still counted.
+MOST_SUMMARIES_KEPT = 10_000
 
 
 @dataclass
@@ -100,3 +103,9 @@ class FinishedEpisodes(NamedTuple):
 
     total: int
     latest: list[EpisodeSummary]
+
+
+def joined_episodes(parts: Sequence[FinishedEpisodes]) -> FinishedEpisodes:
+    """Joins what one worker has reported, and keeps as many summaries as the worker would."""
+    latest = [summary for part in parts for summary in part.latest]
+    return FinishedEpisodes(sum(part.total for part in parts), latest[-MOST_SUMMARIES_KEPT:])

@@ -1,9 +1,10 @@
 """A trainer's config: its own keys, and how all the sections become one checked dictionary."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from pathlib import PurePath
+from typing import Annotated, Any
 
-from pydantic import StrictBool
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.settings import (
@@ -50,6 +51,10 @@ _ADVICE = {
     "replay_buffer_config": "Use 'buffer_size', 'learning_starts' and 'prioritized_replay'.",
 }
 
+FilePath = Annotated[
+    str, Field(min_length=1), BeforeValidator(lambda x: str(x) if isinstance(x, PurePath) else x)
+]
+
 PARENTS = dict.fromkeys(ModelConfig.fields_by_key(), "model")
 """The key that each nested key belongs under."""
 PARENTS |= dict.fromkeys(MULTIAGENT_DEFAULTS, "multiagent")
@@ -74,9 +79,19 @@ class RunConfig(Section):
     """Steps per environment in one `sample()`. `auto` makes one round fill a batch."""
     checkpoint_trust: StrictBool | list[Any] = False
     """Further classes and modules that a restored checkpoint [may name](checkpoints.md#trust)."""
+    record_order: FilePath | None = None
+    """A file in which to [record the order](scaling.md#replaying-a-run) of the workers' answers."""
+    replay_order: FilePath | None = None
+    """A file that `record_order` has written. The run takes the answers in that order."""
     multiagent: dict[str, Any] | None = None
     """`policies`, `policy_mapping_fn`, `policies_to_train` and `count_steps_by`, for
     [many agents](multi-agent.md)."""
+
+    @model_validator(mode="after")
+    def _records_or_replays(self) -> "RunConfig":
+        if self.record_order and self.replay_order:
+            raise ValueError("Set 'record_order' or 'replay_order', not both.")
+        return self
 
 
 COMMON_SECTIONS: Sections = (

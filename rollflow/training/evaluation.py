@@ -2,15 +2,19 @@
 
 import contextlib
 import copy
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from rollflow.core.errors import ConfigError, check_count
-from rollflow.core.settings import Config, Count, CountOrZero, Section, merged
+from rollflow.core.seeding import derive_seed
+from rollflow.core.settings import Config, Count, CountOrZero, Section, WorkerCount, merged
 from rollflow.envs.agent_spaces import fits
+from rollflow.envs.creation import EnvContext, EnvCreator
 from rollflow.execution.metric_ops import summarize_episodes
 from rollflow.learning.placement import ON_THE_CPU
 from rollflow.policies import Policy
@@ -41,6 +45,17 @@ class EvaluationConfig(Section):
     evaluation_config: dict[str, Any] = Field(default_factory=dict)
     """Changes to `env_config` for evaluation, and `explore`, which is false there."""
 
+    evaluation_num_workers: WorkerCount = 0
+    """Ray actors that share an evaluation's episodes. With 0, this process plays them."""
+    evaluation_parallel_to_training: bool = False
+    """Has those workers play during the iteration, with the weights from before it."""
+
+    @model_validator(mode="after")
+    def _parallel_needs_workers(self) -> "EvaluationConfig":
+        if self.evaluation_parallel_to_training and not self.evaluation_num_workers:
+            raise ValueError("'evaluation_parallel_to_training' needs 'evaluation_num_workers'.")
+        return self
+
     @field_validator("evaluation_config")
     @classmethod
     def _only_what_can_differ(cls, changes: dict[str, Any]) -> dict[str, Any]:
@@ -48,6 +63,96 @@ class EvaluationConfig(Section):
             raise ValueError("should hold only 'env_config' and 'explore'")
         SamplingConfig.read(changes, "evaluation_config.")
         return changes
+
+
+class Played(NamedTuple):
+    """The episodes of an evaluation, or of one worker's share of it."""
+
+    episodes: list[EpisodeSummary]
+    cut_short: int
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluationTask:
+    """Copies of some policies, and the episodes that they are to play in a new environment.
+
+    `statistics` gives each training worker's `env_statistics`, and is called only if needed.
+    """
+
+    specs: dict[str, PolicySpec]
+    states: dict[str, Any]
+    env: Any
+    config: Config
+    episodes: int
+    statistics: Callable[[], list[Statistics | None]]
+
+    @classmethod
+    def of(
+        cls,
+        policies: Mapping[str, Policy],
+        env: Any,
+        config: Config,
+        episodes: int,
+        seed: int | None,
+        statistics: Callable[[], list[Statistics | None]],
+    ) -> "EvaluationTask":
+        """Copies the policies as they are now. `config` is the run's."""
+        episodes = check_count("The number of episodes", episodes)
+        config = merged({**config, "explore": False}, config.get("evaluation_config", {}))
+        config |= {"seed": seed, "batch_mode": "truncate_episodes", **ON_THE_CPU}
+        # Each copy keeps its policy's model, with nothing of the trainer's merged into it.
+        config.pop("model", None)
+        specs = {name: _spec_of(policy) for name, policy in policies.items()}
+        states = {name: _acting_state(policy) for name, policy in policies.items()}
+        return cls(specs, states, env, config, episodes, statistics)
+
+    def share(self, number: int, shares: int) -> "EvaluationTask":
+        """Returns the part that evaluation worker `number`, from 0, plays of so many `shares`."""
+        seed, index = self.config["seed"], self.config["num_workers"] + 1 + number
+        return dataclasses.replace(
+            self,
+            states=copy.deepcopy(self.states),  # What Ray delivers is read-only.
+            env=functools.partial(_made_on_worker, self.env, index),
+            config={**self.config, "seed": derive_seed(seed, "share", number) if number else seed},
+            episodes=len(range(number, self.episodes, shares)),
+        )
+
+    def play(self, show: Show | None = None, on_progress: Callable[[], Any] = bool) -> Played:
+        """Plays. `show(env, episode)` is called after each reset and step of the first env.
+
+        `on_progress` is called every few steps.
+        """
+        # With callbacks no model is recorded, so no failed recording can restart an episode.
+        counter = EpisodeCounter(Hooks(self.config.get("callbacks")), LONGEST_EPISODE, show)
+        worker = RolloutWorker(
+            env_creator=self.env,
+            policy_spec=self.specs,
+            policy_config={**self.config, "callbacks": lambda: counter},
+            rollout_fragment_length=_STEPS_AT_A_TIME,
+            spaces=(None, None),
+        )
+        try:
+            for name, spec in self.specs.items():
+                _check_fits(worker.env_spaces(), spec)
+                worker.get_policy(name).set_state(self.states[name])
+            counter.assign_episodes(self.episodes, worker.num_envs)
+            [made] = worker.made_envs
+            _freeze_statistics(made, self.statistics)
+            skip_idle_envs(made, counter)
+            while not counter.is_complete():
+                with contextlib.suppress(StopSampling):
+                    worker.sample()
+                on_progress()
+        finally:
+            worker.stop()
+        return Played(counter.played, counter.cut_short)
+
+
+def _made_on_worker(creator: EnvCreator, index: int, context: EnvContext) -> Any:
+    """Gives the environment an index that no other worker has, as it may choose a port by that."""
+    context = copy.copy(context)
+    context.worker_index = index
+    return creator(context)
 
 
 def evaluate_policies(
@@ -59,48 +164,18 @@ def evaluate_policies(
     statistics: Callable[[], list[Statistics | None]],
     show: Show | None = None,
 ) -> dict[str, Any]:
-    """Has copies of the policies play in a new environment. Returns a result's episode keys.
-
-    `statistics` gives each training worker's `env_statistics`, and is called only if needed.
-    `show(env, episode)` is called after each reset and step of the first environment.
-    """
-    episodes = check_count("The number of episodes", episodes)
-    config = merged({**config, "explore": False}, config.get("evaluation_config", {}))
-    config |= {"seed": seed, "batch_mode": "truncate_episodes", **ON_THE_CPU}
-    # Each copy keeps its policy's model, with nothing of the trainer's merged into it.
-    config.pop("model", None)
+    """Plays an `EvaluationTask` in this process, and returns a result's episode keys."""
     with generators_kept(policies.values()), global_worker_kept():
-        # With callbacks no model is recorded, so no failed recording can restart an episode.
-        counter = EpisodeCounter(Hooks(config.get("callbacks")), LONGEST_EPISODE, show)
-        worker = RolloutWorker(
-            env_creator=env,
-            policy_spec={n: _spec_of(p) for n, p in policies.items()},
-            policy_config=config | {"callbacks": lambda: counter},
-            rollout_fragment_length=_STEPS_AT_A_TIME,
-            spaces=(None, None),
-        )
-        try:
-            for name, policy in policies.items():
-                _check_fits(worker.env_spaces(), policy)
-                _copy_into(worker.get_policy(name), policy)
-            counter.assign_episodes(episodes, worker.num_envs)
-            [made] = worker.made_envs
-            _freeze_statistics(made, statistics)
-            skip_idle_envs(made, counter)
-            while not counter.is_complete():
-                with contextlib.suppress(StopSampling):
-                    worker.sample()
-        finally:
-            worker.stop()
-    return summarize_evaluation(counter.played, policies, counter.cut_short)
+        played = EvaluationTask.of(policies, env, config, episodes, seed, statistics).play(show)
+    return summarize_evaluation([played], policies)
 
 
-def summarize_evaluation(
-    played: Sequence[EpisodeSummary], policy_ids: Collection[str], cut_short: int = 0
-) -> dict[str, Any]:
-    """Returns the episode keys of a result, for the episodes that were `played`."""
-    counts = {"episodes_this_iter": len(played), "episodes_cut_short": cut_short}
-    return summarize_episodes(played, policy_ids) | counts
+def summarize_evaluation(shares: Sequence[Played], policy_ids: Collection[str]) -> dict[str, Any]:
+    """Returns the episode keys of a result, for the episodes of these shares."""
+    episodes = [episode for share in shares for episode in share.episodes]
+    cut_short = sum(share.cut_short for share in shares)
+    counts = {"episodes_this_iter": len(episodes), "episodes_cut_short": cut_short}
+    return summarize_episodes(episodes, policy_ids) | counts
 
 
 def without_scores(latest: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,7 +213,7 @@ def _spec_of(policy: Policy) -> PolicySpec:
     return PolicySpec(type(policy), policy.observation_space, policy.action_space, own)
 
 
-def _check_fits(env_spaces: Mapping[str, Any], policy: Policy) -> None:
+def _check_fits(env_spaces: Mapping[str, Any], policy: PolicySpec) -> None:
     for key, theirs in env_spaces.items():
         if not fits(theirs, getattr(policy, key)):
             raise ConfigError(
@@ -146,6 +221,6 @@ def _check_fits(env_spaces: Mapping[str, Any], policy: Policy) -> None:
             )
 
 
-def _copy_into(acting: Policy, policy: Policy) -> None:
+def _acting_state(policy: Policy) -> dict[str, Any]:
     with policy.lock:
-        acting.set_state(copy.deepcopy(for_acting(policy.get_state())))
+        return copy.deepcopy(for_acting(policy.get_state()))

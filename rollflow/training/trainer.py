@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import secrets
@@ -18,14 +19,21 @@ from rollflow.core.ray_compat import TrainableFields
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections, merged
 from rollflow.dataflow import LocalIterator, metrics_context
+from rollflow.dataflow.answer_order import AnswerOrder
 from rollflow.policies import Policy
-from rollflow.training import changes, tuning
+from rollflow.training import changes, replaying, tuning
 from rollflow.training.checkpoints import trainer_state
 from rollflow.training.checkpoints.descriptions import describe_config
 from rollflow.training.checkpoints.storage import LocalFolder, folder_at
 from rollflow.training.config import declared
 from rollflow.training.definition import TrainerDefinition
-from rollflow.training.evaluation import evaluate_policies, summarize_evaluation, without_scores
+from rollflow.training.evaluation import (
+    EvaluationTask,
+    evaluate_policies,
+    summarize_evaluation,
+    without_scores,
+)
+from rollflow.training.evaluation_workers import EvaluationWorkers, RunningEvaluation
 from rollflow.training.exports import export_trainer
 from rollflow.training.result_keys import awaited_groups
 from rollflow.training.tune_results import for_tune
@@ -50,6 +58,9 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
     """An operator that holds it need not save it."""
     _last_restored: Mapping[str, Any] | None = None
     """The manifest of the checkpoint that it last restored."""
+    evaluation_workers: EvaluationWorkers | None = None
+    _order = AnswerOrder()
+    _order_files: list[str | None] = [None, None]  # noqa: RUF012
 
     def __init__(self, config: Config | None = None, env: Any = None, storage: Any = None) -> None:
         if not isinstance(config, Mapping | None):
@@ -85,6 +96,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         self.config = self.resolve_config(given)
         self._given = merged(given, {})
         self.before_init()
+        replaying.check_config(self.config)
         arguments = self._worker_arguments(self.config, given)
         self._evaluation = _not_evaluated(arguments["policy_spec"])
         self._env_creator = arguments["env_creator"]
@@ -102,12 +114,30 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             with trainer_state.run_objects(self):
                 self.plan = self._build_plan(self.workers, self.config)
             self.workers.metrics = self.plan.shared_metrics.get()
+            self._follow_order()
+            count = self.config["evaluation_num_workers"]
+            self.evaluation_workers = (
+                EvaluationWorkers(self.workers, self.config) if count else None
+            )
             self._stopped = False
             self._run_after_init()
         except BaseException:
             if reusing is None:
+                self._close_order()
                 self.workers.stop()
             raise
+
+    def _follow_order(self) -> None:
+        """Gives the plan its recording. A plan that is built again goes on with the same one."""
+        replaying.check_plan(self.workers, self.config)
+        if (files := [self.config[key] for key in replaying.ORDER_KEYS]) != self._order_files:
+            self._close_order()
+            self._order, self._order_files = replaying.answer_order(self.config), files
+        self.workers.metrics.scheduler.order = self._order
+
+    def _close_order(self) -> None:
+        self._order.close()
+        self._order, self._order_files = AnswerOrder(), [None, None]
 
     def _run_after_init(self) -> None:
         self._assignments = changes.AssignmentTracker(self.config, self.workers.local_worker())
@@ -212,6 +242,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         """Starts a new run on the same actors, with `new_config` as its whole config."""
         self._check_is_running()
         self.run_id = secrets.token_hex(8)
+        self._close_order()
         if self._under_tune:
             self._starting_over = True
             try:
@@ -228,11 +259,15 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         """Runs the plan until its next result, and returns that."""
         self._check_is_running()
         self._apply_assignments()
+        interval = self.config["evaluation_interval"]
+        is_due = bool(interval) and (self.iteration + 1) % interval == 0
+        is_parallel = is_due and self.config["evaluation_parallel_to_training"]
+        running = self._start_evaluation(None) if is_parallel else None
         with metrics_context(self.plan.shared_metrics.get()):
             result = self._train_under_tune() if self._under_tune else self._train_alone()
         self._record_result(result)
-        if interval := self.config["evaluation_interval"]:
-            result |= self._evaluation_keys(is_due=self.iteration % interval == 0)
+        if interval:
+            result |= self._evaluation_keys(is_due, running)
         if hook := self.workers.local_worker().hooks.train_result:
             hook(trainer=self, result=result)
         if self._under_tune:
@@ -257,13 +292,14 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         timing = self._count_iteration(time.perf_counter() - started)
         return {"done": False, "training_iteration": self.iteration, **result, **timing}
 
-    def _evaluation_keys(self, is_due: bool) -> dict[str, Any]:
+    def _evaluation_keys(self, is_due: bool, running: RunningEvaluation | None) -> dict[str, Any]:
         """Returns a result's evaluation keys. Each result has them all, because Tune needs that."""
         measured = without_scores(self._evaluation)
         if is_due:
-            measured = merged(measured, self.evaluate()["evaluation"])
+            scores = self._scores_of(running) if running else self.evaluate()["evaluation"]
+            measured = merged(measured, scores)
             total = self._evaluation["episodes_total"] + measured["episodes_this_iter"]
-            when = {"training_iteration": self.iteration, "episodes_total": total}
+            when = {"training_iteration": self.iteration - bool(running), "episodes_total": total}
             self._evaluation = merged(measured, when)
         return {"evaluation": measured, "latest_evaluation": merged(self._evaluation, {})}
 
@@ -281,6 +317,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             ) from None
         finally:
             self._in_plan = False
+        self._order.check("weights", functools.partial(replaying.weights_checksum, self.workers))
         if not isinstance(result, dict) or isinstance(result, SampleBatch):
             raise TypeError(
                 f"The plan's last stage, {self.plan.stage}, gave {describe(result)}, but a "
@@ -298,13 +335,26 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         Returns `{"evaluation": ...}` with the episode keys of a result.
         """
         self._apply_assignments()
+        if self.evaluation_workers is not None:
+            self._check_is_running()
+            return {"evaluation": self._scores_of(self._start_evaluation(episodes))}
+        measured = evaluate_policies(*self._evaluation_of(episodes), self._env_statistics)
+        return {"evaluation": measured}
+
+    def _evaluation_of(self, episodes: int | None) -> tuple[Any, Any, Config, int, int | None]:
         episodes = self.config["evaluation_duration"] if episodes is None else episodes
         seed = derive_seed(self.config["seed"], "evaluation", self.iteration)
         policies = self.workers.local_worker().policy_map
-        measured = evaluate_policies(
-            policies, self._env_creator, self.config, episodes, seed, self._env_statistics
-        )
-        return {"evaluation": measured}
+        return policies, self._env_creator, self.config, episodes, seed
+
+    def _start_evaluation(self, episodes: int | None) -> RunningEvaluation:
+        assert self.evaluation_workers is not None
+        statistics = self._env_statistics()
+        task = EvaluationTask.of(*self._evaluation_of(episodes), lambda: statistics)
+        return self.evaluation_workers.start(task)
+
+    def _scores_of(self, running: RunningEvaluation) -> dict[str, Any]:
+        return summarize_evaluation(running.result(), self.workers.local_worker().policy_map)
 
     def _env_statistics(self) -> list[Any]:
         self._check_is_running()
@@ -420,6 +470,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             try:
                 self.plan.close()
             finally:
+                self._close_order()
                 self.workers.stop()
 
     def __enter__(self) -> Self:

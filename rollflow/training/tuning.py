@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from math import inf
 from pathlib import PurePath
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -11,13 +10,17 @@ import gymnasium
 
 from rollflow.core.errors import ConfigError
 from rollflow.core.pickling import code_digest, digest, text_digest
-from rollflow.core.ray_compat import check_trainable_fields
-from rollflow.core.ray_runtime import import_ray
+from rollflow.core.ray_compat import check_trainable_fields, start_tunes_ray_with
+from rollflow.core.ray_runtime import import_ray, start_ray
 from rollflow.core.registry import Registry
 from rollflow.core.settings import Config
 from rollflow.envs.creation import ENVS, make_from_spec
 from rollflow.policies.config import PolicyConfig
 from rollflow.training.config import RunConfig
+from rollflow.training.evaluation import EvaluationConfig
+from rollflow.workers import cluster
+from rollflow.workers.actors import RESOURCE_ADVICE
+from rollflow.workers.cluster import Bundle
 
 try:
     import ray
@@ -27,6 +30,7 @@ except ImportError:
     _HAS_TUNE = False
 else:
     _HAS_TUNE = True
+    start_tunes_ray_with(start_ray)
 
 if TYPE_CHECKING or _HAS_TUNE:
     Trainable = tune.Trainable
@@ -69,7 +73,7 @@ class SavedCheckpoint(str):
 def trial_resources(config: Config) -> Any:
     """Returns a bundle for the trainer and one for each worker, or None for Tune's default.
 
-    Raises `ConfigError` if the trial could never fit the running Ray.
+    It waits while an autoscaler makes room, and raises `ConfigError` if there never will be any.
     """
     import_ray("A trial", "ray.tune")
     cpu_keys = "num_workers", "num_cpus_per_worker", "num_cpus_for_driver"
@@ -77,32 +81,32 @@ def trial_resources(config: Config) -> Any:
     try:
         cpus = RunConfig.read({key: config[key] for key in cpu_keys if key in config})
         gpus = PolicyConfig.read({key: config[key] for key in gpu_keys if key in config})
+        key = "evaluation_num_workers"
+        evaluating = EvaluationConfig.read({key: config.get(key, 0)})[key]
     except ConfigError:
         return None  # The trial will say why, and the other trials need not stop for it.
     workers, cpus_each, own_cpus = (cpus[key] for key in cpu_keys)
     own_gpus, gpus_each = (0 if gpus["_fake_gpus"] else gpus[key] for key in gpu_keys[:2])
-    if not workers and not own_gpus and own_cpus == "auto":
+    if not workers and not evaluating and not own_gpus and own_cpus == "auto":
         return None
-    cluster = ray.cluster_resources() if ray.is_initialized() else {"CPU": inf, "GPU": inf}
-    cluster_cpus, cluster_gpus = cluster.get("CPU", 0), cluster.get("GPU", 0)
-    if (all_gpus := own_gpus + workers * gpus_each) > cluster_gpus:
-        raise ConfigError(
-            f"A trial needs {all_gpus:g} GPUs, and would wait for ever on a Ray with "
-            f"{cluster_gpus:g}. Lower 'num_gpus' or 'num_gpus_per_worker', or set '_fake_gpus'."
-        )
-    if own_cpus == "auto":
-        # In a synchronous plan the trainer and its workers take turns, so they can share.
-        own_cpus = 1 if workers * cpus_each + 1 <= cluster_cpus else 0
-    if (all_cpus := own_cpus + workers * cpus_each) > cluster_cpus:
-        raise ConfigError(
-            f"A trial with {workers} workers needs {all_cpus:g} CPUs, and would wait for ever on a "
-            f"Ray with {cluster_cpus:g}. Lower 'num_workers', or 'num_cpus_per_worker', which may "
-            "be a fraction."
-        )
-    bundles = [{"CPU": own_cpus, "GPU": own_gpus}]
-    if cpus_each or gpus_each:
-        bundles += [{"CPU": cpus_each, "GPU": gpus_each}] * workers
-    return tune.PlacementGroupFactory(bundles if all_cpus or all_gpus else [{"CPU": 0.01}])
+    own = Bundle(1 if own_cpus == "auto" else own_cpus, own_gpus)
+    others = [Bundle(cpus_each, gpus_each)] * workers + [Bundle(cpus_each, 0)] * evaluating
+    if ray.is_initialized():
+        try:
+            _await_room(own, others)
+        except ConfigError:
+            if own_cpus != "auto":
+                raise
+            # In a synchronous plan the trainer and its workers take turns, so they can share.
+            _await_room(own := own._replace(cpus=0), others)
+    bundles = [bundle.as_dict() for bundle in (own, *filter(any, others))]
+    return tune.PlacementGroupFactory(bundles if any(own) or bundles[1:] else [{"CPU": 0.01}])
+
+
+def _await_room(own: Bundle, workers: list[Bundle]) -> None:
+    total = cluster.amounts(Bundle(*map(sum, zip(own, *workers, strict=True))))
+    what = f"A trial with {len(workers)} workers, which needs {total},"
+    cluster.await_room([own, *workers], what, RESOURCE_ADVICE)
 
 
 def share_registrations(config: Config) -> None:

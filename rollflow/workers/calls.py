@@ -3,21 +3,13 @@
 A call to a worker that is down, or that fails before it replies, gives `LOST`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from rollflow.core.ray_runtime import is_actor
 from rollflow.dataflow.links import link_of
-from rollflow.dataflow.waiting import LOST, ActorCall
-
-
-def finished_refs(refs: list[Any]) -> list[Any]:
-    """Returns those of Ray's object refs whose calls have ended, without blocking."""
-    if not refs:
-        return []
-    import ray
-
-    return ray.wait(refs, num_returns=len(refs), timeout=0)[0]
+from rollflow.dataflow.messages import Message
+from rollflow.dataflow.waiting import LOST, ActorCall, finished_refs
 
 
 class WorkerFuture:
@@ -49,16 +41,18 @@ class WorkerFuture:
         return self._value
 
 
-class PendingCalls(dict[Any, WorkerFuture]):
-    """Calls in flight, by worker, for callers that must not wait for a busy one."""
+def tell(workers: Sequence[Any], method: str, *arguments: Any, key: Hashable = None) -> None:
+    """Calls a method on each worker that is up, before any later call, and waits for no result.
 
-    def collect(self, workers: Iterable[Any], wait: bool = False) -> Iterator[Any]:
-        """Removes these workers' finished calls, or with `wait` all, and yields their results."""
-        for worker in workers:
-            if worker in self and (wait or self[worker].is_ready()):
-                result = self.pop(worker).get()
-                if result is not LOST:
-                    yield result
+    An actor that a plan is reading from gets it with its next request. If another call with the
+    same `key` comes before that, it gets only the later one.
+    """
+    message = None
+    for worker in workers:
+        if not is_actor(worker):
+            getattr(worker, method)(*arguments)
+        elif (link := link_of(worker)).is_up():
+            link.post(worker, message := message or Message(method, *arguments), key)
 
 
 def call_all(workers: Sequence[Any], method: str, *arguments: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Detecting that a remote worker has failed, and restarting it."""
+"""Detecting that one of a run's actors has failed, and restarting it."""
 
 import math
 import time
@@ -13,31 +13,35 @@ from rollflow.core.ray_compat import function_caller
 from rollflow.core.ray_runtime import node_id
 from rollflow.core.settings import Config
 from rollflow.dataflow.links import ActorLink, ActorRestarted
-from rollflow.dataflow.waiting import ActorCall
-from rollflow.workers.calls import finished_refs
+from rollflow.dataflow.metrics import current_metrics
+from rollflow.dataflow.serialized import LARGEST_INLINE_BYTES
+from rollflow.dataflow.waiting import ActorCall, finished_refs
 from rollflow.workers.rollout_worker import WAS_SAMPLING
-from rollflow.workers.weights import LARGEST_INLINE_BYTES
 
 # A new process has to import its framework, however short the timeout of a call is.
 _LEAST_STARTING_TIME_S = 120.0
 
 
-class WorkerLink(ActorLink):
-    """Tracks the health of one remote worker.
+class RestartingLink(ActorLink):
+    """Tracks the health of one actor, which messages call `name`.
 
     Ray restarts a dead actor under the same handle. It is up again once it has replied to a probe
     and `reinitialize(actor, restart_count)` has been called. `is_up` never blocks, so the other
-    workers go on meanwhile.
+    actors go on meanwhile.
     """
 
     def __init__(
-        self, actor: Any, index: int, settings: Config, reinitialize: Callable[[Any, int], None]
+        self,
+        actor: Any,
+        name: str,
+        settings: Config,
+        reinitialize: Callable[[Any, int], Any] | None = None,
     ) -> None:
         self.actor = actor
-        self.index = index
+        self.name = name
         self.settings = settings
         self._reinitialize = reinitialize
-        self._is_down = False
+        self.is_down = False
         self._cause: Exception | None = None
         self._failures_in_a_row = 0
         self.longest_wait_s = 0.0
@@ -64,7 +68,7 @@ class WorkerLink(ActorLink):
                 self._shares_memory = False
             self._last_reply_at, self._probe.lease = time.monotonic(), None
             if not self._shares_memory and self.settings["transport"] == "shared_memory":
-                warn_once(f"Worker {self.index} cannot share memory, so Ray carries its data.")
+                warn_once(f"{self.name} cannot share memory, so Ray carries its data.")
         return self._shares_memory is not None
 
     def _has_started(self) -> bool:
@@ -76,7 +80,7 @@ class WorkerLink(ActorLink):
             return False  # The next call will meet the same failure, and report it.
 
     def await_restart(self) -> None:
-        """Blocks until the worker is up. Raises `WorkerFailedError` if that takes too long."""
+        """Blocks until the actor is up. Raises `WorkerFailedError` if that takes too long."""
         import ray
 
         while not self.is_up():
@@ -87,19 +91,20 @@ class WorkerLink(ActorLink):
     def is_up(self) -> bool:
         import ray
 
-        if self.is_skipped or not self._is_down:
+        if self.is_skipped or not self.is_down:
             return not self.is_skipped
         try:
             if not self._has_replied():
                 return False
         except ray.exceptions.RayError as error:
             raise self._failure(f"cannot be restarted: {_summary(error)}") from error
-        self._is_down = False
-        self._reinitialize(self.actor, self.restart_count)
+        self.is_down = False
+        if self._reinitialize is not None:
+            self._reinitialize(self.actor, self.restart_count)
         return True
 
-    def restart_call(self) -> ActorCall:
-        return self._probe
+    def restart_calls(self) -> list[ActorCall]:
+        return [self._probe] if self.is_down else []
 
     def seconds_left(self, asked_at: float | None = None) -> float:
         if (timeout := self.settings["worker_timeout_s"]) is None:
@@ -140,9 +145,14 @@ class WorkerLink(ActorLink):
                 self._requests.discard(call)
                 self._last_reply_at = time.monotonic()
 
+    def was_active(self, seconds_ago: float) -> None:
+        """Records that the actor has made progress in a long call."""
+        self._last_reply_at = max(self._last_reply_at, time.monotonic() - seconds_ago)
+
     def delivered(self) -> None:
-        self.longest_wait_s = max(self.longest_wait_s, time.monotonic() - self._last_reply_at)
-        self._last_reply_at, self._failures_in_a_row = time.monotonic(), 0
+        now = time.monotonic()
+        self.longest_wait_s = max(self.longest_wait_s, now - self._last_reply_at)
+        self._last_reply_at, self._failures_in_a_row = now, 0
         self.has_ended = False
 
     def handle_error(self, error: Exception) -> bool:
@@ -161,7 +171,7 @@ class WorkerLink(ActorLink):
     def handle_timeout(self) -> None:
         import ray
 
-        if self._is_down:
+        if self.is_down:
             raise self._failure(
                 "has not come back, and the plan cannot go on without it. The cluster may have no "
                 f"room for it. It failed with: {_summary(self._cause)}"
@@ -180,14 +190,20 @@ class WorkerLink(ActorLink):
         if self._failures_in_a_row >= self.settings["max_worker_failures"]:
             times = self._failures_in_a_row
             raise self._failure(f"has failed {times} times in a row. Last it {what}") from cause
-        logger.warning("Worker %d %s. It is being brought back.", self.index, printable(what))
+        logger.warning("%s %s. It is being brought back.", self.name, printable(what))
+        current_metrics().scheduler.order.close(f"{self.name} has failed")
+        self.is_down, self._cause = True, cause
+        self._begin_anew()
+
+    def _begin_anew(self) -> None:
+        """Gives up the calls in flight, and probes the actor again."""
         self.restart_count += 1
-        self._is_down, self._cause, self._shares_memory = True, cause, None
+        self._shares_memory = None
         self._last_reply_at, self._probe = time.monotonic(), self._send_probe()
 
     def _failure(self, what: str) -> WorkerFailedError:
         self.has_ended = True
-        return WorkerFailedError(f"Worker {self.index} {what.rstrip('.')}.")
+        return WorkerFailedError(f"{self.name} {what.rstrip('.')}.")
 
     def least_shared_bytes(self) -> float:
         transport = self.settings["transport"]

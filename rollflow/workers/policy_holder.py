@@ -2,16 +2,18 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rollflow.batches import DEFAULT_POLICY_ID, Batch, SampleBatch, per_policy
 from rollflow.core.errors import ConfigError, suggest
 from rollflow.core.shared_memory import Attachment
 from rollflow.dataflow.links import ActorRestarted
+from rollflow.dataflow.messages import MessageReceiver
 from rollflow.learning.statistics import with_custom_metrics
 from rollflow.models.normalizers import Moments
 from rollflow.policies import Policy
 from rollflow.sampling.callbacks import Hooks
+from rollflow.sampling.episodes import FinishedEpisodes
 from rollflow.workers.global_worker import forget_global_worker, set_global_worker
 from rollflow.workers.running_statistics import set_statistics
 from rollflow.workers.weights import PackedWeights, SharedWeights
@@ -19,7 +21,18 @@ from rollflow.workers.weights import PackedWeights, SharedWeights
 T = TypeVar("T")
 
 
-class PolicyHolder:
+Statistics = dict[str, tuple[dict[str, Moments], dict[str, Any]]]
+"""Normalizers' moments and changed buffers, by policy id."""
+
+
+class Report(NamedTuple):
+    """What a worker has gathered while it sampled. It travels with the worker's next item."""
+
+    episodes: FinishedEpisodes
+    statistics: Statistics
+
+
+class PolicyHolder(MessageReceiver):
     """The base of every worker. A subclass sets the attributes below, and adds `sample`."""
 
     policy_map: dict[str, Policy]
@@ -51,7 +64,17 @@ class PolicyHolder:
         if self._awaits_reinitialization:
             raise ActorRestarted("its process ended, and Ray has started a new one")
 
-    def take_statistics(self) -> dict[str, tuple[dict[str, Moments], dict[str, Any]]]:
+    def take_episodes(self) -> FinishedEpisodes:
+        """Returns the episodes that have ended since the last call."""
+        raise NotImplementedError
+
+    def take_report(self) -> Report | None:
+        """Returns the results of `take_episodes` and `take_statistics`, unless both are empty."""
+        statistics = {name: both for name, both in self.take_statistics().items() if any(both)}
+        episodes = self.take_episodes()
+        return Report(episodes, statistics) if episodes.total or statistics else None
+
+    def take_statistics(self) -> Statistics:
         """Returns each policy's new normalizer moments and changed buffers since the last call."""
         return {
             name: (
@@ -104,21 +127,18 @@ class PolicyHolder:
         with self.policies_locked():
             return {name: policy.get_weights() for name, policy in self._policies(policies).items()}
 
-    @contextlib.contextmanager
-    def policies_locked(self) -> Iterator[None]:
+    def policies_locked(self) -> contextlib.AbstractContextManager[Any]:
         """Holds every policy's lock, so that no learner thread is in the middle of an update."""
-        with contextlib.ExitStack() as stack:
-            for policy in self.policy_map.values():
-                stack.enter_context(policy.lock)
-            yield
+        locks = [policy.lock for policy in self.policy_map.values()]
+        return locks[0] if len(locks) == 1 else _holding(locks)
 
     def packed_weights(self, policies: Collection[str] | None = None) -> dict[str, PackedWeights]:
         """Returns `get_weights` packed for sending, with versions. `set_weights` takes it too."""
-        with self.policies_locked():
-            return {
-                name: PackedWeights.of(policy.get_weights(), policy.weights_version)
-                for name, policy in self._policies(policies).items()
-            }
+        packed = {}
+        for name, policy in self._policies(policies).items():
+            with policy.lock:
+                packed[name] = PackedWeights.of(policy.weights_to_copy(), policy.weights_version)
+        return packed
 
     def set_weights(
         self, weights: Mapping[str, Any], global_vars: Mapping[str, Any] | None = None
@@ -137,16 +157,12 @@ class PolicyHolder:
         if global_vars is not None:
             self.set_global_vars(global_vars)
 
-    def receive_weights(
-        self,
-        weights: Mapping[str, PackedWeights] | SharedWeights,
-        global_vars: Mapping[str, Any] | None,
-    ) -> None:
+    def receive_weights(self, weights: Mapping[str, PackedWeights] | SharedWeights) -> None:
         """Sets what `WeightSync` has sent. An error is raised by the next `sample`."""
         try:
             if isinstance(weights, SharedWeights):
                 weights = weights.read(self._shared_memory)
-            self.set_weights(weights, global_vars)
+            self.set_weights(weights)
             self._failed_update = None
         except Exception as error:
             self._failed_update = error
@@ -198,8 +214,14 @@ class PolicyHolder:
 
     def settle(self) -> None:
         """Waits for updates that are under way, such as a learner thread's queued batches."""
+        self.settle_threads()
         for function in self._on_settle:
             function()
+
+    def settle_threads(self) -> None:
+        """Waits until the learner threads have learned from their queued batches."""
+        for thread in self.learner_threads:
+            thread.settle()
 
     def on_settle(self, function: Callable[[], None]) -> None:
         """Has `function` called by every `settle`."""
@@ -216,3 +238,11 @@ class PolicyHolder:
         while self._on_stop:
             self._on_stop.pop()()
         forget_global_worker(self)
+
+
+@contextlib.contextmanager
+def _holding(locks: list[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for lock in locks:
+            stack.enter_context(lock)
+        yield

@@ -188,9 +188,7 @@ class RolloutWorker(PolicyHolder):
         self.become_global_worker()
         try:
             self._check_took_weights()
-            # A lone policy's lock is taken directly, which matters for fragments of a few steps.
-            first, *others = self.policy_map.values()
-            with self.policies_locked() if others else first.lock:
+            with self.policies_locked():
                 return self._sampler.sample()
         except RecordingFailed:
             return RolloutWorker.sample(self)

@@ -1,9 +1,10 @@
 """Merging what workers measure as they go: normalizers' moments and models' buffers.
 
-No gradient moves these, so the local worker collects them before it sends its weights.
+No gradient moves these, so they come with a worker's items, and are merged before weights are sent.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rollflow.models.normalizers import PREFIX
@@ -28,20 +29,25 @@ def changes_on_workers(policy: Any) -> bool:
     return bool(policy.normalizers.moments) or (moves and not policy.buffers.ever_moved)
 
 
-def merge_statistics(
-    local: Any, collected: Sequence[Any], policies: Collection[str] | None = None
-) -> None:
-    """Adds the results of workers' `take_statistics` to the local policies.
+def add_statistics(local: Any, statistics: Mapping[str, Any]) -> None:
+    """Gives the local policies a worker's `take_statistics`, without waiting for a learner thread.
 
-    The moments of a policy that is not being trained stay pending until it is.
+    The moments stay pending until `merge_statistics`.
     """
-    for statistics in collected:
-        for name, (moments, buffers) in statistics.items():
-            policy = local.policy_map[name]
-            with policy.lock:
-                policy.normalizers.add_pending(moments)
-                if buffers:
-                    policy.buffers.set(buffers)
+    for name, (moments, buffers) in statistics.items():
+        policy = local.policy_map[name]
+        policy.lock.when_free(functools.partial(_add, policy, moments, buffers))
+
+
+def _add(policy: Any, moments: Mapping[str, Any], buffers: Mapping[str, Any]) -> None:
+    with policy.lock:
+        policy.normalizers.add_pending(moments)
+        if buffers:
+            policy.buffers.set(buffers)
+
+
+def merge_statistics(local: Any, policies: Collection[str] | None = None) -> None:
+    """Merges the local policies' pending moments. Those of one that is not being trained wait."""
     for name in local.policies_to_train if policies is None else policies:
         policy = local.get_policy(name)
         policy.finish_learning()

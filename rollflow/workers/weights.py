@@ -7,11 +7,14 @@ picks a route for each worker:
 - An actor on this node reads a large snapshot from shared memory.
 - Any other actor gets it through Ray, with one `ray.put` for all of them if it is large.
 
+For an actor it is a message, which travels with the next request for a fragment.
 On an actor, `PolicyHolder.receive_weights` takes what arrives.
 """
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +23,10 @@ from rollflow.core.errors import describe
 from rollflow.core.ray_runtime import is_actor
 from rollflow.core.shared_memory import ALIGNMENT, Address, Attachment, Lease, Slots
 from rollflow.dataflow.links import link_of
-from rollflow.workers.calls import finished_refs
+from rollflow.dataflow.messages import Message
+from rollflow.dataflow.waiting import finished_refs
 
-# Up to here Ray sends data within the call. Beyond it, shared memory beats Ray's object store.
-LARGEST_INLINE_BYTES = 100_000
-_SHARED_MEMORY_SLOTS = 8
+_SHARED_MEMORY_SLOTS = 64
 
 
 class PackedWeights(NamedTuple):
@@ -41,12 +43,15 @@ class PackedWeights(NamedTuple):
         """Packs a copy of the arrays. Raises `TypeError` for anything that is not one."""
         if not isinstance(weights, Mapping):
             raise TypeError(f"get_weights must map names to arrays, not give {describe(weights)}.")
-        arrays = {name: np.asarray(value) for name, value in weights.items()}
-        for name, array in arrays.items():
-            if array.dtype.hasobject:
-                raise TypeError(f"The weight {name!r} is no array, but {describe(weights[name])}.")
-        layout = tuple((name, array.dtype.str, array.shape) for name, array in arrays.items())
-        data = [array.ravel().view(np.uint8) for array in arrays.values()]
+        arrays = list(map(np.asarray, weights.values()))
+        types = tuple(map(attrgetter("dtype"), arrays))
+        layout = _layout(tuple(weights), types, tuple(map(attrgetter("shape"), arrays)))
+        if layout is None:
+            name = next(n for n, dtype in zip(weights, types, strict=True) if dtype.hasobject)
+            raise TypeError(f"The weight {name!r} is no array, but {describe(weights[name])}.")
+        if types and types.count(types[0]) == len(types):
+            return cls(version, layout, np.concatenate(arrays, None, dtype=types[0]).view(np.uint8))
+        data = [array.ravel().view(np.uint8) for array in arrays]
         return cls(version, layout, np.concatenate([np.empty(0, np.uint8), *data]))
 
     def unpacked(self) -> dict[str, np.ndarray]:
@@ -56,6 +61,13 @@ class PackedWeights(NamedTuple):
             weights[name] = np.ndarray(shape, dtype, buffer, start)
             start += weights[name].nbytes
         return weights
+
+
+@lru_cache
+def _layout(names: tuple[str, ...], types: tuple[np.dtype, ...], shapes: tuple[Any, ...]) -> Any:
+    if any(dtype.hasobject for dtype in types):
+        return None
+    return tuple(zip(names, (dtype.str for dtype in types), shapes, strict=True))
 
 
 class SharedWeights(NamedTuple):
@@ -98,8 +110,13 @@ class Snapshot:
         self.number = next(self._numbers)
         self.weights = weights
         self.size = sum(packed.buffer.nbytes for packed in weights.values())
-        self.object_ref: Any = None
-        self.shared: tuple[SharedWeights, Lease] | None = None
+        self.key = "weights", *((name, packed.version is None) for name, packed in weights.items())
+        """A later snapshot with this key leaves nothing of this one."""
+        self.in_shared_memory: Message | None = None
+
+    @cached_property
+    def through_ray(self) -> Message:
+        return Message("receive_weights", self.weights, size=self.size)
 
 
 class WeightSync:
@@ -112,7 +129,7 @@ class WeightSync:
         self._local = local_worker
         self._last_sent: dict[Any, int] = {}
         self._slots: Slots | None = None
-        self._readers: dict[Any, Lease] = {}
+        self._readers: dict[Any, list[Lease]] = {}
         """The calls that may still be reading a slot. Each keeps it from being reused."""
 
     def snapshot(self, policies: Collection[str] | None = None) -> Snapshot:
@@ -123,7 +140,8 @@ class WeightSync:
         self, snapshot: Snapshot, to: Sequence[Any], global_vars: Mapping[str, Any] | None = None
     ) -> None:
         """Sends without waiting. Skips a worker that is down or has had a later snapshot."""
-        for worker in to:
+        sent = []
+        for worker in (worker for one in to for worker in link_of(one).recipients(one)):
             link = link_of(worker)
             if worker is self._local or not link.is_up():
                 continue
@@ -132,34 +150,33 @@ class WeightSync:
             self._last_sent[worker] = snapshot.number
             if not is_actor(worker):
                 worker.set_weights(snapshot.weights, global_vars)
-            elif snapshot.size > link.least_shared_bytes() and (slot := self._share(snapshot)):
-                shared, lease = slot
-                self._readers[worker.receive_weights.remote(shared, global_vars)] = lease
-            else:
-                worker.receive_weights.remote(_for_ray(snapshot), global_vars)
+                continue
+            sent.append((worker, link))
+            if snapshot.weights:
+                shared = snapshot.size > link.least_shared_bytes() and self._share(snapshot)
+                link.post(worker, shared or snapshot.through_ray, snapshot.key)
+        if global_vars is not None and sent:
+            size = 0 if {*map(type, global_vars.values())} <= {int, float} else None
+            message = Message("set_global_vars", dict(global_vars), size=size)
+            for worker, link in sent:
+                link.post(worker, message, "global_vars")
 
     def close(self) -> None:
         """Frees the shared memory."""
-        self._slots, self._readers = None, {}
+        self._slots = None
+        self._readers.clear()
 
-    def _share(self, snapshot: Snapshot) -> tuple[SharedWeights, Lease] | None:
+    def _share(self, snapshot: Snapshot) -> Message | None:
         """Puts a snapshot in shared memory. Returns None if every slot is still being read."""
-        if snapshot.shared is None:
+        if snapshot.in_shared_memory is None:
             for call in finished_refs(list(self._readers)):
                 del self._readers[call]
             if self._slots is None or ALIGNMENT + snapshot.size > self._slots.size:
                 self._slots = Slots(_SHARED_MEMORY_SLOTS, ALIGNMENT + snapshot.size)
             if lease := self._slots.lease():
-                snapshot.shared = SharedWeights.write(snapshot, lease), lease
-        return snapshot.shared
-
-
-def _for_ray(snapshot: Snapshot) -> Any:
-    """Returns a small snapshot's weights, or a reference to a large one's in the object store."""
-    if snapshot.size <= LARGEST_INLINE_BYTES:
-        return snapshot.weights
-    if snapshot.object_ref is None:
-        import ray
-
-        snapshot.object_ref = ray.put(snapshot.weights)
-    return snapshot.object_ref
+                snapshot.in_shared_memory = Message(
+                    "receive_weights",
+                    SharedWeights.write(snapshot, lease),
+                    on_sent=lambda call: self._readers.setdefault(call, []).append(lease),
+                )
+        return snapshot.in_shared_memory

@@ -5,35 +5,37 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections import defaultdict
+import itertools
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from rollflow.core.notices import warn_once
-from rollflow.core.ray_runtime import is_actor, ray_is_running
+from rollflow.core.ray_runtime import is_actor
 from rollflow.dataflow.links import link_of, register_link
 from rollflow.dataflow.metrics import RUNNING, MetricsContext, current_metrics, metrics_context
 from rollflow.dataflow.waiting import LOST
 from rollflow.policies.policy import for_acting
-from rollflow.sampling.episodes import FinishedEpisodes
-from rollflow.workers.actors import worker_actor_class
-from rollflow.workers.calls import PendingCalls, WorkerFuture, call_all, results_of
+from rollflow.sampling.episodes import EpisodeSummary, FinishedEpisodes
+from rollflow.workers.actors import ActorStarter, await_started, reserve, stop_actors
+from rollflow.workers.calls import call_all, results_of, tell
+from rollflow.workers.cluster import Bundle
 from rollflow.workers.config import RemoteConfig
-from rollflow.workers.health import WorkerLink
 from rollflow.workers.policy_edits import EditTracker, apply_settings
 from rollflow.workers.rollout_worker import RolloutWorker
 from rollflow.workers.running_statistics import (
+    add_statistics,
     changes_on_workers,
     merge_statistics,
     statistics_snapshot,
 )
 from rollflow.workers.weights import Snapshot, WeightSync
+from rollflow.workers.worker_link import WorkerLink
 
 T = TypeVar("T")
 
-_CLOSING_TIME_S = 5.0
 _LEAST_PATIENCE_S = 10.0
 
 
@@ -47,11 +49,12 @@ class WorkerSet:
     def __init__(self, local_worker: Any, remote_workers: Sequence[Any] | None = None) -> None:
         self._local = local_worker
         self._remotes: list[Any] = []
-        self._links: list[Any] = []
-        self._pending: defaultdict[str, PendingCalls] = defaultdict(PendingCalls)
+        self._links: dict[Any, WorkerLink] = {}
+        self._starter: ActorStarter | None = None
         self._weight_sync = WeightSync(local_worker)
         self._edits = EditTracker(local_worker)
-        self._settings = RemoteConfig.read(getattr(local_worker, "config", {}))
+        self.remote_config = RemoteConfig.read(getattr(local_worker, "config", {}))
+        """The settings for failures and transport, which the run's other actors follow too."""
         self._rebuilt_with: dict[str, Any] = {}
         self.metrics = MetricsContext()
         self.patience_s: float | None = None
@@ -61,12 +64,19 @@ class WorkerSet:
 
     def _add(self, worker: Any) -> None:
         self._remotes.append(worker)
-        if is_actor(worker):
+        if not is_actor(worker):
+            return
+        on_statistics = functools.partial(add_statistics, self._local)
+        if isinstance(link := link_of(worker), WorkerLink):  # It is in another set too.
+            link.on_statistics = link.on_statistics if self._local is None else on_statistics
+        else:
             reinitialize = functools.partial(
                 _reinitialize, self._local, self._weight_sync, self._rebuilt_with
             )
-            link = WorkerLink(worker, len(self._remotes), self._settings, reinitialize)
-            self._links.append(register_link(worker, link))
+            index = len(self._remotes)
+            link = WorkerLink(worker, index, self.remote_config, reinitialize, on_statistics)
+            register_link(worker, link)
+        self._links[worker] = link
 
     def counting(self) -> AbstractContextManager[MetricsContext]:
         """Enters the running plan's metrics or, outside a plan, this set's own."""
@@ -96,15 +106,14 @@ class WorkerSet:
 
         If that fails, the whole set is stopped.
         """
-        import ray
-
         try:
-            restarts = self._settings["recreate_failed_workers"]
-            actors = worker_actor_class(kind, count, cpus, gpus, restarts)
+            restarts = self.remote_config["recreate_failed_workers"]
+            options = reserve(count, Bundle(cpus, gpus))
+            self._starter = ActorStarter(kind, arguments, restarts, **options)
             for index in range(1, count + 1):
-                self._add(actors.remote(**{**arguments, "worker_index": index}))
+                self._add(self._starter.start(worker_index=index))
             # Faults in making the workers or their environments surface now, and as themselves.
-            ray.get([actor.foreach_env.remote(id) for actor in self._remotes])
+            await_started([actor.foreach_env.remote(id) for actor in self._remotes], "workers")
             self.sync_weights()
         except BaseException:
             self.stop()
@@ -125,13 +134,13 @@ class WorkerSet:
 
     def await_healthy(self) -> None:
         """Waits until every remote worker is up."""
-        for link in self._links:
+        for link in self._links.values():
             link.await_restart()
 
     @contextlib.contextmanager
     def skipping_unresponsive(self) -> Iterator[None]:
         """Treats workers that have died or hang as down for a block, so that a save can go on."""
-        links = [link for link in self._links if not link.has_ended and link.is_up()]
+        links = [link for link in self._links.values() if not link.has_ended and link.is_up()]
         usual_s = max((link.longest_wait_s for link in links), default=0)
         patience_s = self.patience_s or max(3 * usual_s, _LEAST_PATIENCE_S)
         pings = [link.ping() for link in links]
@@ -139,9 +148,7 @@ class WorkerSet:
             for link, ping in zip(links, pings, strict=True):
                 if not link.replies_to(ping, patience_s):
                     link.is_skipped = True
-                    warn_once(
-                        f"Worker {link.index} does not answer, so its episodes are not saved."
-                    )
+                    warn_once(f"{link.name} does not answer, so its episodes are not saved.")
             yield
         finally:
             for link in links:
@@ -159,13 +166,14 @@ class WorkerSet:
     ) -> None:
         """Sends the local weights to the remote workers, or to those in `to`, without waiting.
 
-        An actor takes calls in order, so whatever it is asked next it does with these weights.
-        First, what those workers' normalizers have seen is merged into the trained policies'.
+        Whatever a worker is asked next it does with these weights. Within a plan, they travel with
+        that request. First, the workers' statistics are merged into the trained policies.
         """
         targets = [w for w in (self._remotes if to is None else to) if w is not self._local]
         if global_vars is not None:
             self._local.set_global_vars(global_vars)
-        merge_statistics(self._local, self._collect_statistics(targets), policies)
+        self._collect_statistics(targets)
+        merge_statistics(self._local, policies)
         if targets:
             if replaced := self._edits.replaced():
                 self.send_unmerged(replaced)
@@ -181,7 +189,8 @@ class WorkerSet:
 
         It does not wait for a learner thread, which takes the snapshot when its update ends.
         """
-        collected, future = self._collect_statistics(self._remotes), Future[Snapshot]()
+        self._collect_statistics(self._remotes)
+        future: Future[Snapshot] = Future()
 
         def take(policies: list[Any]) -> None:
             if policies:
@@ -189,7 +198,7 @@ class WorkerSet:
                 return
             try:
                 with self._local.policies_locked():
-                    merge_statistics(self._local, collected)
+                    merge_statistics(self._local)
                     future.set_result(self._weight_sync.snapshot())
             except Exception as error:
                 future.set_exception(error)
@@ -210,13 +219,34 @@ class WorkerSet:
         Those are the normalizers' moments, and a model's buffers and attributes.
         """
         if any(p.normalizers.moments or p.buffers for p in self._local.policy_map.values()):
-            merge_statistics(self._local, self._collect_statistics([worker]))
+            self._collect_statistics([worker])
+            merge_statistics(self._local)
             self._weight_sync.send(statistics_snapshot(self._local), [worker])
 
-    def _collect_statistics(self, workers: Sequence[Any]) -> list[Any]:
+    def _collect_statistics(self, workers: Sequence[Any]) -> None:
         if workers and any(map(changes_on_workers, self._local.policy_map.values())):
-            return self._collect(workers, "take_statistics")
-        return []
+            self._collect_reports(workers)
+            for worker in workers:
+                if not is_actor(worker):
+                    add_statistics(self._local, worker.take_statistics())
+
+    def _collect_reports(self, workers: Sequence[Any]) -> None:
+        """Asks for the reports that have come with no item, as after a call of `sample`.
+
+        An actor that is in the middle of a fragment is not waited for, or an asynchronous plan
+        would run at its slowest worker's pace. Its report comes with that fragment.
+        """
+        is_busy = current_metrics().scheduler.is_busy
+        links = [
+            link
+            for worker in workers
+            if (link := self._links.get(worker)) and link.may_have_more_to_report()
+            if link.for_aggregator is None and not is_busy(worker)
+        ]
+        reports = call_all([link.actor for link in links], "take_report")
+        for link, report in zip(links, reports, strict=True):
+            if report is not LOST:
+                link.reported(report, time.monotonic())
 
     @contextlib.contextmanager
     def following_changes(self) -> Iterator[None]:
@@ -227,8 +257,7 @@ class WorkerSet:
                 self._local.settle()
                 self.send_unmerged(changed)
             if settings := self._edits.take_changed_settings():
-                for worker in self._remotes:
-                    WorkerFuture(worker, "apply", apply_settings, settings)
+                tell(self._remotes, "apply", apply_settings, settings)
         yield
         if self._remotes and not self._local.learner_threads:
             self._edits.accept_learned()
@@ -252,7 +281,7 @@ class WorkerSet:
         """Returns one fragment from each worker that samples."""
         workers = self.sampling_workers()
         while not any(link_of(worker).is_up() for worker in workers):
-            self._links[0].await_restart()
+            self._links[workers[0]].await_restart()
         fragments = call_all(workers, "sample")
         for worker, fragment in zip(workers, fragments, strict=True):
             if fragment is not LOST:
@@ -262,23 +291,10 @@ class WorkerSet:
     def take_episodes(self, remote_workers: Sequence[Any] | None = None) -> FinishedEpisodes:
         """Returns the episodes that have ended since the last call, on these workers or all."""
         chosen = self._all() if remote_workers is None else remote_workers
-        each = self._collect(chosen, "take_episodes")
+        self._collect_reports(chosen)
+        each = [self._links.get(worker, worker).take_episodes() for worker in chosen]
         summaries = [summary for finished in each for summary in finished.latest]
         return FinishedEpisodes(sum(finished.total for finished in each), summaries)
-
-    def _collect(self, workers: Sequence[Any], method: str) -> list[Any]:
-        """Calls a method that hands over what a worker has gathered, and returns the results.
-
-        An actor that is in the middle of a fragment is not waited for, or an asynchronous plan
-        would run at its slowest worker's pace. Its result is part of a later collection.
-        """
-        busy = [w for w in workers if is_actor(w) and current_metrics().scheduler.is_busy(w)]
-        idle, pending = [w for w in workers if w not in busy], self._pending[method]
-        earlier = [*pending.collect(idle, wait=True), *pending.collect(busy)]
-        for worker in busy:
-            if worker not in pending:
-                pending[worker] = WorkerFuture(worker, method)
-        return earlier + results_of(idle, method)
 
     def foreach_worker(self, fn: Callable[[RolloutWorker], T]) -> list[T]:
         """Returns `fn(worker)` for the local worker, and then for each remote one."""
@@ -306,16 +322,30 @@ class WorkerSet:
             "env_statistics": None,
             "callbacks": {},
         }
-        return [copy.deepcopy(states[0] | blank) if state is LOST else state for state in states]
+        states = [copy.deepcopy(states[0] | blank) if one is LOST else one for one in states]
+        for worker, state in zip(self._all(), states, strict=True):
+            if link := self._links.get(worker):
+                total, latest = link.episodes
+                state["reported_episodes"] = [total, list(map(tuple, latest))]
+        return states
+
+    def set_reported_episodes(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """Restores from `get_states` the episodes that had reached the driver, but no result."""
+        each = itertools.chain(states, itertools.repeat({}))
+        for worker, state in zip(self._all(), each, strict=False):
+            if is_actor(worker):
+                total, latest = state.get("reported_episodes", (0, []))
+                summaries = [EpisodeSummary(*fields) for fields in latest]
+                self._links[worker].episodes = FinishedEpisodes(total, summaries)
 
     def rebuild(self, **arguments: Any) -> None:
         """Makes every worker a new one with these arguments, on the actors that are running."""
-        self._pending.clear()
+        self.set_reported_episodes([])
         self._edits.sent.clear()
         self._rebuilt_with.update(arguments)  # Ray would restart an actor with its first ones.
         self.foreach_worker(lambda worker: worker.rebuild(**arguments))
         self._edits = EditTracker(self._local)
-        self._settings.update(RemoteConfig.read(self._local.config))
+        self.remote_config.update(RemoteConfig.read(self._local.config))
         self.sync_weights()
 
     def call_each(self, method: str, arguments: Sequence[Any]) -> list[Any]:
@@ -328,18 +358,10 @@ class WorkerSet:
 
     def stop(self) -> None:
         """Closes every environment, and ends the actors and any learner thread."""
-        workers, self._remotes, self._links = self._all(), [], []
+        workers, self._remotes, self._links = self._all(), [], {}
         self._weight_sync.close()
-        actors = [worker for worker in workers if is_actor(worker)]
-        if actors and ray_is_running():
-            import ray
-
-            try:
-                closing = [actor.stop.remote() for actor in actors]
-                ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_TIME_S)
-            finally:
-                for actor in actors:
-                    ray.kill(actor)
+        stop_actors([worker for worker in workers if is_actor(worker)], "stop")
+        self._starter = None
         call_all([worker for worker in workers if not is_actor(worker)], "stop")
 
 
@@ -350,7 +372,7 @@ def _reinitialize(
 
     They are not recorded as sent, since the other workers may still lack a user's changes.
     """
-    actor.reinitialize.remote(restarts, arguments or None)
+    tell([actor], "reinitialize", restarts, arguments or None, key="reinitialize")
     sync.send(sync.snapshot(), [actor], local.global_vars)
 
 

@@ -34,10 +34,10 @@ def land_everything(trainer):
     [gather] = [stage for stage in stages if isinstance(stage, GatherAsync)]
     [exchange] = [stage for stage in stages if "UpdateLearnerWeights" in stage.name]
     with metrics_context(trainer.plan.shared_metrics.get()):
-        while gather._requests:
-            line, call = gather._requests.pop(0)
-            exchange.operator((line.actor, line.receive(call, gather)))
-    exchange.operator.get_state()
+        for client in gather.clients:
+            while client.calls:
+                exchange.operator((client.actor, client.receive(gather)))
+    trainer.workers.local_worker().settle()
 
 
 def assert_replicas_agree(trainer):

@@ -86,11 +86,12 @@ def test_a_run_is_never_overwritten(tmp_path):
         (["--stop", '{"episode_return_mean": 1}'], "Did you mean 'episode_reward_mean'"),
         (["--stop", '{"timesteps_total": "soon"}'], "needs a number"),
         (["--out", "/dev/null/out"], "Cannot write"),
+        (["--out", "s3://bucket/run"], "it is an address"),
         (["missing.yaml"], "Cannot read missing.yaml"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(arguments, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker_set, "worker_actor_class", None)
+    monkeypatch.setattr(worker_set, "reserve", None)
     done = train(*FLAGS, *arguments)
     [line] = done.stderr.splitlines()
     assert (done.exit_code, message in line) == (2, True), line

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -28,7 +30,7 @@ def test_a_slot_always_has_one_owner_and_an_item_never_changes(moves):
             filled.append((number, packed, lease))
         elif kind == "receive" and filled:
             sent, packed, lease = filled.pop(which % len(filled))
-            assert (packed.pickled is None) == (lease is None)
+            assert (pickle.loads(packed)[-1] is None) == (lease is not None)
             held.append((sent, unpacker.unpack(packed, lease, 0), lease and lease.address))
         elif kind == "keep a view" and held:
             sent, item, address = held.pop(which % len(held))
@@ -52,7 +54,8 @@ def test_an_item_that_outgrows_its_slot_travels_whole_and_the_next_slots_fit_it(
         packed = serialized.pack(np.arange(size), lease and lease.address, attachment)
         item = unpacker.unpack(packed, lease, 0)
         assert item.tolist() == list(range(size))
-        in_a_slot.append(not item.flags.writeable)
+        assert not item.flags.writeable
+        in_a_slot.append(lease is not None and np.shares_memory(item, lease.view))
     assert in_a_slot == [False, True, False, True]
 
 
@@ -66,8 +69,12 @@ def test_a_reader_of_weights_gets_one_version_or_an_error():
     def snapshot(version):
         return Snapshot({"p": PackedWeights.of({"w": np.full(9, version)}, version)})
 
+    def share(snapshot):
+        _, (shared,) = pickle.loads(sync._share(snapshot).payload)
+        return shared
+
     sync, kept = WeightSync(None), snapshot(1)
-    first, second = sync._share(kept)[0], sync._share(snapshot(2))[0]
+    first, second = share(kept), share(snapshot(2))
     sync._share(snapshot(3))
     assert first.read(Attachment())["p"].unpacked()["w"].tolist() == [1] * 9
     with pytest.raises(RuntimeError, match="reused"):

@@ -213,8 +213,13 @@ class Network:
                     inboxes[self.worker].pop(0)()
                 return self.done[0]
 
-        for module in (elastic_averaging, local_training, significant_updates):
-            monkeypatch.setattr(module, "WorkerFuture", Delayed)
+        def tell(workers, *call, key=None):
+            for worker in workers:
+                Delayed(worker, *call)
+
+        monkeypatch.setattr(elastic_averaging, "WorkerFuture", Delayed)
+        for module in (local_training, significant_updates):
+            monkeypatch.setattr(module, "tell", tell)
 
     def play(self, exchange, events):
         for kind, index in events:

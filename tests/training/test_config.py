@@ -51,7 +51,7 @@ def test_a_bad_config_is_refused_before_any_worker_starts(config, message, monke
 
 @pytest.mark.parametrize(("framework", "name"), [("torch", "PyTorch"), ("tf", "TensorFlow")])
 def test_more_gpus_than_exist_are_refused_before_any_actor_starts(framework, name, monkeypatch):
-    monkeypatch.setattr("rollflow.workers.worker_set.worker_actor_class", None)
+    monkeypatch.setattr("rollflow.workers.worker_set.reserve", None)
     with pytest.raises(ConfigError, match=f"64 GPUs, but {name} finds.*'num_gpus'.*'_fake_gpus'"):
         PPOTrainer({"num_workers": 2, "num_gpus": 64, "framework": framework}, "CartPole-v1")
 

@@ -120,6 +120,31 @@ def test_an_address_is_reached_or_the_save_fails(s3, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_run_with_workers_resumes_from_an_address_in_a_new_process(s3, tmp_path, ray_cluster):
+    from pyarrow.fs import FileSystem
+
+    address, config = f"s3://resumed/run{s3}", CONFIG | {"num_workers": 1}
+    FileSystem.from_uri(f"{address}&allow_bucket_creation=true")[0].create_dir("resumed")
+    with PPOTrainer(config) as trainer:
+        trainer.train()
+        trainer.save(address)
+        trainer.train()
+        uninterrupted = trainer.get_policy().get_weights()
+    resuming = """
+        import sys
+        from rollflow.algorithms import PPOTrainer
+
+        with PPOTrainer(eval(sys.argv[1])) as trainer:
+            trainer.restore(sys.argv[2])
+            trainer.train()
+            trainer.save(sys.argv[2])
+    """
+    run_python(resuming, config, address, cwd=tmp_path)
+    assert_same(load_policy(address).get_weights(), uninterrupted)
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.slow
 def test_a_continuous_run_never_replaces_another_runs_checkpoint(tmp_path, ray_cluster):
     def trainer_in(folder):
         config = {"env": "CartPole-v1", "learning_starts_episodes": 1, "publish_interval": 1}

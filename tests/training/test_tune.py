@@ -65,7 +65,7 @@ def test_a_trial_declares_its_workers_and_one_that_cannot_fit_is_refused(ray_clu
     assert bundles() is bundles(num_workers=tune.choice([1, 2])) is None
     assert bundles(num_workers=1) == bundles(num_workers=4, num_cpus_per_worker=0.25) == (False, 2)
     assert bundles(num_workers=2) == (True, 2)
-    with pytest.raises(ConfigError, match="3 workers needs 3 CPUs.*wait for ever"):
+    with pytest.raises(ConfigError, match="3 workers, which needs 3 CPUs.*wait for ever"):
         bundles(num_workers=3)
 
 
@@ -189,9 +189,9 @@ def test_a_trial_reserves_real_gpus_and_no_fake_ones(ray_cluster, monkeypatch):
     def bundles(**config):
         return PPOTrainer.default_resource_request(config).bundles
 
-    monkeypatch.setattr("ray.cluster_resources", lambda: {"CPU": 8, "GPU": 2})
+    monkeypatch.setattr("rollflow.workers.cluster.nodes", lambda: [{"CPU": 8, "GPU": 2}])
     assert bundles(num_gpus=0.25) == [{"CPU": 1, "GPU": 0.25}]
     assert bundles(num_workers=2, num_gpus_per_worker=1)[1:] == [{"CPU": 1, "GPU": 1}] * 2
     assert bundles(num_workers=1, num_gpus=4, _fake_gpus=True) == [{"CPU": 1}] * 2
-    with pytest.raises(ConfigError, match="needs 3 GPUs.* with 2"):
+    with pytest.raises(ConfigError, match="3 GPUs.* with 1 node of 8 CPUs, 2 GPUs"):
         bundles(num_gpus=3)

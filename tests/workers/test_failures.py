@@ -105,7 +105,7 @@ def test_a_worker_that_dies_hangs_or_raises_comes_back_under_its_index_with_curr
 def test_otherwise_the_error_names_the_worker_and_its_cause(
     start, order, mode, message, monkeypatch
 ):
-    monkeypatch.setattr("rollflow.workers.worker_set._CLOSING_TIME_S", 0.1)
+    monkeypatch.setattr("rollflow.workers.actors._CLOSING_TIME_S", 0.1)
     workers, orders = start(worker_timeout_s=2)
     orders.write_text(order)
     with pytest.raises(WorkerFailedError, match=message):

@@ -109,10 +109,10 @@ def test_weights_of_any_type_travel_in_one_buffer():
 
 def test_a_worker_that_missed_an_update_refuses_to_sample():
     worker, other = make_worker(), make_worker(model={"fcnet_hiddens": [3]})
-    worker.receive_weights(other.packed_weights(), None)
+    worker.receive_weights(other.packed_weights())
     with pytest.raises(RuntimeError, match="could not take the weights"):
         worker.sample()
-    worker.receive_weights(worker.packed_weights(), None)
+    worker.receive_weights(worker.packed_weights())
     assert worker.sample().count == 64
 
 

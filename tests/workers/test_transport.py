@@ -80,9 +80,9 @@ def test_a_busy_worker_takes_each_version_whole_and_in_order(workers):
     [actor], policy = workers.remote_workers(), workers.local_worker().get_policy()
     actor.apply.remote(lambda _: time.sleep(0.5))
     fragments = []
-    for version in range(1, 21):  # More than there are slots.
+    for version in range(1, 81):  # More than there are slots.
         policy.w = version
         workers.sync_weights()
         fragments.append(actor.sample.remote())
     seen = [batch["w"][0].tolist() for batch in ray.get(fragments)]
-    assert seen == [[version, 0] for version in range(1, 21)]
+    assert seen == [[version, 0] for version in range(1, 81)]

@@ -115,8 +115,11 @@ def test_an_asynchronous_plan_does_not_wait_for_a_stuck_worker_and_loses_no_epis
     arguments = ARGUMENTS | {"env_creator": Stuck, "rollout_fragment_length": 3}
     workers = WorkerSet.start(2, **arguments, policy_config={"observation_filter": "MeanStdFilter"})
     train_op = ParallelRollouts(workers, mode="async").for_each(TrainOneStep(workers))
-    results = StandardMetricsReporting(train_op, workers, {}).take(5)
-    assert [result["episodes_total"] for result in results] == [1, 2, 3, 4, 5]
+    plan = StandardMetricsReporting(train_op, workers, {})
+    assert [result["episodes_total"] for result in plan.take(5)] == [1, 2, 3, 4, 5]
     (tmp_path / "go").touch()
-    assert workers.take_episodes().total == 1
+    for number, result in enumerate(plan, start=6):
+        assert result["episodes_total"] == number
+        if plan.shared_metrics.get().current_actor is workers.remote_workers()[1]:
+            break
     workers.stop()

@@ -14,10 +14,10 @@ from rollflow.core.nests import Nest
 from rollflow.models.calls import run_once
 
 
-def read(model: PolicyModel) -> dict[str, np.ndarray]:
+def read(model: PolicyModel, copy: bool = True) -> dict[str, np.ndarray]:
     if isinstance(model, DefaultModel):
         arrays = model.arrays()
-        return {name: arrays[name].copy() for name in model.by_name}
+        return {name: arrays[name].copy() if copy else arrays[name] for name in model.by_name}
     return {name: weight.to_array() for name, weight in model.named_weights().items()}
 
 

@@ -1,6 +1,8 @@
 """PyTorch's side of `ModelWeights`: reading, writing, adding and swapping a model's weights."""
 
+import weakref
 from collections.abc import Callable, Mapping
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -28,8 +30,39 @@ def shapes(model: nn.Module) -> dict[str, Tensor]:
     return {name: stored(tensor) for name, tensor in own if not name.endswith(EXTRA_STATE)}
 
 
-def read(model: nn.Module) -> dict[str, np.ndarray]:
-    return {name: to_numpy(tensor).copy() for name, tensor in shapes(model).items()}
+def read(model: nn.Module, copy: bool = True) -> dict[str, np.ndarray]:
+    if copy:
+        return {name: to_numpy(tensor).copy() for name, tensor in shapes(model).items()}
+    if (views := _views.get(model)) is None or not views.are_current():
+        views = _views[model] = _Views(model)
+    return views.arrays
+
+
+class _Views:
+    """NumPy views of a model's weights. Checking them takes a tenth of the time of making them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.arrays = {name: to_numpy(tensor) for name, tensor in shapes(model).items()}
+        kinds = "parameters", "buffers", "children"
+        self._tables = [compat.table(module, kind) for module in model.modules() for kind in kinds]
+        self._members = self._current_members()
+        tensors = (member for member in self._members if isinstance(member, Tensor))
+        self._tensors = [tensor for tensor in tensors if tensor.layout is torch.strided]
+        self._addresses = [*map(Tensor.data_ptr, self._tensors)]
+        # On a GPU, or after a hook of `state_dict`, they are copies.
+        self._are_views = {a.ctypes.data for a in self.arrays.values()} <= set(self._addresses)
+
+    def _current_members(self) -> list[Any]:
+        return [member for table in self._tables for member in table.values()]
+
+    def are_current(self) -> bool:
+        members = self._current_members()
+        is_alike = len(members) == len(self._members) and all(map(is_, members, self._members))
+        addresses = [*map(Tensor.data_ptr, self._tensors)]
+        return self._are_views and is_alike and addresses == self._addresses
+
+
+_views: weakref.WeakKeyDictionary[nn.Module, _Views] = weakref.WeakKeyDictionary()
 
 
 def write(model: nn.Module, weights: Mapping[str, np.ndarray]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from rollflow.core.errors import CheckpointError, describe
-from rollflow.core.files import PRIVATE, write_file
+from rollflow.core.files import PRIVATE, is_address, write_file
 
 LOCK = "checkpoint.lock"
 
@@ -130,7 +130,7 @@ def folder_at(place: Any) -> Folder:
     if isinstance(place, Folder):
         return place
     if isinstance(place, str | PurePath):
-        if not re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", str(place)):
+        if not is_address(place):
             return LocalFolder(place)
         # `Path` turns the two slashes into one.
         address = re.sub(r"^(?!file)([^:]+):/(?!/)", r"\1://", str(place))

@@ -15,6 +15,7 @@ from rollflow.core.object_state import shared_objects
 from rollflow.core.trust import EVERYTHING, Trust, Untrusted
 from rollflow.dataflow.state import get_plan_state
 from rollflow.envs.snapshots import why_not_exact
+from rollflow.execution.sharded_replay import ShardLost
 from rollflow.policies import Policy
 from rollflow.policies.model_runner import fitting_weights
 from rollflow.sampling.env_statistics import observation_normalizers, pooled
@@ -53,7 +54,7 @@ def _live_state(trainer: Any) -> Iterator[dict[str, Any]]:
     """Gives the trainer's state uncopied. It must be encoded before the block ends."""
     workers, plan = trainer.workers, trainer.plan
     with workers.following_changes(), workers.skipping_unresponsive(), run_objects(trainer):
-        workers.local_worker().settle()
+        workers.local_worker().settle_threads()
         yield {
             "trainer": trainer.get_own_state(),
             "plan": get_plan_state(plan.stage, plan.shared_metrics.get()),
@@ -84,6 +85,12 @@ def save_trainer(
     trainer: Any, place: Any, check: Callable[[Mapping[str, Any]], None] | None = None
 ) -> None:
     """Writes a whole checkpoint. `check` may refuse to replace the manifest that is there."""
+    while True:
+        with contextlib.suppress(ShardLost):  # The next try leaves that replay actor out.
+            return _save_trainer(trainer, place, check)
+
+
+def _save_trainer(trainer: Any, place: Any, check: Any) -> None:
     with _live_state(trainer) as state, writing(place, check) as writer:
         writer.manifest |= {"run": trainer.run_id, "config": describe_config(trainer.config)}
         _write_policies_and_config(writer, trainer, state["workers"], trainer.config)
@@ -103,7 +110,7 @@ def save_trainer(
 def save_policies(trainer: Any, place: Any) -> None:
     """Writes a checkpoint to share, with the policies and nothing of the run or its environment."""
     local = trainer.workers.local_worker()
-    local.settle()
+    local.settle_threads()
     states = trainer.workers.foreach_worker(lambda w: {"env_statistics": w.env_statistics()})
     with local.policies_locked(), writing(place, _refuse_a_runs, SHARED) as writer:
         states[0]["policies"] = {name: p.get_state() for name, p in local.policy_map.items()}
@@ -220,6 +227,7 @@ def set_trainer_state(
         notices += trainer.plan.set_state(state["plan"])
         trainer.set_own_state(state["trainer"])
         reasons = workers.call_each("set_sampling_state", states)
+    workers.set_reported_episodes(states)
     workers.forget_changes()
     if added := workers.remote_workers()[len(states) - 1 :]:
         workers.share_learner_state(added)

@@ -1,0 +1,117 @@
+"""Evaluation on actors of its own, which can play while training goes on."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from rollflow.core.settings import Config
+from rollflow.dataflow.waiting import LOST, ActorCall, finished_refs
+from rollflow.training.evaluation import EvaluationTask, Played
+from rollflow.workers import WorkerSet
+from rollflow.workers.actors import ActorStarter, await_started, reserve, stop_actors
+from rollflow.workers.cluster import Bundle
+from rollflow.workers.health import RestartingLink
+
+_SECONDS_BETWEEN_TIMEOUT_CHECKS = 0.5
+_WATCHING = "watching"
+
+
+class EvaluationWorker:
+    """The actor. It keeps nothing between evaluations, so a new one can take its place."""
+
+    def __init__(self) -> None:
+        self._note_progress()
+
+    def _note_progress(self) -> None:
+        self._active_at = time.monotonic()
+
+    def seconds_idle(self) -> float:
+        return time.monotonic() - self._active_at
+
+    def apply(self, fn: Any, *arguments: Any) -> Any:
+        return fn(self, *arguments)
+
+    def play(self, task: EvaluationTask, share: int, shares: int) -> Played:
+        self._note_progress()
+        return task.share(share, shares).play(on_progress=self._note_progress)
+
+
+class EvaluationWorkers:
+    """The `evaluation_num_workers` actors of a run. They stop with its `workers`.
+
+    A share of the episodes has its own seed, so the result does not depend on who plays it.
+    """
+
+    def __init__(self, workers: WorkerSet, config: Config) -> None:
+        count, settings = config["evaluation_num_workers"], workers.remote_config
+        each = Bundle(config["num_cpus_per_worker"], 0)
+        options = reserve(count, each, beside=config["num_workers"])
+        options["concurrency_groups"] = {_WATCHING: 1}
+        restarts = settings["recreate_failed_workers"]
+        self._starter = ActorStarter(EvaluationWorker, {}, restarts, **options)
+        self.actors = [self._starter.start() for _ in range(count)]
+        workers.local_worker().on_stop(lambda: stop_actors(self.actors))
+        await_started([actor.apply.remote(id) for actor in self.actors], "evaluation workers")
+        self._links = [
+            RestartingLink(actor, f"Evaluation worker {number}", settings)
+            for number, actor in enumerate(self.actors, start=1)
+        ]
+
+    def start(self, task: EvaluationTask) -> "RunningEvaluation":
+        """Has the workers begin on a task, without waiting for them."""
+        return RunningEvaluation(task, self._links)
+
+
+class RunningEvaluation:
+    """Deals out a task's shares. That of a worker that fails goes to the next one that is free."""
+
+    def __init__(self, task: EvaluationTask, links: Sequence[RestartingLink]) -> None:
+        import ray
+
+        self._task, self._links = ray.put(task), links
+        self._shares = min(task.episodes, len(links))
+        self._waiting = list(range(self._shares))
+        self._playing: dict[RestartingLink, tuple[int, ActorCall]] = {}
+        self._played: dict[int, Played] = {}
+        self._deal()
+
+    def _deal(self) -> None:
+        for link in self._links:
+            if self._waiting and link not in self._playing and link.is_up():
+                share = self._waiting.pop(0)
+                ref = link.actor.play.remote(self._task, share, self._shares)
+                self._playing[link] = share, ActorCall(ref, link.restart_count)
+
+    def result(self) -> list[Played]:
+        """Waits for every share, and returns them in order."""
+        import ray
+
+        while self._waiting or self._playing:
+            if not self._playing and self._links[0].seconds_left() <= 0:
+                self._links[0].handle_timeout()
+            calls = [call for _, call in self._playing.values()]
+            if self._waiting:
+                calls += [call for link in self._links for call in link.restart_calls()]
+            ray.wait([call.ref for call in calls], timeout=_SECONDS_BETWEEN_TIMEOUT_CHECKS)
+            for link, (share, call) in list(self._playing.items()):
+                if finished_refs([call.ref]) or _has_hung(link, call):
+                    del self._playing[link]
+                    if (played := link.result_of(call)) is LOST:
+                        self._waiting.append(share)
+                    else:
+                        link.delivered()
+                        self._played[share] = played
+            self._deal()
+        return [self._played[share] for share in range(self._shares)]
+
+
+def _has_hung(link: RestartingLink, call: ActorCall) -> bool:
+    """Whether a worker has taken no step for too long. A whole evaluation may take any time."""
+    import ray
+
+    if link.seconds_left(call.asked_at) <= 0:
+        asked = link.actor.seconds_idle.options(concurrency_group=_WATCHING).remote()
+        with contextlib.suppress(ray.exceptions.RayError):
+            link.was_active(seconds_ago=ray.get(asked, timeout=link.settings["worker_timeout_s"]))
+    return link.seconds_left(call.asked_at) <= 0
