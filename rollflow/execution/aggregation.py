@@ -22,7 +22,7 @@ from rollflow.core.ray_runtime import is_actor, node_id
 from rollflow.core.settings import Config
 from rollflow.dataflow import ParallelIterator, from_actors
 from rollflow.dataflow.gathering import GatherAsync
-from rollflow.dataflow.links import link_of, register_link
+from rollflow.dataflow.links import ActorRestarted, link_of, register_link
 from rollflow.dataflow.messages import Message, MessageReceiver, Outbox, Posted, numbered
 from rollflow.dataflow.metrics import current_metrics
 from rollflow.dataflow.shards import NoItemYet, RemoteStage, Shard
@@ -106,12 +106,7 @@ class AggregatorLink(RestartingLink):
 
     def __init__(self, number: int, workers: list[WorkerLink], num_async: int, node: str) -> None:
         settings = workers[0].settings
-        arguments = {
-            "workers": {worker.name: worker.actor for worker in workers},
-            "settings": dict(settings),
-            "num_async": num_async,
-            "key": uuid.uuid4().hex,
-        }
+        arguments = {"settings": dict(settings), "num_async": num_async, "key": uuid.uuid4().hex}
         restarts = settings["recreate_failed_workers"]
         self._starter = ActorStarter(Aggregator, arguments, restarts, **near(node))
         super().__init__(self._starter.start(), f"Aggregator {number}", settings)
@@ -156,7 +151,9 @@ class AggregatorLink(RestartingLink):
             return ()
         for messages in each:
             messages.sort(key=lambda posted: posted.number)
-        posted = numbered(Message("update", list(map(_WorkerUpdate, counts, each))))
+        # Not arguments of its constructor, since Ray would warn that a restart may lack them.
+        actors = None if self._told else {worker.name: worker.actor for worker in self.workers}
+        posted = numbered(Message("update", list(map(_WorkerUpdate, counts, each)), actors))
         self._told, self._relayed_through = counts, posted.number
         return [posted]
 
@@ -237,19 +234,29 @@ class Aggregator(MessageReceiver):
 
     resumable = True
 
-    def __init__(self, workers: dict[str, Any], settings: Config, num_async: int, key: str) -> None:
-        self._links = [_RelayedLink(actor, name, settings) for name, actor in workers.items()]
-        fragments = from_actors(list(workers.values()), name="sample").for_each(count_sampled)
-        # Under one key, so that a worker does not keep a shard for each life of this actor.
-        self._gather = GatherAsync([s._replace(key=key) for s in fragments._shards], num_async)
+    def __init__(self, settings: Config, num_async: int, key: str) -> None:
+        self._settings, self._num_async, self._key = settings, num_async, key
+        self._links: list[_RelayedLink] = []
         self._answer_by = math.inf
 
     def apply(self, fn: Any, *arguments: Any) -> Any:
         return fn(self, *arguments)
 
-    def update(self, updates: list[_WorkerUpdate]) -> None:
+    def update(self, updates: list[_WorkerUpdate], workers: dict[str, Any] | None) -> None:
+        """Takes the driver's news. The first that an aggregator gets names its `workers`."""
+        if not self._links:
+            self._connect(workers)
         for link, update in zip(self._links, updates, strict=True):
             link.update(update)
+
+    def _connect(self, workers: dict[str, Any] | None) -> None:
+        if workers is None:
+            raise ActorRestarted("its process ended, and Ray has started a new one")
+        self._links = [_RelayedLink(actor, name, self._settings) for name, actor in workers.items()]
+        fragments = from_actors(list(workers.values()), name="sample").for_each(count_sampled)
+        # Under one key, so that a worker does not keep a shard for each life of this actor.
+        shards = [shard._replace(key=self._key) for shard in fragments._shards]
+        self._gather = GatherAsync(shards, self._num_async)
 
     def take_report(self) -> list[_WorkerNews]:
         self._answer_by = math.inf

@@ -1,11 +1,14 @@
 """Starting a run's actors: their resources, their places and their arguments."""
 
+import pickle
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollflow.core.errors import ConfigError
 from rollflow.core.notices import logger
 from rollflow.core.ray_runtime import ray_is_ours, ray_is_running, start_ray
+from rollflow.dataflow.serialized import LARGEST_INLINE_BYTES, pickled_plainly
 from rollflow.workers.cluster import SECONDS_BETWEEN_NOTICES, Bundle, amounts, await_room, fit
 
 RESOURCE_ADVICE = (
@@ -54,8 +57,8 @@ def near(node: str) -> dict[str, Any]:
 class ActorStarter:
     """Starts actors of the class `kind` with the same `arguments`, and Ray's `options`.
 
-    Keep it for as long as they may be restarted. Ray lets go of large arguments once an actor has
-    started, so this holds them in the object store itself.
+    Keep it for as long as they may be restarted. Ray keeps only small arguments for a restart, so
+    this compresses them, and holds any that are still large in the object store itself.
     """
 
     def __init__(
@@ -63,18 +66,22 @@ class ActorStarter:
     ) -> None:
         import ray
 
-        def initialize(actor: Any, held: list[Any], **own: Any) -> None:
-            kind.__init__(actor, **{**ray.get(held[0]), **own})  # type: ignore[misc]
+        def initialize(actor: Any, held: Any, **own: Any) -> None:
+            shared = pickle.loads(zlib.decompress(held)) if type(held) is bytes else ray.get(*held)
+            kind.__init__(actor, **{**shared, **own})  # type: ignore[misc]
 
         members = {"__init__": initialize, "__module__": kind.__module__}
         # Task events serve only Ray's dashboard, and cost the driver a part of every call.
         options |= {"max_restarts": -1 if restarts else 0, "enable_task_events": False}
         self._class: Any = ray.remote(**options)(type(kind.__name__, (kind,), members))
-        self._held = ray.put(dict(arguments))
+        pickled = pickled_plainly(dict(arguments)) if restarts else None
+        self._held: Any = pickled and zlib.compress(pickled, 1)
+        if not self._held or len(self._held) > LARGEST_INLINE_BYTES:
+            self._held = [ray.put(dict(arguments))]
 
     def start(self, **own: Any) -> Any:
         """Returns a new actor, which also takes these small arguments."""
-        return self._class.remote([self._held], **own)
+        return self._class.remote(self._held, **own)
 
 
 def await_started(first_calls: Sequence[Any], what: str) -> None:

@@ -26,7 +26,7 @@ class SamplingConfig(Section):
 
 class RemoteConfig(Section):
     recreate_failed_workers: bool = False
-    """Brings back a remote worker that dies, hangs or raises while sampling, instead of raising."""
+    """Brings back a worker, aggregator or replay actor that fails, instead of raising."""
     worker_timeout_s: Timeout | None = 600
     """A remote worker that takes longer over one call has hung."""
     max_worker_failures: Count = 5

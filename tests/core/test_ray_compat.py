@@ -13,6 +13,7 @@ from rollflow.core import ray_compat
 from rollflow.core.registry import Registry
 from rollflow.dataflow import from_actors, from_range
 from rollflow.envs import CountingEnv
+from tests.helpers import assert_same
 
 SMALL = {"env": CountingEnv, "compile": False, "train_batch_size": 16, "num_sgd_iter": 1}
 
@@ -99,3 +100,31 @@ def test_a_trainable_without_its_fields_runs_no_trial_but_trains_alone(monkeypat
         PPOTrainer(SMALL, storage=object())
     with PPOTrainer(SMALL) as trainer:
         assert trainer.train()["training_iteration"] == trainer.iteration == 1
+
+
+@pytest.mark.slow
+def test_without_a_hook_on_calls_weights_take_a_call_of_their_own(ray_cluster, monkeypatch, caplog):
+    def only_on_handles(handle, name, look_up=ray.actor.ActorHandle.__getattr__):
+        return submit.__get__(handle) if name == "_actor_method_call" else look_up(handle, name)
+
+    def run():
+        with PPOTrainer(SMALL | {"num_workers": 1, "seed": 0}) as trainer:
+            return [trainer.train()["episodes_total"] for _ in range(3)], trainer.get_weights()
+
+    usual, submit = run(), ray.actor.ActorHandle._actor_method_call
+    monkeypatch.delattr(ray.actor.ActorHandle, "_actor_method_call")
+    monkeypatch.setattr(ray.actor.ActorHandle, "__getattr__", only_on_handles)
+    assert_same(run(), usual)
+    assert caplog.text.count("hides an actor's calls") == 1
+
+
+def test_without_the_autoscalers_state_nothing_is_refused(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "ray.autoscaler.v2.utils", None)
+    assert ray_compat.autoscaler_state() is ray_compat.Autoscaler.UNKNOWN
+    assert "autoscaler cannot be read" in caplog.text
+
+
+def test_without_tunes_start_the_user_is_told_to_call_ours(monkeypatch, caplog):
+    monkeypatch.delattr(sys.modules["ray.tune.tune"], "_ray_auto_init")
+    ray_compat.start_tunes_ray_with(start_ray)
+    assert "Call start_ray first" in caplog.text

@@ -1,11 +1,13 @@
 """Each starts a Ray of its own, so each runs in a process of its own."""
 
+import json
 import re
 import subprocess
 import sys
 import textwrap
 import time
 
+import numpy as np
 import psutil
 import pytest
 
@@ -57,7 +59,7 @@ def test_training_goes_on_when_a_node_is_lost_and_uses_the_next_that_joins(name)
 
         train_until(2)
         print(len(set(trainer.workers.foreach_worker(lambda _: node_id()))))
-        print(sorted(link._shares_memory for link in trainer.workers._links))
+        print(sorted(link._shares_memory for link in trainer.workers._links.values()))
         cluster.remove_node(second, allow_graceful=False)
         train_until(1)
         add_node()
@@ -84,6 +86,33 @@ def test_training_goes_on_when_a_node_is_lost_and_uses_the_next_that_joins(name)
     ]
 
 
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("kills", [10, pytest.param(200, marks=pytest.mark.learning)])
+@pytest.mark.parametrize(
+    ("name", "helper"), [("IMPALA", "Aggregator"), ("Ape-X", "RestartingShard")]
+)
+def test_on_three_nodes_a_run_outlasts_kills_and_a_lost_node(name, helper, kills, tmp_path):
+    source = """
+    from tests.workers import chaos
+
+    add_node()
+    ray.init(address=cluster.address, log_to_driver=False)
+    remove_node = lambda: cluster.remove_node(second, allow_graceful=False)
+    seen = chaos.run(sys.argv[1], int(sys.argv[2]), remove_node, add_node)
+    pathlib.Path("seen.json").write_text(json.dumps(seen))
+    ray.shutdown()
+    cluster.shutdown()
+    """
+    run_python(CLUSTER + source, name, kills, cwd=tmp_path)
+    seen = json.loads((tmp_path / "seen.json").read_text())
+    quarters = [round(np.median(part)) for part in np.array_split(seen.pop("megabytes"), 4)]
+    print(f" {name}: {seen}, the driver's MB by quarter: {quarters}")
+    assert seen["killed"] == {"RolloutWorker": 0.6 * kills, helper: 0.4 * kills}
+    assert seen["left"] == []
+    assert name == "IMPALA" or seen["rows_lost"] > 0
+    assert quarters[3] < 1.1 * quarters[1]
+
+
 def test_the_command_line_joins_a_cluster_and_leaves_it_running(tmp_path):
     printed = run_python(
         CLUSTER
@@ -100,6 +129,87 @@ def test_the_command_line_joins_a_cluster_and_leaves_it_running(tmp_path):
         cwd=tmp_path,
     )
     assert printed.endswith("2 {'DEAD'}\n")
+
+
+def test_a_worker_that_fits_no_single_node_is_refused():
+    printed = run_python(
+        CLUSTER
+        + """
+    import pytest
+    from rollflow import ConfigError
+
+    ray.init(address=cluster.address)
+    config = {"env": "CartPole-v1", "num_workers": 1, "num_cpus_per_worker": 2}
+    for start in (PPOTrainer, PPOTrainer.default_resource_request):
+        with pytest.raises(ConfigError) as refusal:
+            start(config)
+        print(refusal.value)
+    ray.shutdown()
+    cluster.shutdown()
+    """
+    )
+    assert printed.count("would wait for ever on a Ray with 2 nodes of 1 CPU.") == 2
+
+
+# Ray's own autoscaler, whose provider starts up to two more nodes of 1 CPU on this machine.
+AUTOSCALING = """
+    import json, logging, os, pathlib, socket, sys
+    version, head_id = sys.argv[1], "f" * 51 + "0" * 5
+    os.environ.update(RAY_enable_autoscaler_v2=str(int(version == "2")), RAY_FAKE_CLUSTER="1")
+    os.environ.update(RAY_CLOUD_INSTANCE_ID=head_id, RAY_OVERRIDE_NODE_ID_FOR_TESTING=head_id)
+    os.environ.update(AUTOSCALER_UPDATE_INTERVAL_S="1", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    import psutil, pytest, ray
+    from ray.cluster_utils import Cluster
+    from rollflow import ConfigError
+    from rollflow.algorithms import PPOTrainer
+    from rollflow.core.ray_runtime import _daemons_kept_local, node_id
+    from rollflow.workers import cluster as room
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    provider = {"head_node_id": head_id, "gcs_address": f"127.0.0.1:{port}"}
+    module = "ray.autoscaler._private.fake_multi_node.node_provider"
+    provider["module"] = f"{module}.FakeMultiNodeProvider"
+    provider["type"] = "external" if version == "2" else "fake_multinode"
+    switches = "use_node_id_as_ip disable_node_updaters disable_launch_config_check launch_multiple"
+    kind = {"resources": {"CPU": 1, "object_store_memory": 10**8}, "node_config": {}}
+    kinds = {"ray.head.default": kind | {"max_workers": 0}, "small": kind | {"max_workers": 2}}
+    commands = "initialization setup head_setup worker_setup head_start_ray worker_start_ray"
+    settings = {f"{name}_commands": [] for name in commands.split()} | {
+        "cluster_name": "test", "provider": provider | dict.fromkeys(switches.split(), True),
+        "available_node_types": kinds, "head_node_type": "ray.head.default", "max_workers": 2,
+        "idle_timeout_minutes": 5, "auth": {}, "file_mounts": {}, "cluster_synced_files": [],
+    }
+    pathlib.Path("cluster.yaml").write_text(json.dumps(settings))
+    head = {"num_cpus": 1, "include_dashboard": False, "gcs_server_port": port}
+    head["autoscaling_config"] = os.path.abspath("cluster.yaml")
+    with _daemons_kept_local():
+        cluster = Cluster(initialize_head=True, head_node_args=head, enable_token_auth=True)
+    ray.init(address=cluster.address, log_to_driver=False)
+    logging.getLogger("rollflow").addHandler(logging.StreamHandler(sys.stdout))
+    try:
+        with PPOTrainer({"num_workers": 3}, "CartPole-v1") as trainer:
+            nodes = set(trainer.workers.foreach_worker(lambda _: node_id()))
+            print(f"Trained on {len(nodes)} nodes: {trainer.train()['num_healthy_workers']}")
+        room._AUTOSCALER_PATIENCE_S = 5
+        with pytest.raises(ConfigError) as refusal:
+            PPOTrainer({"num_workers": 1, "num_cpus_per_worker": 2}, "CartPole-v1")
+        print(refusal.value)
+    finally:
+        started = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        cluster.shutdown()
+        for process in filter(psutil.Process.is_running, started):  # The autoscaler's nodes.
+            process.kill()
+"""
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_waits_for_an_autoscaler_unless_no_node_could_fit_it(version, tmp_path):
+    printed = run_python(AUTOSCALING, version, cwd=tmp_path)
+    assert "3 workers with 1 CPU each must wait for the cluster to add nodes" in printed
+    assert "Trained on 3 nodes: 3" in printed
+    assert "for ever on a Ray with 3 nodes of 1 CPU. Its autoscaler adds no node" in printed
 
 
 LEFTOVERS = """

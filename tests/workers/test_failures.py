@@ -4,9 +4,10 @@ import time
 
 import numpy as np
 import pytest
+import ray
 
 from rollflow import WorkerFailedError
-from rollflow.algorithms import ASPTrainer, DDPPOTrainer, IMPALATrainer, PPOTrainer
+from rollflow.algorithms import ApexTrainer, ASPTrainer, DDPPOTrainer, IMPALATrainer, PPOTrainer
 from rollflow.envs import CountingEnv
 from rollflow.execution import ParallelRollouts
 from rollflow.testing import StandInPolicy
@@ -184,6 +185,25 @@ def test_training_goes_on_through_kills_and_its_counters_stay_true(trainer_class
         print(f" {kills} kills, {rows:,} steps trained and counted, best return {best:.0f}")
 
 
+def test_a_replay_actor_comes_back_empty_and_its_rows_are_counted_as_lost(tmp_path):
+    config = RECREATING | {"num_workers": 1, "buffer_size": 600, "learning_starts": 200}
+    with ApexTrainer(config | {"timesteps_per_iteration": 2000, "compile": False}) as trainer:
+        assert trainer.train()["info"]["num_replay_rows_lost"] == 0
+        [replay] = [stage for stage in trainer.plan.stage.upstream() if stage.name == "Replay"]
+        first, second = replay._actors
+        for lost, victims in [(300, [first]), (900, [first, second])]:
+            for victim in victims:
+                ray.kill(victim, no_restart=False)
+            trainer.save(tmp_path)
+            while not all(link.is_up() for link in replay._links):
+                trainer.train()
+            trainer.train()
+            assert trainer.train()["info"]["num_replay_rows_lost"] == lost
+        trainer.restore(tmp_path)
+        before, after = (trainer.train()["info"]["num_steps_trained"] for _ in range(2))
+        assert after > before
+
+
 def test_ddppos_workers_are_identical_again_after_a_kill():
     config = RECREATING | {"train_batch_size": 128, "sgd_minibatch_size": 64, "num_sgd_iter": 1}
     with DDPPOTrainer(config) as trainer:
@@ -202,3 +222,17 @@ def test_asps_replicas_agree_after_a_kill():
         trainer.train()
         land_everything(trainer)
         assert_replicas_agree(trainer)
+
+
+@pytest.mark.parametrize("size", [10, 10**6])
+def test_a_worker_comes_back_however_large_its_arguments(size):
+    table = np.random.default_rng(0).random(size)
+    arguments = {"env_creator": CountingEnv, "policy_spec": StandInPolicy}
+    config = {"recreate_failed_workers": True, "env_config": {"table": table}}
+    workers = WorkerSet.start(1, **arguments, policy_config=config)
+    try:
+        os.kill(pids_by_index(workers)[1], signal.SIGKILL)
+        workers.sample()
+        assert_same(workers.foreach_worker(lambda w: w.config["env_config"]["table"]), [table] * 2)
+    finally:
+        workers.stop()
