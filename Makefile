@@ -61,6 +61,7 @@ bench: $(VENV)/.dev $(PEERS:%=.peers/%/.ready)  ## Run nothing beside it.
 	$(BIN)/python benchmarks/cold_start.py --peers .peers
 	$(BIN)/python benchmarks/scale.py
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/driver.py
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/transport.py
