@@ -123,23 +123,15 @@ def _autoscaler_v2(client: Any) -> tuple[bool, bool]:
 
 
 def start_tunes_ray_with(start: Callable[[], None]) -> None:
-    """Has Tune call `start` where it would start a new Ray with Ray's own defaults."""
+    """Has Tune call `start` where it would start or join a Ray by Ray's own defaults."""
     tune = importlib.import_module("ray.tune.tune")
-    services = importlib.import_module("ray._private.services")
-    initialize = getattr(tune, "_ray_auto_init", None)
-    find_cluster = getattr(services, "get_ray_address_from_environment", None)
-    if initialize is None or find_cluster is None:
+    if (initialize := getattr(tune, "_ray_auto_init", None)) is None:
         warn_once(f"This Tune starts Ray with its defaults. Call start_ray first. {_TESTED}")
         return
 
     @functools.wraps(initialize)
     def initialize_on_loopback(*arguments: Any, **options: Any) -> None:
-        is_wanted = os.environ.get("TUNE_DISABLE_AUTO_INIT") != "1"
-        if (
-            is_wanted
-            and not sys.modules["ray"].is_initialized()
-            and find_cluster(None, None) in (None, "local")
-        ):
+        if os.environ.get("TUNE_DISABLE_AUTO_INIT") != "1":
             start()
         initialize(*arguments, **options)
 

@@ -1,12 +1,14 @@
 """Recording what timing decided in a run, and deciding it the same way in another.
 
-Wherever a plan's next step depends on timing, it asks its `AnswerOrder`. A recording has one line
+Wherever a plan's next step depends on timing, it asks `current_order()`. A recording has one line
 for each question: its name, and the numbers that answered it, such as `gather 1 3` when the first
 and third workers had an item ready.
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable, Collection
+import threading
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from rollflow.core.errors import ConfigError, brief
@@ -31,6 +33,28 @@ class AnswerOrder:
 
     def close(self, failure: str | None = None) -> None:
         """Stops recording or replaying, for the reason `failure` if there is one."""
+
+
+class _Current(threading.local):
+    order = AnswerOrder()
+
+
+_current = _Current()
+
+
+def current_order() -> AnswerOrder:
+    """Returns the order that this thread follows."""
+    return _current.order
+
+
+@contextlib.contextmanager
+def following(order: AnswerOrder) -> Iterator[None]:
+    """Has every iterator that the block pulls follow `order`, even one that a loop has made."""
+    before, _current.order = _current.order, order
+    try:
+        yield
+    finally:
+        _current.order = before
 
 
 class OrderRecorder(AnswerOrder):
@@ -122,6 +146,12 @@ class OrderReplayer(AnswerOrder):
     def check(self, what: str, checksum: Callable[[], int]) -> None:
         recorded = self._answer(what)
         if recorded is not None and not self._has_differed and recorded != [checksum()]:
+            if self._line == 2:
+                self.close()
+                raise ConfigError(
+                    f"{self.path} was recorded from other {what} than this run starts with. "
+                    "Use the same model, and first restore any checkpoint that that run did."
+                )
             self._has_differed = True
             logger.warning(
                 "The %s differ from the recorded run's, at line %d of %s. The order is kept, so "

@@ -13,6 +13,7 @@ from rollflow.dataflow.waiting import (
     END,
     LOST,
     NOT_YET,
+    SECONDS_BETWEEN_TIMEOUT_CHECKS,
     ActorCall,
     ActorWait,
     NotReady,
@@ -20,8 +21,6 @@ from rollflow.dataflow.waiting import (
     Wait,
     finished_refs,
 )
-
-_SECONDS_BETWEEN_TIMEOUT_CHECKS = 0.5
 
 
 class _Gather(Stage):
@@ -80,7 +79,7 @@ class _Gather(Stage):
         return None
 
     def _check_timeouts(self, usable: Sequence[ShardClient]) -> None:
-        self._next_check = time.monotonic() + _SECONDS_BETWEEN_TIMEOUT_CHECKS
+        self._next_check = time.monotonic() + SECONDS_BETWEEN_TIMEOUT_CHECKS
         for client in self.clients:
             if client.is_remote and client.calls and not client.has_lost_requests():
                 call = client.calls[0]
@@ -99,7 +98,7 @@ class _Gather(Stage):
         calls = [client.calls[0] for client in asked if client.is_remote]
         calls += [call for client in down for call in client.link.restart_calls()]
         what = f"an item from shard {shards} of {self.inputs[0].name}"
-        return ActorWait(what, calls, _SECONDS_BETWEEN_TIMEOUT_CHECKS)
+        return ActorWait(what, calls, SECONDS_BETWEEN_TIMEOUT_CHECKS)
 
     def _has_lost_any(self) -> bool:
         return any(client.has_lost_requests() for client in self.clients)
@@ -117,9 +116,7 @@ class _Gather(Stage):
 
     def set_state(self, state: Any) -> list[str]:
         for client in self.clients:
-            client.forget_reports()
-            if client.calls:
-                client.abandon_requests()
+            client.start_over()
         notices = []
         for client, saved in zip(self.clients, state["shards"], strict=False):
             client.ended = False

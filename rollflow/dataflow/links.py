@@ -13,6 +13,9 @@ from rollflow.dataflow.waiting import LOST, ActorCall
 class ActorRestarted(RuntimeError):
     """The actor has been restarted, and has lost what it was sent."""
 
+    def __str__(self) -> str:
+        return "its process ended, and Ray has started a new one"
+
 
 class ActorLink:
     """Tracks one actor's health. This base class restarts nothing, and raises every failure."""
@@ -58,6 +61,9 @@ class ActorLink:
     def take_messages(self) -> Sequence[Posted]:
         """Returns the messages that are to travel with a request."""
         return ()
+
+    def start_over(self) -> None:
+        """Has the actor drop what it has been preparing, because its plan is being restored."""
 
     def add_reader(self, reader: Any) -> None:
         """Records that a stage requests the actor's items, so that messages can wait for it."""

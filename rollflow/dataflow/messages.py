@@ -10,10 +10,12 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from rollflow.core.ray_compat import before_each_call, function_caller
 from rollflow.dataflow.serialized import LARGEST_INLINE_BYTES, pickled_plainly
+
+T = TypeVar("T")
 
 _MOST_WAITING = 64
 
@@ -148,3 +150,7 @@ class MessageReceiver:
     def receive(self, pickled: bytes, *stored: Any) -> Any:
         """Runs the messages and the request that `send` has sent."""
         return _receive(self, pickled, *stored)
+
+    def apply(self, fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Returns `fn(actor, *args, **kwargs)`, computed in the actor's process."""
+        return fn(self, *args, **kwargs)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rollflow.dataflow.answer_order import AnswerOrder
+from rollflow.dataflow.answer_order import current_order
 from rollflow.dataflow.waiting import ActorCall, finished_calls
 
 
@@ -17,15 +17,13 @@ class Scheduler:
         """The actors that `gather_async` gives no new work."""
         self.gatherers: set[Any] = set()
         """The plan's stages that request items from actors."""
-        self.order = AnswerOrder()
-        """Decides all that depends on timing."""
 
     def finished(self, question: str, calls: Mapping[int, ActorCall]) -> list[int]:
         """Returns the numbers of some calls that have ended, or none if none has.
 
         In a replay they are the recorded ones, whose results may have to be waited for.
         """
-        return self.order.ask(question, lambda: finished_calls(calls), calls) if calls else []
+        return current_order().ask(question, lambda: finished_calls(calls), calls) if calls else []
 
     def is_busy(self, actor: Any) -> bool:
         """Whether the plan has asked `actor` for an item that it has yet to receive."""

@@ -115,7 +115,7 @@ def _open(actor: Any, key: str, open_source: Callable[[Any], Iterable[Any]], *pl
 
 def _runner(key: str) -> _Runner:
     if key not in _runners:
-        raise ActorRestarted("its process ended, and Ray has started a new one")
+        raise ActorRestarted
     return _runners[key]
 
 
@@ -252,8 +252,12 @@ class ShardClient:
         while self._reports:
             self.link.reported(*self._reports.pop(0))
 
-    def forget_reports(self) -> None:
+    def start_over(self) -> None:
+        """Drops all that is on its way, which a restored plan must not get."""
         self._reports.clear()
+        if self.calls:
+            self.abandon_requests()
+        self.link.start_over()
 
     def close(self) -> None:
         self.ended = True

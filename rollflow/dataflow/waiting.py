@@ -21,6 +21,8 @@ STALL_NOTICE_AFTER_S = 60.0
 _FIRST_RETRY_S = 1e-5
 _LONGEST_RETRY_S = 0.02
 
+SECONDS_BETWEEN_TIMEOUT_CHECKS = 0.5
+
 
 class PlanStalledError(RuntimeError):
     """Every branch of a plan awaits another, so no item can ever come."""

@@ -46,7 +46,7 @@ def AggregatedRollouts(
     Add the stages that are to run there, such as `combine(ConcatBatches(size))`, and then gather.
     Each aggregator keeps `num_async` requests in flight per worker, on the node that most of its
     workers are on. Weights that are sent to an aggregator go to its workers. The aggregators stop
-    with the workers.
+    with the workers. They hold no policy, and always ask ahead, however you gather from them.
     """
     count, remotes = check_count("num_aggregators", num_aggregators), workers.remote_workers()
     check_count("num_async", num_async)
@@ -56,11 +56,11 @@ def AggregatedRollouts(
             f"{sum(map(is_actor, remotes))}. Raise 'num_workers', or use fewer aggregators."
         )
     links: list[Any] = [link_of(worker) for worker in remotes]
-    if any(link.for_aggregator is not None for link in links):
+    if workers.aggregators:
         raise ConfigError("These workers have aggregators already. Use duplicate() on that stream.")
     places = ["" if node is LOST else node for node in call_all(remotes, "apply", _node_of)]
     groups = np.array_split(np.argsort(places, kind="stable"), count)
-    started: list[AggregatorLink] = []
+    started: list[Any] = workers.aggregators
     workers.local_worker().on_stop(lambda: _stop_all(started))
     for number, group in enumerate(groups, start=1):
         [(node, _)] = Counter(places[index] for index in group).most_common(1)
@@ -112,7 +112,9 @@ class AggregatorLink(RestartingLink):
         super().__init__(self._starter.start(), f"Aggregator {number}", settings)
         self.workers = workers
         self._told: list[int | None] = []
+        """The workers' restart counts as the aggregator knows them. Empty if it knows nothing."""
         self._relayed_through = 0
+        """It has been sent every message for its workers up to this number."""
         for worker in workers:
             worker.for_aggregator = {}
         register_link(self.actor, self)
@@ -136,6 +138,10 @@ class AggregatorLink(RestartingLink):
         if not self.is_down and all(worker.is_down for worker in self.workers):
             self.workers[0].handle_timeout()
         super().handle_timeout()
+
+    def start_over(self) -> None:
+        if not self.has_ended and self.is_up():
+            self.result_of(ActorCall(self.actor.start_over.remote(), self.restart_count))
 
     def _go_down(self, what: str, cause: Exception) -> None:
         self._told, self._relayed_through = [], 0
@@ -178,7 +184,11 @@ class _Hung(Exception):
 
 
 class _RelayedLink(RestartingLink):
-    """An aggregator's link to one of its workers. It leaves every failure to the driver."""
+    """An aggregator's link to one of its workers. It leaves every failure to the driver.
+
+    After a failure it is down until the driver's restart count for the worker has changed, which
+    means that the driver has brought it back. Its own count only serves to drop lost requests.
+    """
 
     takes_reports = True
 
@@ -201,6 +211,9 @@ class _RelayedLink(RestartingLink):
             self.is_down = update.restart_count is None
         for posted in update.messages:
             self._outbox.add(posted)
+
+    def start_over(self) -> None:
+        self._reports = []
 
     def take_news(self) -> _WorkerNews:
         news = _WorkerNews(self._reports, self._drivers_count, self.failure)
@@ -239,9 +252,6 @@ class Aggregator(MessageReceiver):
         self._links: list[_RelayedLink] = []
         self._answer_by = math.inf
 
-    def apply(self, fn: Any, *arguments: Any) -> Any:
-        return fn(self, *arguments)
-
     def update(self, updates: list[_WorkerUpdate], workers: dict[str, Any] | None) -> None:
         """Takes the driver's news. The first that an aggregator gets names its `workers`."""
         if not self._links:
@@ -251,12 +261,17 @@ class Aggregator(MessageReceiver):
 
     def _connect(self, workers: dict[str, Any] | None) -> None:
         if workers is None:
-            raise ActorRestarted("its process ended, and Ray has started a new one")
+            raise ActorRestarted
         self._links = [_RelayedLink(actor, name, self._settings) for name, actor in workers.items()]
         fragments = from_actors(list(workers.values()), name="sample").for_each(count_sampled)
         # Under one key, so that a worker does not keep a shard for each life of this actor.
         shards = [shard._replace(key=self._key) for shard in fragments._shards]
         self._gather = GatherAsync(shards, self._num_async)
+
+    def start_over(self) -> None:
+        """Drops the fragments that it has asked for, and their reports."""
+        for client in self._gather.clients if self._links else ():
+            client.start_over()
 
     def take_report(self) -> list[_WorkerNews]:
         self._answer_by = math.inf

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollflow.core.errors import ConfigError, check_count
+from rollflow.dataflow.answer_order import current_order
 from rollflow.dataflow.waiting import LOST
 from rollflow.execution.common import (
     NUM_WEIGHT_BROADCASTS,
@@ -81,7 +82,7 @@ class EASGDUpdateLearnerWeights(MergesLocalWork):
 
         self._take_restored_moves()
         if self._moves:
-            for number in get_shared_metrics().scheduler.order.ask("moves", finished, self._moves):
+            for number in current_order().ask("moves", finished, self._moves):
                 self._move_centre(self._moves.pop(number).get())
 
     def _take_restored_moves(self) -> None:

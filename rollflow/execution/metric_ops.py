@@ -12,6 +12,7 @@ from rollflow.core.errors import ConfigError, check_count, describe
 from rollflow.core.notices import warn_once
 from rollflow.core.settings import Config, Count, CountOrZero, NonNegative, Section, merged
 from rollflow.dataflow import LocalIterator, MetricsContext
+from rollflow.dataflow.answer_order import current_order
 from rollflow.execution.common import (
     AGENT_STEPS_SAMPLED_COUNTER,
     STEPS_SAMPLED_COUNTER,
@@ -213,8 +214,7 @@ class OncePerTimeInterval:
     def __call__(self, item: Any = None) -> bool:
         self._on_fetch_start()
         has_passed = time.monotonic() - (self._since or 0) >= self.delay
-        order = get_shared_metrics().scheduler.order
-        if order.ask("interval", lambda: [int(has_passed)], (0, 1)) != [1]:
+        if current_order().ask("interval", lambda: [int(has_passed)], (0, 1)) != [1]:
             return False
         self._since = time.monotonic()
         return True

@@ -98,7 +98,7 @@ class RestartingShard(ReplayShard):
 
     def _check_is_initialized(self) -> None:
         if self._awaits_reinitialization:
-            raise ActorRestarted("its process ended, and Ray has started a new one")
+            raise ActorRestarted
 
     def add_batch(self, batch: Batch) -> None:
         self._check_is_initialized()

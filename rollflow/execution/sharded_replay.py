@@ -13,15 +13,21 @@ from rollflow.core.errors import WorkerFailedError
 from rollflow.dataflow.links import ActorLink, link_of
 from rollflow.dataflow.metrics import current_metrics
 from rollflow.dataflow.stage import Stage
-from rollflow.dataflow.waiting import LOST, ActorCall, ActorWait, NotReady, Wait, finished_refs
+from rollflow.dataflow.waiting import (
+    LOST,
+    SECONDS_BETWEEN_TIMEOUT_CHECKS,
+    ActorCall,
+    ActorWait,
+    NotReady,
+    Wait,
+    finished_refs,
+)
 from rollflow.execution.replay_actors import WAITING_GROUP, ReplayLink
 
 REPLAY_SHARD = "replay_shard"
 REPLAY_RESTARTS = "replay_restarts"
 """How often a row's shard had been restarted when the row was drawn."""
 NUM_REPLAY_ROWS_LOST = "num_replay_rows_lost"
-
-_SECONDS_BETWEEN_TIMEOUT_CHECKS = 1.0
 
 
 class ShardLost(RuntimeError):
@@ -63,7 +69,7 @@ def wait_for_actors(what: str, links: Sequence[ActorLink], calls: Iterable[Actor
     if not any(link.is_up() for link in links) and links[0].seconds_left() <= 0:
         links[0].handle_timeout()
     restarts = [call for link in links for call in link.restart_calls()]
-    return ActorWait(what, [*calls, *restarts], _SECONDS_BETWEEN_TIMEOUT_CHECKS)
+    return ActorWait(what, [*calls, *restarts], SECONDS_BETWEEN_TIMEOUT_CHECKS)
 
 
 class UnawaitedCalls:

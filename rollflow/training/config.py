@@ -80,7 +80,8 @@ class RunConfig(Section):
     checkpoint_trust: StrictBool | list[Any] = False
     """Further classes and modules that a restored checkpoint [may name](checkpoints.md#trust)."""
     record_order: FilePath | None = None
-    """A file in which to [record the order](scaling.md#replaying-a-run) of the workers' answers."""
+    """A file in which to [record the order](scaling.md#repeating-an-asynchronous-run) of the
+    workers' answers."""
     replay_order: FilePath | None = None
     """A file that `record_order` has written. The run takes the answers in that order."""
     multiagent: dict[str, Any] | None = None

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
@@ -117,13 +117,14 @@ class EvaluationTask:
             episodes=len(range(number, self.episodes, shares)),
         )
 
-    def play(self, show: Show | None = None, on_progress: Callable[[], Any] = bool) -> Played:
+    def play(self, show: Show | None = None, on_step: Callable[[], Any] = bool) -> Played:
         """Plays. `show(env, episode)` is called after each reset and step of the first env.
 
-        `on_progress` is called every few steps.
+        `on_step` is called after each step of any.
         """
         # With callbacks no model is recorded, so no failed recording can restart an episode.
-        counter = EpisodeCounter(Hooks(self.config.get("callbacks")), LONGEST_EPISODE, show)
+        hooks = Hooks(self.config.get("callbacks"))
+        counter = EpisodeCounter(hooks, LONGEST_EPISODE, show, on_step)
         worker = RolloutWorker(
             env_creator=self.env,
             policy_spec=self.specs,
@@ -142,7 +143,6 @@ class EvaluationTask:
             while not counter.is_complete():
                 with contextlib.suppress(StopSampling):
                     worker.sample()
-                on_progress()
         finally:
             worker.stop()
         return Played(counter.played, counter.cut_short)
@@ -155,6 +155,13 @@ def _made_on_worker(creator: EnvCreator, index: int, context: EnvContext) -> Any
     return creator(context)
 
 
+@contextlib.contextmanager
+def state_kept(policies: Mapping[str, Policy]) -> Iterator[None]:
+    """Wraps an evaluation in this process, so that training goes on as it would without one."""
+    with generators_kept(policies.values()), global_worker_kept():
+        yield
+
+
 def evaluate_policies(
     policies: Mapping[str, Policy],
     env: Any,
@@ -165,7 +172,7 @@ def evaluate_policies(
     show: Show | None = None,
 ) -> dict[str, Any]:
     """Plays an `EvaluationTask` in this process, and returns a result's episode keys."""
-    with generators_kept(policies.values()), global_worker_kept():
+    with state_kept(policies):
         played = EvaluationTask.of(policies, env, config, episodes, seed, statistics).play(show)
     return summarize_evaluation([played], policies)
 

@@ -24,8 +24,10 @@ class EpisodeCounter(Callbacks):
 
     resumable = True
 
-    def __init__(self, users: Hooks, longest: int, show: Show | None) -> None:
-        self._users = users
+    def __init__(
+        self, users: Hooks, longest: int, show: Show | None, on_step: Callable[[], Any]
+    ) -> None:
+        self._users, self._on_step = users, on_step
         self._longest = longest
         self._show = show
         self._needs_reset = False
@@ -52,6 +54,7 @@ class EpisodeCounter(Callbacks):
             self._forward(self._users.episode_start, env_index, given)
 
     def on_episode_step(self, *, env_index: int, **given: Any) -> None:  # type: ignore[override]
+        self._on_step()
         if env_index not in self.playing:
             return
         episode = given["episode"]

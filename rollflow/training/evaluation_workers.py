@@ -3,21 +3,22 @@
 import contextlib
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from rollflow.core.settings import Config
-from rollflow.dataflow.waiting import LOST, ActorCall, finished_refs
+from rollflow.dataflow.messages import MessageReceiver
+from rollflow.dataflow.waiting import LOST, SECONDS_BETWEEN_TIMEOUT_CHECKS, ActorCall, finished_refs
 from rollflow.training.evaluation import EvaluationTask, Played
-from rollflow.workers import WorkerSet
 from rollflow.workers.actors import ActorStarter, await_started, reserve, stop_actors
 from rollflow.workers.cluster import Bundle
+from rollflow.workers.config import RemoteConfig
 from rollflow.workers.health import RestartingLink
 
-_SECONDS_BETWEEN_TIMEOUT_CHECKS = 0.5
 _WATCHING = "watching"
+_ACTOR_KEYS = ["evaluation_num_workers", "num_workers", "num_cpus_per_worker"]
+_ACTOR_KEYS += RemoteConfig.fields_by_key()
 
 
-class EvaluationWorker:
+class EvaluationWorker(MessageReceiver):
     """The actor. It keeps nothing between evaluations, so a new one can take its place."""
 
     def __init__(self) -> None:
@@ -29,34 +30,43 @@ class EvaluationWorker:
     def seconds_idle(self) -> float:
         return time.monotonic() - self._active_at
 
-    def apply(self, fn: Any, *arguments: Any) -> Any:
-        return fn(self, *arguments)
-
     def play(self, task: EvaluationTask, share: int, shares: int) -> Played:
         self._note_progress()
-        return task.share(share, shares).play(on_progress=self._note_progress)
+        return task.share(share, shares).play(on_step=self._note_progress)
 
 
 class EvaluationWorkers:
-    """The `evaluation_num_workers` actors of a run. They stop with its `workers`.
+    """The `evaluation_num_workers` actors of a run.
 
     A share of the episodes has its own seed, so the result does not depend on who plays it.
     """
 
-    def __init__(self, workers: WorkerSet, config: Config) -> None:
-        count, settings = config["evaluation_num_workers"], workers.remote_config
+    def __init__(self, config: Config) -> None:
+        count, self._settings = config["evaluation_num_workers"], RemoteConfig.read(config)
+        self._started_with = [config[key] for key in _ACTOR_KEYS]
         each = Bundle(config["num_cpus_per_worker"], 0)
         options = reserve(count, each, beside=config["num_workers"])
         options["concurrency_groups"] = {_WATCHING: 1}
-        restarts = settings["recreate_failed_workers"]
+        restarts = config["recreate_failed_workers"]
         self._starter = ActorStarter(EvaluationWorker, {}, restarts, **options)
         self.actors = [self._starter.start() for _ in range(count)]
-        workers.local_worker().on_stop(lambda: stop_actors(self.actors))
-        await_started([actor.apply.remote(id) for actor in self.actors], "evaluation workers")
+        try:
+            await_started([actor.apply.remote(id) for actor in self.actors], "evaluation workers")
+        except BaseException:
+            self.stop()
+            raise
         self._links = [
-            RestartingLink(actor, f"Evaluation worker {number}", settings)
+            RestartingLink(actor, f"Evaluation worker {number}", self._settings)
             for number, actor in enumerate(self.actors, start=1)
         ]
+
+    def can_serve(self, config: Config) -> bool:
+        """Whether a run with this config can keep these actors."""
+        is_alike = [config[key] for key in _ACTOR_KEYS] == self._started_with
+        return is_alike and not any(link.has_ended for link in self._links)
+
+    def stop(self) -> None:
+        stop_actors(self.actors)
 
     def start(self, task: EvaluationTask) -> "RunningEvaluation":
         """Has the workers begin on a task, without waiting for them."""
@@ -93,7 +103,7 @@ class RunningEvaluation:
             calls = [call for _, call in self._playing.values()]
             if self._waiting:
                 calls += [call for link in self._links for call in link.restart_calls()]
-            ray.wait([call.ref for call in calls], timeout=_SECONDS_BETWEEN_TIMEOUT_CHECKS)
+            ray.wait([call.ref for call in calls], timeout=SECONDS_BETWEEN_TIMEOUT_CHECKS)
             for link, (share, call) in list(self._playing.items()):
                 if finished_refs([call.ref]) or _has_hung(link, call):
                     del self._playing[link]

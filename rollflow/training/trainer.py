@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import secrets
@@ -19,7 +18,6 @@ from rollflow.core.ray_compat import TrainableFields
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections, merged
 from rollflow.dataflow import LocalIterator, metrics_context
-from rollflow.dataflow.answer_order import AnswerOrder
 from rollflow.policies import Policy
 from rollflow.training import changes, replaying, tuning
 from rollflow.training.checkpoints import trainer_state
@@ -29,7 +27,7 @@ from rollflow.training.config import declared
 from rollflow.training.definition import TrainerDefinition
 from rollflow.training.evaluation import (
     EvaluationTask,
-    evaluate_policies,
+    state_kept,
     summarize_evaluation,
     without_scores,
 )
@@ -59,8 +57,6 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
     _last_restored: Mapping[str, Any] | None = None
     """The manifest of the checkpoint that it last restored."""
     evaluation_workers: EvaluationWorkers | None = None
-    _order = AnswerOrder()
-    _order_files: list[str | None] = [None, None]  # noqa: RUF012
 
     def __init__(self, config: Config | None = None, env: Any = None, storage: Any = None) -> None:
         if not isinstance(config, Mapping | None):
@@ -69,6 +65,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         self._under_tune = tuning.is_trial(given, storage)
         self._starting_over = self._in_plan = False
         self._stopped, self._trust = True, False
+        self._order = replaying.RunOrder()
         self.run_id = secrets.token_hex(8)
         """Tells this run's checkpoints from those of any other."""
         if self._under_tune:
@@ -114,30 +111,28 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             with trainer_state.run_objects(self):
                 self.plan = self._build_plan(self.workers, self.config)
             self.workers.metrics = self.plan.shared_metrics.get()
-            self._follow_order()
-            count = self.config["evaluation_num_workers"]
-            self.evaluation_workers = (
-                EvaluationWorkers(self.workers, self.config) if count else None
-            )
+            self._order.open(self.workers, self.config)
+            self._start_evaluation_workers()
             self._stopped = False
             self._run_after_init()
         except BaseException:
             if reusing is None:
-                self._close_order()
-                self.workers.stop()
+                self._stop_actors()
             raise
 
-    def _follow_order(self) -> None:
-        """Gives the plan its recording. A plan that is built again goes on with the same one."""
-        replaying.check_plan(self.workers, self.config)
-        if (files := [self.config[key] for key in replaying.ORDER_KEYS]) != self._order_files:
-            self._close_order()
-            self._order, self._order_files = replaying.answer_order(self.config), files
-        self.workers.metrics.scheduler.order = self._order
+    def _start_evaluation_workers(self) -> None:
+        if (running := self.evaluation_workers) and not running.can_serve(self.config):
+            running.stop()
+            self.evaluation_workers = None
+        if self.config["evaluation_num_workers"] and not self.evaluation_workers:
+            self.evaluation_workers = EvaluationWorkers(self.config)
 
-    def _close_order(self) -> None:
+    def _stop_actors(self) -> None:
         self._order.close()
-        self._order, self._order_files = AnswerOrder(), [None, None]
+        if self.evaluation_workers:
+            self.evaluation_workers.stop()
+            self.evaluation_workers = None
+        self.workers.stop()
 
     def _run_after_init(self) -> None:
         self._assignments = changes.AssignmentTracker(self.config, self.workers.local_worker())
@@ -242,7 +237,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         """Starts a new run on the same actors, with `new_config` as its whole config."""
         self._check_is_running()
         self.run_id = secrets.token_hex(8)
-        self._close_order()
+        self._order.close()
         if self._under_tune:
             self._starting_over = True
             try:
@@ -309,7 +304,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         self._apply_assignments()
         self._in_plan = True
         try:
-            with self.workers.following_changes():
+            with self.workers.following_changes(), self._order.iteration(self.workers):
                 result = next(self.plan)
         except StopIteration:
             raise RuntimeError(
@@ -317,7 +312,6 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             ) from None
         finally:
             self._in_plan = False
-        self._order.check("weights", functools.partial(replaying.weights_checksum, self.workers))
         if not isinstance(result, dict) or isinstance(result, SampleBatch):
             raise TypeError(
                 f"The plan's last stage, {self.plan.stage}, gave {describe(result)}, but a "
@@ -336,22 +330,22 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         """
         self._apply_assignments()
         if self.evaluation_workers is not None:
-            self._check_is_running()
             return {"evaluation": self._scores_of(self._start_evaluation(episodes))}
-        measured = evaluate_policies(*self._evaluation_of(episodes), self._env_statistics)
-        return {"evaluation": measured}
+        policies = self.workers.local_worker().policy_map
+        with state_kept(policies):
+            played = self._evaluation_task(episodes, self._env_statistics).play()
+        return {"evaluation": summarize_evaluation([played], policies)}
 
-    def _evaluation_of(self, episodes: int | None) -> tuple[Any, Any, Config, int, int | None]:
+    def _evaluation_task(self, episodes: int | None, statistics: Any) -> EvaluationTask:
         episodes = self.config["evaluation_duration"] if episodes is None else episodes
         seed = derive_seed(self.config["seed"], "evaluation", self.iteration)
-        policies = self.workers.local_worker().policy_map
-        return policies, self._env_creator, self.config, episodes, seed
+        policies, creator = self.workers.local_worker().policy_map, self._env_creator
+        return EvaluationTask.of(policies, creator, self.config, episodes, seed, statistics)
 
     def _start_evaluation(self, episodes: int | None) -> RunningEvaluation:
         assert self.evaluation_workers is not None
         statistics = self._env_statistics()
-        task = EvaluationTask.of(*self._evaluation_of(episodes), lambda: statistics)
-        return self.evaluation_workers.start(task)
+        return self.evaluation_workers.start(self._evaluation_task(episodes, lambda: statistics))
 
     def _scores_of(self, running: RunningEvaluation) -> dict[str, Any]:
         return summarize_evaluation(running.result(), self.workers.local_worker().policy_map)
@@ -470,8 +464,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             try:
                 self.plan.close()
             finally:
-                self._close_order()
-                self.workers.stop()
+                self._stop_actors()
 
     def __enter__(self) -> Self:
         return self

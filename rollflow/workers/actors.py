@@ -12,8 +12,9 @@ from rollflow.dataflow.serialized import LARGEST_INLINE_BYTES, pickled_plainly
 from rollflow.workers.cluster import SECONDS_BETWEEN_NOTICES, Bundle, amounts, await_room, fit
 
 RESOURCE_ADVICE = (
-    "Lower the number of workers, 'num_cpus_per_worker' or 'num_gpus_per_worker'. Both of those "
-    "may be fractions, and each worker must fit on one node. Without GPUs, set '_fake_gpus'."
+    "Lower 'num_workers', 'evaluation_num_workers', 'num_cpus_per_worker' or "
+    "'num_gpus_per_worker'. The last two may be fractions, and each worker must fit on one node. "
+    "Without GPUs, set '_fake_gpus'."
 )
 _CLOSING_TIME_S = 5.0
 

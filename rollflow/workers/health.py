@@ -12,8 +12,8 @@ from rollflow.core.notices import logger, printable, warn_once
 from rollflow.core.ray_compat import function_caller
 from rollflow.core.ray_runtime import node_id
 from rollflow.core.settings import Config
+from rollflow.dataflow.answer_order import current_order
 from rollflow.dataflow.links import ActorLink, ActorRestarted
-from rollflow.dataflow.metrics import current_metrics
 from rollflow.dataflow.serialized import LARGEST_INLINE_BYTES
 from rollflow.dataflow.waiting import ActorCall, finished_refs
 from rollflow.workers.rollout_worker import WAS_SAMPLING
@@ -191,7 +191,7 @@ class RestartingLink(ActorLink):
             times = self._failures_in_a_row
             raise self._failure(f"has failed {times} times in a row. Last it {what}") from cause
         logger.warning("%s %s. It is being brought back.", self.name, printable(what))
-        current_metrics().scheduler.order.close(f"{self.name} has failed")
+        current_order().close(f"{self.name} has failed")
         self.is_down, self._cause = True, cause
         self._begin_anew()
 

@@ -62,7 +62,7 @@ class PolicyHolder(MessageReceiver):
 
     def _check_is_initialized(self) -> None:
         if self._awaits_reinitialization:
-            raise ActorRestarted("its process ended, and Ray has started a new one")
+            raise ActorRestarted
 
     def take_episodes(self) -> FinishedEpisodes:
         """Returns the episodes that have ended since the last call."""

@@ -49,11 +49,11 @@ class WorkerLink(RestartingLink):
 
     def post(self, actor: Any, message: Message, key: Hashable = None) -> None:
         self._outbox.add(posted := numbered(message, key))
-        if self.for_aggregator is None:
-            has_route = bool(self._readers)
-        elif has_route := key is not None:
-            self.for_aggregator[key] = posted
-        if not has_route or RUNNING.get() is None:
+        is_relayed = self.for_aggregator is not None and key is not None
+        if is_relayed:
+            self.for_aggregator[key] = posted  # type: ignore[index]
+        has_a_request_coming = is_relayed or (self.for_aggregator is None and self._readers)
+        if not has_a_request_coming or RUNNING.get() is None:
             self._outbox.flush()
 
     def take_messages(self) -> Sequence[Posted]:

@@ -23,6 +23,7 @@ from rollflow.workers.actors import ActorStarter, await_started, reserve, stop_a
 from rollflow.workers.calls import call_all, results_of, tell
 from rollflow.workers.cluster import Bundle
 from rollflow.workers.config import RemoteConfig
+from rollflow.workers.health import RestartingLink
 from rollflow.workers.policy_edits import EditTracker, apply_settings
 from rollflow.workers.rollout_worker import RolloutWorker
 from rollflow.workers.running_statistics import (
@@ -50,6 +51,8 @@ class WorkerSet:
         self._local = local_worker
         self._remotes: list[Any] = []
         self._links: dict[Any, WorkerLink] = {}
+        self.aggregators: list[RestartingLink] = []
+        """The links to the actors that make these workers' requests, if any do."""
         self._starter: ActorStarter | None = None
         self._weight_sync = WeightSync(local_worker)
         self._edits = EditTracker(local_worker)
@@ -139,8 +142,9 @@ class WorkerSet:
 
     @contextlib.contextmanager
     def skipping_unresponsive(self) -> Iterator[None]:
-        """Treats workers that have died or hang as down for a block, so that a save can go on."""
-        links = [link for link in self._links.values() if not link.has_ended and link.is_up()]
+        """Treats actors that have died or hang as down for a block, so that a save can go on."""
+        links = [*self._links.values(), *self.aggregators]
+        links = [link for link in links if not link.has_ended and link.is_up()]
         usual_s = max((link.longest_wait_s for link in links), default=0)
         patience_s = self.patience_s or max(3 * usual_s, _LEAST_PATIENCE_S)
         pings = [link.ping() for link in links]

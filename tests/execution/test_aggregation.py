@@ -87,6 +87,18 @@ def test_weights_reach_the_workers_in_order_whichever_way_they_go(start):
     assert min(latest.values()) > 150
 
 
+def test_a_restored_plan_gets_nothing_that_was_asked_for_before(start):
+    workers, _ = start()
+    plan, policy = batches(workers), workers.local_worker().get_policy()
+    next(plan)
+    state = plan.get_state()
+    for policy.w in (1, 2):
+        next(plan)
+        workers.sync_weights()
+        plan.set_state(state)
+        assert set(next(plan)["w"]) == {policy.w}
+
+
 def test_a_worker_or_an_aggregator_that_fails_comes_back(start, caplog):
     workers, orders = start(recreate_failed_workers=True, worker_timeout_s=4)
     plan, policy = batches(workers), workers.local_worker().get_policy()
@@ -114,6 +126,8 @@ def test_otherwise_the_error_names_what_failed(start):
     with pytest.raises(OSError, match="the simulator is on fire"):
         until(plan, lambda _: False)
     os.kill(pid, signal.SIGKILL)
+    with workers.skipping_unresponsive():
+        assert plan.get_state()["stages"]
     with pytest.raises(WorkerFailedError, match="Aggregator 1 died.*'recreate_failed_workers'"):
         until(plan, lambda _: False)
 

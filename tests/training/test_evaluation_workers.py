@@ -102,14 +102,17 @@ def test_otherwise_the_error_names_the_worker(tmp_path):
 
 class Slow(CountingEnv):
     def step(self, action):
-        time.sleep(0.03)
+        time.sleep(0.25)
         return super().step(action)
 
 
-def test_an_evaluation_that_outlasts_the_timeout_is_no_hang():
+def test_an_evaluation_that_outlasts_the_timeout_is_no_hang_and_a_new_config_keeps_the_actors():
     config = SMALL | {"evaluation_num_workers": 1, "worker_timeout_s": 6, "num_envs_per_worker": 1}
-    with PPOTrainer(config | {"env_config": {"length": 300}}, Slow) as trainer:
-        assert trainer.evaluate(1)["evaluation"]["episode_len_mean"] == 300
+    with PPOTrainer(config | {"env_config": {"length": 36}}, Slow) as trainer:
+        actors = trainer.evaluation_workers.actors
+        trainer.config["lr"] = 0.1
+        assert trainer.evaluate(1)["evaluation"]["episode_len_mean"] == 36
+        assert trainer.evaluation_workers.actors == actors
 
 
 def test_a_trial_reserves_its_evaluation_workers(tmp_path):

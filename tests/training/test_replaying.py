@@ -4,12 +4,14 @@ import random
 import time
 
 import pytest
+import ray
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from rollflow import ConfigError
 from rollflow.algorithms import A3CTrainer, ASPTrainer, EASGDTrainer, IMPALATrainer, PPOTrainer
 from rollflow.dataflow.answer_order import OrderRecorder, OrderReplayer
 from rollflow.envs import CountingEnv
+from rollflow.execution import ParallelRollouts
 from tests.helpers import assert_same, flat
 
 
@@ -54,6 +56,26 @@ def test_a_recorded_run_replays_to_identical_weights(trainer_class, tmp_path, ra
         assert "The recording has ended" in caplog.text
 
 
+@pytest.mark.slow
+def test_a_loop_is_recorded_until_a_worker_fails_even_between_iterations(
+    tmp_path, ray_cluster, caplog
+):
+    def loop(workers, config):
+        for batch in ParallelRollouts(workers, mode="async"):
+            yield {"worker": batch["worker_index"][0]}
+
+    order, config = tmp_path / "order", CONFIG | {"num_workers": 2, "recreate_failed_workers": True}
+    with A3CTrainer.with_updates(execution_plan=loop)(config | {"record_order": order}) as trainer:
+        recorded = [trainer.train()["worker"] for _ in range(60)]
+        trainer.reset(config | {"replay_order": order})
+        assert [trainer.train()["worker"] for _ in range(59)] == recorded[:59]
+        ray.kill(trainer.workers.remote_workers()[0], no_restart=False)
+        while len(trainer.workers.foreach_worker(id)) == 3:
+            pass
+        trainer.train()
+        assert "A worker has failed, so the run no longer follows" in caplog.text
+
+
 SMALL = {"env": "CartPole-v1", "seed": 0, "train_batch_size": 16, "num_sgd_iter": 1}
 
 
@@ -64,6 +86,9 @@ def test_a_replay_says_when_its_weights_differ_and_refuses_another_seed(tmp_path
     with PPOTrainer(SMALL | {"replay_order": order, "lr": 0.1}) as trainer:
         trainer.train(), trainer.train()
     assert caplog.text.count("The weights differ from the recorded run's") == 1
+    wider = SMALL | {"replay_order": order, "model": {"fcnet_hiddens": [7]}}
+    with PPOTrainer(wider) as trainer, pytest.raises(ConfigError, match="from other weights"):
+        trainer.train()
     with pytest.raises(ConfigError, match="recorded with seed=0 .* this run has seed=1"):
         PPOTrainer(SMALL | {"replay_order": order, "seed": 1})
 
