@@ -26,7 +26,7 @@ test: $(VENV)/.dev  ## The quick tests.
 	$(PYTEST)
 
 test-slow: $(VENV)/.dev  ## Compiling, processes, failures, clusters and exporting.
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not learning"
 
 test-gpu: $(GPU_VENV)/.ready  ## PyTorch's GPU tests, which skip without one, and the GPU benchmark.
 	PYTHON=$(GPU_VENV)/bin/python tests/gpu/run

@@ -12,8 +12,10 @@ import gymnasium
 import numpy as np
 import psutil
 import ray
+from torch import nn
 
 from rollflow.algorithms import ApexTrainer, IMPALATrainer
+from rollflow.policies.torch import TorchModel
 
 
 class Cue(gymnasium.Env):
@@ -42,8 +44,23 @@ class Cue(gymnasium.Env):
         return self.observe(), reward, self.steps == 10, False, {}
 
 
+class TwoPixels(TorchModel):
+    """Linear in one pixel of each half, so that the cores go to moving the images."""
+
+    def __init__(self, obs_space, action_space, num_outputs, model_config):
+        super().__init__(obs_space, action_space, num_outputs, model_config)
+        self.outputs, self.value = nn.Linear(2, num_outputs), nn.Linear(2, 1)
+
+    def forward(self, batch):
+        self.lit = (batch["obs"][:, ::42, 0, 0] > 0).float()
+        return self.outputs(self.lit), []
+
+    def value_function(self):
+        return self.value(self.lit)[:, 0]
+
+
 CONFIG = {"env": Cue, "seed": 0, "num_workers": 3, "recreate_failed_workers": True, "gamma": 0.5}
-CONFIG |= {"model": {"conv_filters": [[4, 12, 12]], "fcnet_hiddens": [16]}, "compile": False}
+CONFIG |= {"model": {"custom_model": TwoPixels}, "lr": 0.02, "compile": False}
 CONFIG |= {"num_envs_per_worker": 2, "rollout_fragment_length": 16, "timesteps_per_iteration": 256}
 TRAINERS = {
     "IMPALA": (IMPALATrainer, {"num_aggregation_workers": 2, "train_batch_size": 64}),
