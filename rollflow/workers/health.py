@@ -1,6 +1,7 @@
 """Detecting that one of a run's actors has failed, and restarting it."""
 
 import math
+import re
 import time
 import weakref
 from collections.abc import Callable
@@ -232,8 +233,13 @@ def _is_death(error: Exception) -> bool:
         exceptions.ObjectLostError,
         exceptions.OutOfMemoryError,
     )
-    cause = error.cause if isinstance(error, exceptions.RayTaskError) else error
-    return isinstance(cause, deaths)
+    if not isinstance(error, exceptions.RayTaskError):
+        return isinstance(error, deaths)
+    # An actor outlives its node's object store by a moment, in which Ray's own core raises in it.
+    files = re.findall(r'^ *File "(.*)", line', error.traceback_str, re.MULTILINE)
+    in_rays_core = bool(files) and files[-1].startswith("python/ray/")
+    lost_its_node = in_rays_core and isinstance(error.cause, OSError | exceptions.RaySystemError)
+    return lost_its_node or isinstance(error.cause, deaths)
 
 
 def _summary(error: Exception | None) -> str:

@@ -12,6 +12,7 @@ from rollflow.envs import CountingEnv
 from rollflow.execution import ParallelRollouts
 from rollflow.testing import StandInPolicy
 from rollflow.workers import WorkerSet
+from rollflow.workers.health import _is_death
 from tests.algorithms.test_async_algorithms import assert_replicas_agree, land_everything
 from tests.helpers import assert_same
 
@@ -236,3 +237,12 @@ def test_a_worker_comes_back_however_large_its_arguments(size):
         assert_same(workers.foreach_worker(lambda w: w.config["env_config"]["table"]), [table] * 2)
     finally:
         workers.stop()
+
+
+@pytest.mark.parametrize(
+    ("last_file", "is_death"), [("python/ray/includes/common.pxi", True), ("my_env.py", False)]
+)
+def test_only_rays_own_os_error_means_that_a_node_is_lost(last_file, is_death):
+    frames = [f'  File "{file}", line 1, in f' for file in ("python/ray/_raylet.pyx", last_file)]
+    error = ray.exceptions.RayTaskError("f", "\n".join(frames), OSError("Connection reset by peer"))
+    assert _is_death(error.as_instanceof_cause()) == is_death
