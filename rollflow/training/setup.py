@@ -113,7 +113,8 @@ def _set_sizes(
         f"A batch of {rows:,} steps",
         lambda share: f"Lower {key!r} to {int(share * config[key]):,} or less.",
     )
-    if not by_fragment and rows > 1.3 * batch_steps:
+    has_rounds = not by_fragment and "max_requests_in_flight_per_worker" not in config
+    if has_rounds and rows > 1.3 * batch_steps:
         warn_once(
             f"Batches will have {rows:,} steps, not {batch_steps:,}, because a "
             f"round of fragments has {a_round:,}. Change 'rollout_fragment_length'."
