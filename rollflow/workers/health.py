@@ -236,7 +236,7 @@ def _is_death(error: Exception) -> bool:
     if not isinstance(error, exceptions.RayTaskError):
         return isinstance(error, deaths)
     # An actor outlives its node's object store by a moment, in which Ray's own core raises in it.
-    files = re.findall(r'^ *File "(.*)", line', error.traceback_str, re.MULTILINE)
+    files = re.findall(r'^ *File "(.*)", line', str(error), re.MULTILINE)
     in_rays_core = bool(files) and files[-1].startswith("python/ray/")
     lost_its_node = in_rays_core and isinstance(error.cause, OSError | exceptions.RaySystemError)
     return lost_its_node or isinstance(error.cause, deaths)
