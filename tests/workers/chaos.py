@@ -89,6 +89,7 @@ def run(name, kills, remove_node, add_node):
 
 
 def _train_through(trainer, kills, remove_node, add_node):
+    trainer.train()  # Ray lists a new actor only after a while.
     rng, turns, everyone = random.Random(0), [], range(len(actors()))
     killed, pids, megabytes = collections.Counter(), [], []
 
