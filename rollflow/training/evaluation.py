@@ -120,7 +120,7 @@ class EvaluationTask:
     def play(self, show: Show | None = None, on_step: Callable[[], Any] = bool) -> Played:
         """Plays. `show(env, episode)` is called after each reset and step of the first env.
 
-        `on_step` is called after each step of any.
+        `on_step` is called once all is set up, and after each step of any.
         """
         # With callbacks no model is recorded, so no failed recording can restart an episode.
         hooks = Hooks(self.config.get("callbacks"))
@@ -133,6 +133,7 @@ class EvaluationTask:
             spaces=(None, None),
         )
         try:
+            on_step()
             for name, spec in self.specs.items():
                 _check_fits(worker.env_spaces(), spec)
                 worker.get_policy(name).set_state(self.states[name])

@@ -11,7 +11,7 @@ from rollflow.training.evaluation import EvaluationTask, Played
 from rollflow.workers.actors import ActorStarter, await_started, reserve, stop_actors
 from rollflow.workers.cluster import Bundle
 from rollflow.workers.config import RemoteConfig
-from rollflow.workers.health import RestartingLink
+from rollflow.workers.health import LEAST_STARTING_TIME_S, RestartingLink
 
 _WATCHING = "watching"
 _ACTOR_KEYS = ["evaluation_num_workers", "num_workers", "num_cpus_per_worker"]
@@ -21,17 +21,16 @@ _ACTOR_KEYS += RemoteConfig.fields_by_key()
 class EvaluationWorker(MessageReceiver):
     """The actor. It keeps nothing between evaluations, so a new one can take its place."""
 
-    def __init__(self) -> None:
-        self._note_progress()
+    _active_at: float | None = None
 
     def _note_progress(self) -> None:
         self._active_at = time.monotonic()
 
-    def seconds_idle(self) -> float:
-        return time.monotonic() - self._active_at
+    def seconds_idle(self) -> float | None:
+        """Returns None until its first evaluation is set up, for which it imports the framework."""
+        return None if self._active_at is None else time.monotonic() - self._active_at
 
     def play(self, task: EvaluationTask, share: int, shares: int) -> Played:
-        self._note_progress()
         return task.share(share, shares).play(on_step=self._note_progress)
 
 
@@ -123,5 +122,7 @@ def _has_hung(link: RestartingLink, call: ActorCall) -> bool:
     if link.seconds_left(call.asked_at) <= 0:
         asked = link.actor.seconds_idle.options(concurrency_group=_WATCHING).remote()
         with contextlib.suppress(ray.exceptions.RayError):
-            link.was_active(seconds_ago=ray.get(asked, timeout=link.settings["worker_timeout_s"]))
+            idle = ray.get(asked, timeout=link.settings["worker_timeout_s"])
+            if idle is not None or time.monotonic() < call.asked_at + LEAST_STARTING_TIME_S:
+                link.was_active(seconds_ago=idle or 0)
     return link.seconds_left(call.asked_at) <= 0

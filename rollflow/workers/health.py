@@ -20,7 +20,7 @@ from rollflow.dataflow.waiting import ActorCall, finished_refs
 from rollflow.workers.rollout_worker import WAS_SAMPLING
 
 # A new process has to import its framework, however short the timeout of a call is.
-_LEAST_STARTING_TIME_S = 120.0
+LEAST_STARTING_TIME_S = 120.0
 
 
 class RestartingLink(ActorLink):
@@ -111,7 +111,7 @@ class RestartingLink(ActorLink):
         if (timeout := self.settings["worker_timeout_s"]) is None:
             return math.inf
         if asked_at is None or not self._has_started():
-            timeout = max(timeout, _LEAST_STARTING_TIME_S)
+            timeout = max(timeout, LEAST_STARTING_TIME_S)
         if max(asked_at or 0, self._last_reply_at) + timeout <= time.monotonic():
             self._notice_progress()
         return max(asked_at or 0, self._last_reply_at) + timeout - time.monotonic()
