@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
-TEST_EXTRAS := dev,atari,envpool,gym,mujoco,multiagent,onnx,plot,rllib,tf-cpu,video
+TEST_EXTRAS := dev,atari,envpool,gym,mujoco,multiagent,offline,onnx,plot,rllib,server,tf-cpu,video
 PEERS := sb3 sbx torchrl pufferlib rejax rllib1
 PACKAGES_sb3 := stable-baselines3 ale-py opencv-python-headless
 PACKAGES_sbx := sbx-rl

@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih et al. 2015): one branch stores what is sampled, and one replays it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 from rollflow.core.settings import Config, Sections
@@ -27,9 +27,16 @@ from rollflow.workers import WorkerSet
 
 
 def dataflow(
-    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
+    workers: WorkerSet,
+    config: Config,
+    policies: Collection[str] | None = None,
+    updates: Sequence[Callable[[Any], Any]] | None = None,
 ) -> LocalIterator[Any]:
-    """Returns DQN's plan without its reporting stage. It gives `(batch, info)`."""
+    """Returns DQN's plan without its reporting stage. It gives `(batch, info)`.
+
+    `updates` are the operators that each replayed batch goes through, in place of DQN's own. The
+    first must return `(batch, info)`.
+    """
     config = DQNTrainer.with_defaults(config)
     buffer = make_buffer(workers, config, policies)
     intensity = TrainingIntensity(config["training_intensity"])
@@ -38,12 +45,15 @@ def dataflow(
         .for_each(SelectExperiences(policies, workers.local_worker()))
         .for_each(StoreToReplayBuffer(local_buffer=buffer))
     )
-    learning: LocalIterator[Any] = intensity.replayed(Replay(local_buffer=buffer)).for_each(
-        TrainOneStep(workers, policies, 1, config["train_batch_size"], sync_weights=False)
+    first, *others = updates or (
+        TrainOneStep(workers, policies, 1, config["train_batch_size"], sync_weights=False),
+        target_updates(workers, config, policies, by_steps_trained=False),
     )
+    learning: LocalIterator[Any] = intensity.replayed(Replay(local_buffer=buffer)).for_each(first)
     if config["prioritized_replay"]:
         learning = learning.for_each(UpdatePriorities(local_buffer=buffer))
-    learning = learning.for_each(target_updates(workers, config, policies, by_steps_trained=False))
+    for update in others:
+        learning = learning.for_each(update)
     turns: list[int | str] = [1, "*" if intensity.ratio else 1]
     return Concurrently([storing, learning], output_indexes=[1], round_robin_weights=turns)
 

@@ -7,7 +7,7 @@ from rollflow.algorithms import dqn
 from rollflow.core.settings import Config
 from rollflow.dataflow import LocalIterator
 from rollflow.execution import StandardMetricsReporting
-from rollflow.policies import SACPolicy
+from rollflow.policies import Policy, SACPolicy
 from rollflow.workers import WorkerSet
 
 
@@ -21,7 +21,7 @@ def dataflow(
 class SACTrainer(dqn.DQNTrainer):
     """Trains SAC, for bounded continuous actions, from a replay buffer in this process."""
 
-    default_policy = SACPolicy
+    default_policy: ClassVar[type[Policy]] = SACPolicy
     default_config: ClassVar[Config] = {
         "rollout_fragment_length": 1,
         "train_batch_size": 256,

@@ -1,7 +1,7 @@
 """What a framework must provide, and the one place where the framework is chosen."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, cast
 
@@ -42,8 +42,14 @@ class ModelWeights(Protocol):
     def added(self, model: Any) -> dict[str, Tensor]:
         """Returns the added weights on the running tower. The default model's own count too."""
 
-    def run_with(self, model: Any, weights: Mapping[str, Tensor], obs: Nest) -> Any:
-        """Calls `run_once` with no gradient, and with these weights in place of the model's own."""
+    def current(self, model: Any, names: Iterable[str]) -> dict[str, Tensor]:
+        """Returns any of the model's weights as the running tower has them."""
+
+    def run_with(self, model: Any, weights: Mapping[str, Tensor], run: Callable[[], Any]) -> Any:
+        """Calls `run` while these weights stand in for the model's own. Gradients reach them."""
+
+    def without_gradient(self, run: Callable[[], Any]) -> Any:
+        """Returns the tensors that `run` gives, with no gradient through them."""
 
     def make_polyak_update(self, model: Any, sources: Mapping[str, str]) -> Callable[[float], None]:
         """Returns a function that moves each named weight some share of the way to its source."""

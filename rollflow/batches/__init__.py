@@ -1,6 +1,7 @@
 """Batches of experience, stored as columns, and the returns computed over them."""
 
 from rollflow.batches.replay.buffer import MultiAgentReplayBuffer
+from rollflow.batches.replay.hindsight import Hindsight
 from rollflow.batches.returns import (
     compute_advantages,
     discounted_sums,
@@ -20,6 +21,7 @@ from rollflow.batches.sample_batch import (
 __all__ = [
     "DEFAULT_POLICY_ID",
     "Batch",
+    "Hindsight",
     "MultiAgentBatch",
     "MultiAgentReplayBuffer",
     "SampleBatch",

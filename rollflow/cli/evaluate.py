@@ -66,7 +66,7 @@ def _run_config(part: Decoder, env: str | None) -> dict[str, Any]:
             f"The checkpoint's environment cannot be made from here: {reason}. Name one with --env."
         ) from reason
     if env is None:
-        raise ConfigError("An export does not say what its environment was. Name one with --env.")
+        raise ConfigError("This policy was saved without an environment. Name one with --env.")
     config = {"env": env, "env_config": env_config or {}, "callbacks": None}
     config["evaluation_config"] = part.get("config", "evaluation_config") or {}
     try:

@@ -91,7 +91,7 @@ def _experiment(name: str | None, entry: dict[str, Any]) -> Experiment:
     if entry.get("checkpoint_at_end", True) is not True:
         raise ConfigError("'checkpoint_at_end' can only be true: a run is always saved at its end.")
     every = check_count("'checkpoint_freq'", entry.get("checkpoint_freq", 0), least=0)
-    name = name or f"{run}-{config.get('env')}"
+    name = name or f"{run}-{config.get('env') or 'logged'}"
     return Experiment(name, run, config, entry.get("stop", {}), every)
 
 

@@ -127,3 +127,15 @@ def _own_copy(value: Any) -> Any:
     if type(value) is dict:
         return merged(value, {})
     return [_own_copy(item) for item in value] if type(value) is list else value
+
+
+__all__ = [
+    "Config",
+    "Count",
+    "CountOrZero",
+    "Fraction",
+    "NonNegative",
+    "Positive",
+    "Section",
+    "Size",
+]

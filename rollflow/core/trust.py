@@ -95,6 +95,7 @@ _OWN_PACKAGES = (
     "rollflow.policies",
     "rollflow.rllib.policy",
 )
+_TD3_POLICY = "rollflow.algorithms.td3:TD3Policy"  # It is beside its trainer.
 # Any function in these modules may be named.
 _MATH_MODULES = ("math", "torch.nn.functional", "torch._C._nn")
 _PUBLIC_PACKAGES = ("rollflow.batches", "rollflow.envs", "rollflow.policies", "rollflow.workers")
@@ -212,7 +213,7 @@ class Trust:
         """Returns the object named `module:name`. Raises `Untrusted`, or `Unloadable` if gone."""
         module, _, name = path.partition(":")
         listed = f"{_PLAIN_DATA.get(module, '')} {_PURE_FUNCTIONS.get(module, '')}".split()
-        is_allowed = self.is_given(path) or path in self.in_config or name in listed
+        is_allowed = self.is_given(path) or path in (*self.in_config, _TD3_POLICY) or name in listed
         # Of a library, only the package itself is imported, never a module that the path chooses.
         packages = [package for package in _DATA_PACKAGES if _is_within(module, [package])]
         for wanted in [module] if is_allowed or _is_within(module, _OWN_PACKAGES) else packages:

@@ -34,6 +34,9 @@ class NDIGOConfig(Section):
     """It learns to predict from 1 to this many steps ahead."""
     belief_steps: Size = 8
     """The latest observations that a belief is made of."""
+    negative_bonus: bool = False
+    """Lets the bonus be negative, as the paper does. It then punishes states that are new to the
+    model, where the more confident prediction is the more wrong."""
 
     @model_validator(mode="after")
     def _predicts_far_enough(self) -> Self:
@@ -134,6 +137,6 @@ class NDIGO(CuriosityModel):
             losses.append(
                 self._losses(weights, batch, self._beliefs(weights, batch, rows), rows, steps)
             )
-        return (losses[0] - losses[1]) * ops.to_float(
-            batch.indices - self.config["horizon"] >= first
-        )
+        gain = losses[0] - losses[1]
+        gain = gain if self.config["negative_bonus"] else ops.maximum(gain, 0.0)
+        return gain * ops.to_float(batch.indices - self.config["horizon"] >= first)

@@ -17,10 +17,14 @@ class Distribution:
     `logp`, `entropy` and `kl` give one number per row. Actions are in the space's own terms.
     """
 
+    space: Any = None
+    """The action space, as the model sees it."""
+
     def __init__(self, inputs: Tensor, model: Any = None, space: Any = None) -> None:
         self.inputs = inputs
         self.model = model
-        self.space = space
+        if space is not None:
+            self.space = space
 
     @staticmethod
     def required_model_output_shape(action_space: Any, model_config: Any = None) -> int:

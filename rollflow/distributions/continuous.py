@@ -7,7 +7,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
+from rollflow.core.errors import ConfigError
 from rollflow.distributions.base import ArrayDistribution
 from rollflow.tensors import ops
 from rollflow.tensors.ops import Tensor
@@ -50,6 +52,52 @@ class DiagGaussian(ArrayDistribution):
         return ops.sum_last(other.log_std - self.log_std + spread - 0.5)
 
 
+def _size_within_bounds(kind: str, space: Any) -> int:
+    if not isinstance(space, spaces.Box):
+        other = "DQN" if isinstance(space, spaces.Discrete) else "PPO"
+        raise ConfigError(f"{kind} needs a Box of actions, not {space}. Use {other} for those.")
+    if not (space.is_bounded() and (space.low < space.high).all()):
+        raise ConfigError(
+            f"{kind} squashes actions between their bounds, and {space} has no finite range. "
+            "Give it one, or use PPO."
+        )
+    return math.prod(space.shape)
+
+
+def _centre_and_reach(like: Tensor, space: Any) -> tuple[Tensor, Tensor]:
+    low, high = (-1, 1) if space is None else (space.low, space.high)
+    halves = np.ravel(high) / 2 + np.ravel(low) / 2, np.ravel(high) / 2 - np.ravel(low) / 2
+    return ops.constant(like, halves[0]), ops.constant(like, halves[1])
+
+
+class Deterministic(ArrayDistribution):
+    """One action for each row: the tanh of the inputs, stretched to the bounds of `space`.
+
+    It has no density, so a policy explores by adding noise to it.
+    """
+
+    @staticmethod
+    def required_model_output_shape(action_space: Any, model_config: Any = None) -> int:
+        return _size_within_bounds("A deterministic actor", action_space)
+
+    def unit_sample(self) -> Tensor:
+        """Returns the action as flat numbers from -1 to 1, which gradients pass through."""
+        return ops.tanh(self.inputs)
+
+    def deterministic_sample(self) -> Tensor:
+        centre, reach = _centre_and_reach(self.inputs, self.space)
+        return self._as_action(centre + reach * self.unit_sample())
+
+    def sample(self, rng: np.random.Generator | None = None) -> Tensor:
+        return self.deterministic_sample()
+
+    def logp(self, actions: Tensor) -> Tensor:
+        raise ConfigError(
+            "A deterministic action has no log-probability. To explore with one, return a rule "
+            "such as GaussianNoise from make_exploration."
+        )
+
+
 class SquashedGaussian(DiagGaussian):
     """A Gaussian through tanh, stretched to the bounds of `space` if there is one.
 
@@ -60,17 +108,16 @@ class SquashedGaussian(DiagGaussian):
         super().__init__(inputs, model, space)
         self.log_std = ops.clip(self.log_std, *_LOG_STD_RANGE)
 
-    def _centre_and_reach(self) -> tuple[Tensor, Tensor]:
-        low, high = (-1, 1) if self.space is None else (self.space.low, self.space.high)
-        halves = np.ravel(high) / 2 + np.ravel(low) / 2, np.ravel(high) / 2 - np.ravel(low) / 2
-        return ops.constant(self.inputs, halves[0]), ops.constant(self.inputs, halves[1])
+    @staticmethod
+    def required_model_output_shape(action_space: Any, model_config: Any = None) -> int:
+        return 2 * _size_within_bounds("SAC's Gaussian", action_space)
 
     def _as_action(self, flat: Tensor) -> Tensor:
-        centre, reach = self._centre_and_reach()
+        centre, reach = _centre_and_reach(self.inputs, self.space)
         return super()._as_action(centre + reach * ops.tanh(flat))
 
     def logp(self, actions: Tensor) -> Tensor:
-        centre, reach = self._centre_and_reach()
+        centre, reach = _centre_and_reach(self.inputs, self.space)
         unit = ops.clip((self._as_flat(actions) - centre) / reach, -1 + 1e-6, 1 - 1e-6)
         return self._logp_before_tanh(0.5 * ops.log((1 + unit) / (1 - unit)))
 

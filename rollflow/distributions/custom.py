@@ -27,6 +27,13 @@ def custom_distribution(action_space: Space, model: Config) -> tuple[Callable[..
     for method in ("required_model_output_shape", "sample", "logp"):
         if getattr(found, method, None) in (None, getattr(Distribution, method)):
             raise ConfigError(f"The distribution {found.__name__} must define {method}.")
-    size = int(np.prod(found.required_model_output_shape(action_space, model)))
-    takes_space = "space" in inspect.signature(found).parameters
-    return functools.partial(found, space=action_space) if takes_space else found, size
+    return for_space(found, action_space, model)
+
+
+def for_space(kind: Any, action_space: Space, model: Config) -> tuple[Callable[..., Any], int]:
+    """Returns a `dist_class` whose instances have this `space`, and how many inputs it needs."""
+    size = int(np.prod(kind.required_model_output_shape(action_space, model)))
+    if "space" in inspect.signature(kind).parameters:
+        return functools.partial(kind, space=action_space), size
+    # On a subclass, so that it is there before the constructor has done anything.
+    return type(kind.__name__, (kind,), {"space": action_space}), size

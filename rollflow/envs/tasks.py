@@ -104,3 +104,130 @@ class CombinationLockEnv(gymnasium.Env):
         self._at = self._at + 1 if is_right else 0
         self._step += 1
         return self._at, float(self._at == self._length), False, self._step >= 2 * self._length, {}
+
+
+class HiddenColoursEnv(CombinationLockEnv):
+    """A `CombinationLockEnv` of `length` (16), with something to find out and with noise.
+
+    Each place has one of four colours, which are drawn anew for each episode. It shows the place,
+    the colours of all places reached so far (0 for the others), and a number that is only noise.
+    """
+
+    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
+        super().__init__({"length": 16, **(config or {})})
+        self.observation_space = spaces.MultiDiscrete([self._length + 1, *[5] * self._length, 8])
+        self._colours = np.zeros(self._length, np.int64)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Starts an episode, and returns `(obs, info)`."""
+        gymnasium.Env.reset(self, seed=seed)
+        self._colours[:] = 0
+        return self._observe(super().reset()[0]), {}
+
+    def step(self, action: Any) -> Step:
+        """Takes `action`, and returns `(obs, reward, terminated, truncated, info)`."""
+        place, *outcome = super().step(action)
+        if place and not self._colours[place - 1]:
+            self._colours[place - 1] = self.np_random.integers(1, 5)
+        return self._observe(place), *outcome  # type: ignore[return-value]
+
+    def _observe(self, place: int) -> np.ndarray:
+        return np.array([place, *self._colours, self.np_random.integers(8)])
+
+
+class DelayedFineEnv(gymnasium.Env):
+    """A constrained task in which a cost comes `delay` (10) steps after its cause.
+
+    In the first step, action 1 speeds and earns 1. The next observation shows whether it did, and
+    later ones show only the time. The last step has an `info["cost"]` of 10 if it did.
+    """
+
+    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
+        self._delay = (config or {}).get("delay", 10)
+        self.observation_space, self.action_space = spaces.Box(0, 1, (3,)), spaces.Discrete(2)
+        self._has_sped = self._step = 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Starts an episode, and returns `(obs, info)`."""
+        self._has_sped = self._step = 0
+        return np.array([1, 0, 0], np.float32), {}
+
+    def step(self, action: Any) -> Step:
+        """Takes `action`, and returns `(obs, reward, terminated, truncated, info)`."""
+        self._step += 1
+        speeds, over = self._step == 1 and action == 1, self._step > self._delay
+        self._has_sped |= speeds
+        obs = np.array([0, self._step / (self._delay + 1), speeds], np.float32)
+        return obs, float(speeds), over, False, {"cost": 10.0 * (over and self._has_sped)}
+
+
+class LeapingEnv(gymnasium.Env):
+    """A task with many actions whose effects are simple, and pay only at the goal.
+
+    It shows a point in a square from -1 to 1. Each of `actions` (64) moves it by a fixed leap of up
+    to 0.4. Coming within 0.1 of the centre pays 1 and ends the episode, which is cut after 8 steps.
+    """
+
+    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
+        count = (config or {}).get("actions", 64)
+        self.observation_space, self.action_space = spaces.Box(-1, 1, (2,)), spaces.Discrete(count)
+        self._leaps = np.random.default_rng(count).uniform(-0.4, 0.4, (count, 2))
+        self._at, self._step = np.zeros(2, np.float32), 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Starts an episode, and returns `(obs, info)`."""
+        super().reset(seed=seed)
+        self._at, self._step = self.np_random.uniform(-1, 1, 2).astype(np.float32), 0
+        return self._at, {}
+
+    def step(self, action: Any) -> Step:
+        """Takes `action`, and returns `(obs, reward, terminated, truncated, info)`."""
+        self._at = (self._at + self._leaps[action]).clip(-1, 1).astype(np.float32)
+        self._step += 1
+        arrived = bool(np.hypot(*self._at) < 0.1)
+        return self._at, float(arrived), arrived, self._step >= 8 and not arrived, {}
+
+
+class BitFlippingEnv(gymnasium.Env):
+    """A goal task: action i flips bit i of `bits` (20), until they equal a random goal.
+
+    Each step pays -1 but the one that arrives, and an episode is cut after as many steps as bits.
+    """
+
+    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
+        self._count = count = (config or {}).get("bits", 20)
+        names = "achieved_goal", "desired_goal"
+        self.observation_space = spaces.Dict({name: spaces.MultiBinary(count) for name in names})
+        self.action_space = spaces.Discrete(count)
+        self._bits, self._goal, self._step = np.zeros(count, np.int8), np.ones(count, np.int8), 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Starts an episode, and returns `(obs, info)`."""
+        super().reset(seed=seed)
+        self._bits, self._goal = self.np_random.integers(2, size=(2, self._count), dtype=np.int8)
+        self._step = 0
+        return self._observe(), {}
+
+    def step(self, action: Any) -> Step:
+        """Takes `action`, and returns `(obs, reward, terminated, truncated, info)`."""
+        self._bits[action] ^= 1
+        self._step += 1
+        arrived = bool(self.compute_terminated(self._bits, self._goal, {}))
+        return (
+            self._observe(),
+            arrived - 1.0,
+            arrived,
+            self._step >= self._count and not arrived,
+            {},
+        )
+
+    def compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        """Returns whether the bits equal the goal, for one row or for each of many."""
+        return (achieved_goal == desired_goal).all(-1)
+
+    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        """Returns 0 at the goal and -1 elsewhere, for one row or for each of many."""
+        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        return {"achieved_goal": self._bits.copy(), "desired_goal": self._goal.copy()}

@@ -14,6 +14,7 @@ from rollflow.core.nests import map_leaves
 from rollflow.core.seeding import derive_seed
 from rollflow.envs.conventions import LAST_OBS_KEYS, Conventions, is_vector
 from rollflow.envs.creation import EnvContext, EnvCreator
+from rollflow.envs.external import ExternalEnv, ExternalEnvs
 from rollflow.envs.group import EnvGroup
 from rollflow.envs.multi_agent import AgentEnvs, is_multi_agent
 from rollflow.envs.spaces import SpaceLayout
@@ -325,6 +326,8 @@ def open_envs(
 ) -> Envs | AgentEnvs:
     """Makes `context.num_envs` environments, or the one vector environment that `creator` gives."""
     first = creator(context.at(0))
+    if isinstance(first, ExternalEnv):
+        return ExternalEnvs(first)
     if is_vector(first):
         return NativeEnvs(first)
     others = [] if only_first else [creator(context.at(i)) for i in range(1, context.num_envs)]

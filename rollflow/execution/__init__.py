@@ -41,6 +41,7 @@ from rollflow.execution.cost_ops import (
     UpdateCostMultiplier,
 )
 from rollflow.execution.curiosity_ops import Curiosity
+from rollflow.execution.dataset_ops import ReadDataset, WriteDataset
 from rollflow.execution.intensity import TrainingIntensity
 from rollflow.execution.learner_thread import LearnerThread, MultiGPULearnerThread
 from rollflow.execution.metric_ops import (
@@ -88,6 +89,7 @@ from rollflow.execution.train_ops import (
     AverageGradients,
     ComputeGradients,
     DecayRates,
+    Every,
     SyncWeights,
     TrainOneStep,
     UpdateKL,
@@ -138,6 +140,7 @@ __all__ = [
     "EASGDUpdateLearnerWeights",
     "Enqueue",
     "EpochsConfig",
+    "Every",
     "LearnerInfoBuilder",
     "LearnerThread",
     "LocalTrainOneStep",
@@ -150,6 +153,7 @@ __all__ = [
     "PIDController",
     "ParallelRollouts",
     "Publish",
+    "ReadDataset",
     "Replay",
     "ReplayActor",
     "ReplayConfig",
@@ -170,6 +174,7 @@ __all__ = [
     "UpdateTargetNetwork",
     "UpdateWorkerWeights",
     "UpdatesConfig",
+    "WriteDataset",
     "_check_sample_batch_type",
     "_get_global_vars",
     "_get_shared_metrics",

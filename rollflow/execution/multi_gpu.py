@@ -33,8 +33,9 @@ class MultiGPUTrainOneStep(TrainOneStep):
         _fake_gpus: bool = False,
         shuffle_sequences: bool = True,
         policies: Collection[str] | None = None,
+        objective: str | None = None,
     ) -> None:
-        super().__init__(workers, policies, num_sgd_iter, sgd_minibatch_size)
+        super().__init__(workers, policies, num_sgd_iter, sgd_minibatch_size, objective=objective)
         self.shuffle = shuffle_sequences
         place_policies(self.chosen(), num_gpus, _fake_gpus, self.sgd_minibatch_size)
 

@@ -1,9 +1,12 @@
 """The replay buffers and target updates that a trainer's config describes, and their keys."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from rollflow.batches import MultiAgentReplayBuffer
+from rollflow.batches.replay.hindsight import ACHIEVED, DESIRED, Hindsight
 from rollflow.batches.replay.rows import check_replay_fits, least_observation_bytes
 from rollflow.core.errors import ConfigError
 from rollflow.core.notices import warn_once
@@ -48,6 +51,12 @@ class ReplayConfig(Section):
     """The batches from one shard over which that rises to 1. With 0 it stays."""
     prioritized_replay_eps: Positive = 1e-6
     """Added to each error, so that every row can be drawn."""
+    burn_in: Annotated[CountOrZero, Field(le=10_000)] = 8
+    """With a [memory](memory.md#with-replay): the steps before a sequence that only warm it up."""
+    hindsight: bool = False
+    """Replays most rows with a goal that their episode [reached later](replay.md#hindsight)."""
+    hindsight_goals: Size = 4
+    """How many rows get such a goal for each one that keeps its own."""
 
 
 class UpdatesConfig(Section):
@@ -67,7 +76,7 @@ def _check_policies(policies: Mapping[str, Any], targets_follow_each_batch: bool
             "No policy is trained, so nothing would be replayed. Set 'policies_to_train'."
         )
     for name, policy in policies.items():
-        if type(policy).update_target is Policy.update_target:
+        if type(policy).update_target is Policy.update_target and not policy.learns_from_replay:
             raise ConfigError(
                 f"The policy {name!r} is a {type(policy).__name__}, which has no target network "
                 "and so cannot learn from replay. Leave it out of 'policies_to_train', or give it "
@@ -90,15 +99,34 @@ def _buffer_settings(
     _check_policies(chosen, config.get("target_network_update_freq") == 0)
     row_bytes = (least_observation_bytes(p.observation_layout.leaves) for p in chosen.values())
     check_replay_fits(config["buffer_size"], sum(row_bytes))
-    keys = ReplayConfig.fields_by_key().keys() - {"training_intensity", "prioritized_replay"}
-    settings = {key: config[key] for key in keys}
+    others = {"training_intensity", "prioritized_replay", "hindsight_goals"}
+    settings = {key: config[key] for key in ReplayConfig.fields_by_key().keys() - others}
+    settings["hindsight"] = _hindsight(workers, config, chosen) if config["hindsight"] else None
     if not config["prioritized_replay"]:
         settings["prioritized_replay_alpha"] = 0
     return settings | {
         "replay_batch_size": config["train_batch_size"] * config.get("updates_per_replay", 1),
         "n_step": {name: policy.config.get("n_step", 1) for name, policy in chosen.items()},
         "gamma": {name: policy.config["gamma"] for name, policy in chosen.items()},
+        "max_seq_len": {name: p.config["model"]["max_seq_len"] for name, p in chosen.items()},
     }
+
+
+def _hindsight(workers: WorkerSet, config: Config, policies: Mapping[str, Any]) -> Hindsight:
+    for name, policy in policies.items():
+        if not {ACHIEVED, DESIRED} <= set(getattr(policy.observation_space, "spaces", ())):
+            raise ConfigError(
+                f"'hindsight' needs a Dict of observations with {ACHIEVED!r} and {DESIRED!r}, but "
+                f"the policy {name!r} has {policy.observation_space}."
+            )
+        if policy.get_initial_state() or policy.config.get("clip_rewards"):
+            raise ConfigError(
+                "'hindsight' works neither with a memory nor with 'clip_rewards', since stored "
+                "states and clipped rewards belong to the goal that an episode had."
+            )
+    hindsight = Hindsight(workers.local_worker().env_maker(), config["hindsight_goals"])
+    hindsight.check_env()
+    return hindsight
 
 
 def target_updates(

@@ -1,18 +1,24 @@
 """Operators that update policies and send the weights to the workers."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rollflow.batches import Batch, SampleBatch
-from rollflow.batches.sample_batch import check_sample_batch_type
+from rollflow.batches.sample_batch import check_sample_batch_type, is_batch
 from rollflow.core.errors import ConfigError, check_count, describe
+from rollflow.core.notices import warn_once
+from rollflow.dataflow import NotReady
+from rollflow.dataflow.linear_stages import check_operator
+from rollflow.dataflow.operator_state import OperatorState
+from rollflow.dataflow.stage import name_of
 from rollflow.execution.common import (
     APPLY_GRADS_TIMER,
     COMPUTE_GRADS_TIMER,
     LAST_TARGET_UPDATE_TS,
     LEARN_ON_BATCH_TIMER,
+    LEARNER_INFO,
     LOAD_BATCH_TIMER,
     NUM_TARGET_UPDATES,
     STEPS_SAMPLED_COUNTER,
@@ -29,7 +35,7 @@ from rollflow.execution.common import (
     steps_so_far,
 )
 from rollflow.execution.rollout_ops import StandardizeFields
-from rollflow.learning.statistics import LEARNER_STATS_KEY, with_custom_metrics
+from rollflow.learning.statistics import LEARNER_STATS_KEY, merged_info, with_custom_metrics
 from rollflow.policies import PPOPolicy
 from rollflow.workers import RolloutWorker, WorkerSet
 
@@ -43,6 +49,7 @@ def do_minibatch_sgd(
     standardize_fields: Sequence[str] = (),
     *,
     shuffle: bool = True,
+    objective: str | None = None,
 ) -> Info:
     """Runs SGD epochs for each of `policies` that has rows in `samples`, and returns `info`.
 
@@ -53,10 +60,12 @@ def do_minibatch_sgd(
     with timers[LOAD_BATCH_TIMER] as timer:
         timer.push_units_processed(rows)
         custom = load_for_training(samples, policies, local_worker, 0, standardize_fields)
-    order = {} if shuffle else {"shuffle": False}  # A user's learn_epochs need not take it.
+    # A user's learn_epochs need not take these.
+    options: dict[str, Any] = {} if shuffle else {"shuffle": False}
+    options |= {"objective": objective} if objective else {}
     with timers[LEARN_ON_BATCH_TIMER] as timer:
         timer.push_units_processed(rows)
-        return learn_from_loaded(policies, custom, num_sgd_iter, sgd_minibatch_size, **order)
+        return learn_from_loaded(policies, custom, num_sgd_iter, sgd_minibatch_size, **options)
 
 
 def load_for_training(
@@ -91,7 +100,9 @@ class TrainOneStep(OnPolicies):
     """Trains on a batch, sends the weights to all workers, and returns `(batch, info)`.
 
     Each of `policies` runs `num_sgd_iter` epochs in minibatches of `sgd_minibatch_size` rows, where
-    0 is the whole batch. With `sync_weights=False` nothing is sent.
+    0 is the whole batch. With `objective`, only that one is stepped. With `sync_weights=False`
+    nothing is sent. Given another's `(batch, info)`, it adds to that `info`, and the batch's steps
+    are not counted again.
     """
 
     def __init__(
@@ -101,23 +112,69 @@ class TrainOneStep(OnPolicies):
         num_sgd_iter: int = 1,
         sgd_minibatch_size: int = 0,
         *,
+        objective: str | None = None,
         sync_weights: bool = True,
     ) -> None:
         super().__init__(workers, policies)
+        self.objective = objective
+        for policy in self.chosen().values() if objective is not None else ():
+            policy.check_objective(objective)
         self.num_sgd_iter = check_count("num_sgd_iter", num_sgd_iter)
         self.sgd_minibatch_size = check_count("sgd_minibatch_size", sgd_minibatch_size, least=0)
         self.sync_weights = sync_weights
         self.shuffle = True
 
-    def __call__(self, batch: Batch) -> tuple[Batch, Info]:
+    def __call__(self, item: Any) -> tuple[Batch, Info]:
+        is_pair = isinstance(item, tuple) and len(item) == 2 and is_batch(item[0])
+        batch, earlier = item if is_pair else (item, None)
         local, policies = self.workers.local_worker(), self.chosen()
         sizes = self.num_sgd_iter, self.sgd_minibatch_size
-        info = do_minibatch_sgd(batch, policies, local, *sizes, shuffle=self.shuffle)
-        agent_steps = count_rows(policies, batch)
-        count_trained(batch.count if agent_steps else 0, agent_steps)
-        record_learner_info(info)
+        info = do_minibatch_sgd(
+            batch, policies, local, *sizes, shuffle=self.shuffle, objective=self.objective
+        )
+        if earlier is None:
+            agent_steps = count_rows(policies, batch)
+            count_trained(batch.count if agent_steps else 0, agent_steps)
+        else:
+            info = _laid_over(earlier, info)
+        # A result is to show every objective, whichever was stepped last.
+        recorded = get_shared_metrics().info.get(LEARNER_INFO, {}) if self.objective else {}
+        record_learner_info(_laid_over(recorded, info) if recorded else info)
         self._send_weights(policies, None if self.sync_weights else [])
         return batch, info
+
+
+def _laid_over(earlier: Info, later: Info) -> Info:
+    return {**earlier, **{n: merged_info([earlier.get(n, {}), own]) for n, own in later.items()}}
+
+
+class Every:
+    """Calls `operator` on every `n`th item, and passes the other items on as they are."""
+
+    def __init__(self, n: int, operator: Callable[[Any], Any]) -> None:
+        check_operator("Every", operator)
+        self.n, self.operator = check_count("n", n), operator
+        self.items = 0
+        self._state = OperatorState(operator)
+        self.__name__ = f"Every({n}, {name_of(operator)})"
+
+    def __call__(self, item: Any) -> Any:
+        result = item if (self.items + 1) % self.n else self.operator(item)
+        self.items += not isinstance(result, NotReady)  # That item will come again.
+        return result
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the count of items, and the operator's own state."""
+        state = {"items": self.items, "operator": self._state.get()}
+        for notice in self._state.unsaved(self.__name__):
+            warn_once(f"This checkpoint will not resume exactly: {notice}")
+        return state
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores what `get_state` returned."""
+        self.items = state["items"]
+        for notice in self._state.set(state["operator"], self.__name__):
+            warn_once(notice)
 
 
 class SyncWeights(OnPolicies):

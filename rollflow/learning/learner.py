@@ -16,7 +16,7 @@ from rollflow.core.notices import warn_once
 from rollflow.core.settings import Config
 from rollflow.learning.minibatches import by_share
 from rollflow.learning.placement import Placement
-from rollflow.learning.sequences import GRID, Sequences
+from rollflow.learning.sequences import GRID, Sequences, sequences_of
 from rollflow.learning.statistics import (
     CUSTOM_METRICS_KEY,
     GRADIENT_NORM,
@@ -93,8 +93,8 @@ class Learner:
     def load(self, batch: SampleBatch, buffer_index: int, late_columns: Sequence[str] = ()) -> None:
         """Copies the batch to the devices, all but the `late_columns`."""
         keep_freed_memory()
-        sequences = Sequences(batch, self._num_states) if self._num_states else None
-        extras = sequences.columns() if sequences else {}
+        sequences = sequences_of(batch, self._num_states) if self._num_states else None
+        extras = sequences.columns(self._normalize) if sequences else {}
         self._loaded[buffer_index] = _Loaded(batch, sequences, late_columns, extras)
 
         def read(name: str) -> Nest:
@@ -262,8 +262,12 @@ def _non_finite_names(gradients: Mapping[str, np.ndarray]) -> list[str]:
 
 def _non_finite_source(batch: SampleBatch, statistics: Sequence[str]) -> str:
     """The earliest sign of a non-finite gradient: in a column, else in a term of the loss."""
+    unknown = SampleBatch.ACTION_LOGP
+    is_logged = unknown in batch and np.isnan(batch[unknown]).all()
     for column in batch:
         for name, leaf in named_leaves(column, batch[column]):
+            if is_logged and column == unknown:
+                return "'action_logp' is all NaN, as in logged data without action probabilities"
             if len(rows := non_finite_rows(np.asarray(leaf))):
                 workers = batch.get(SampleBatch.WORKER_INDEX)
                 origin = "" if workers is None else f", from worker {workers[rows[0]]}"

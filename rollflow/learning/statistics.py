@@ -1,7 +1,7 @@
 """Reduces the statistics of towers and minibatches to one `info` dictionary."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -215,6 +215,15 @@ def fetched(info: Any) -> Any:
     if type(info) not in (dict, Deferred):
         return to_numpy(info)
     return {key: fetched(value) for key, value in info.items()}
+
+
+def merged_info(infos: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Returns one policy's `info` with the statistics of all these. A later one's value wins."""
+    merged: dict[str, Any] = {}
+    for info in infos:
+        for key, value in info.items():
+            merged[key] = {**merged.get(key, {}), **value} if isinstance(value, Mapping) else value
+    return merged
 
 
 def with_custom_metrics(info: dict[str, Any], custom: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from rollflow.learning.update_rules import built_in_optimizer
 from rollflow.learning.weight_groups import Groups, WeightGroup
 from rollflow.tensors.ops import Tensor
 
-Objective = Callable[[Mapping[str, Any]], tuple[Tensor, dict[str, Any]]]
+LossFunction = Callable[[Mapping[str, Any]], tuple[Tensor, dict[str, Any]]]
 """Takes a minibatch. Returns the loss and its statistics."""
 
 
@@ -42,8 +42,9 @@ class PeerLost(RuntimeError):
 class Updater(ABC):
     """Holds batches on each tower's device, and takes gradient steps on rows of them.
 
-    `untraceable` is the reason why `objective` must not be compiled, or None. `optimizer` is one
-    of the framework's, or None for the built-in one that the config names.
+    `untraceable` is the reason why `loss` must not be compiled, or None. `optimizer` is one
+    of the framework's, or None for the built-in one that the config names. It steps the weights
+    whose names `trains` accepts, at the `rate` of that name in `hyper`, and only reads the others.
     """
 
     buffer_class: ClassVar[type[DeviceBuffer]]
@@ -54,17 +55,20 @@ class Updater(ABC):
     def __init__(
         self,
         model: Any,
-        objective: Objective,
+        loss: LossFunction,
         untraceable: str | None,
         hyper: Hyper,
         config: Config,
         optimizer: Any,
         groups: Sequence[WeightGroup] = (),
+        trains: Callable[[str], bool] = lambda name: True,
+        rate: str = "lr",
     ) -> None:
         self.peers: Any = None
         """The updaters in other processes that every gradient is averaged with, if any."""
-        self._model, self._objective, self._hyper, self._config = model, objective, hyper, config
-        self._grouping = groups, config["grad_clip"]
+        self._model, self._loss, self._hyper, self._config = model, loss, hyper, config
+        self._grouping = groups, config["grad_clip"], rate
+        self._trains = trains
         self.placement = Placement.for_policy(config)
         self.is_sharded = config["shard_batches"]
         """Whether each tower holds only its share of a batch. Set it before the first load."""
@@ -76,7 +80,7 @@ class Updater(ABC):
         self._optimizer: Any = (
             built_in_optimizer(config)
             if self._is_built_in
-            else self.users_optimizer_class(optimizer, hyper, config["lr"])
+            else self.users_optimizer_class(optimizer, hyper, rate, config.get(rate) or 0)
         )
         self._adopt_weights()
 
@@ -84,6 +88,10 @@ class Updater(ABC):
     def compilations(self) -> int:
         """How many steps have been compiled."""
         return self._compiled.compilations
+
+    @property
+    def trained_names(self) -> list[str]:
+        return list(self._weights.layout.shapes)
 
     @property
     def is_long_run(self) -> bool:

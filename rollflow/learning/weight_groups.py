@@ -33,12 +33,12 @@ class Groups:
     """Applies each group's settings to its slices of a flat vector. The rest form one group."""
 
     def __init__(
-        self, layout: FlatLayout, groups: Sequence[WeightGroup], grad_clip: float | None
+        self, layout: FlatLayout, groups: Sequence[WeightGroup], grad_clip: float | None, rate: str
     ) -> None:
         def group_of(name: str) -> WeightGroup:
             return next((g for g in groups if name.startswith(g.prefixes)), rest)
 
-        rest = WeightGroup("", (), grad_clip=grad_clip)
+        rest = WeightGroup("", (), rate, grad_clip)
         self._runs: list[tuple[WeightGroup, slice]] = []
         start, sizes = 0, dict(zip(layout.shapes, layout.sizes, strict=True))
         for group, names in itertools.groupby(sizes, group_of):

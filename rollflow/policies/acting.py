@@ -4,7 +4,6 @@ On a few rows, each operation costs far more than its arithmetic. So a step comp
 what its actions need, and the values and log-probabilities follow for the whole fragment at once.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -68,7 +67,7 @@ class Forward(NamedTuple):
 
 
 def make_action_sampler(
-    forward: Forward, exploration: Exploration, normalize: Callable[[Nest], Nest]
+    forward: Forward, exploration: Exploration, rng: Any, normalize: Callable[[Nest], Nest]
 ) -> ActionSampler:
     """Combines a forward function and an exploration rule, for raw observations."""
     outputs, choose = forward.outputs, exploration.choose
@@ -79,7 +78,7 @@ def make_action_sampler(
         values = forward.values(normalize(columns[SampleBatch.OBS]), inputs)
         return exploration.describe(inputs, columns[SampleBatch.ACTIONS], values)
 
-    return ActionSampler(lambda obs: choose(obs, outputs(normalize(obs))), finish)
+    return ActionSampler(lambda obs: choose(obs, outputs(normalize(obs)), rng), finish)
 
 
 def default_forward(runner: ModelRunner, is_long_run: bool) -> Forward:
@@ -123,7 +122,9 @@ class RecordedModel:
         self._recorder, self._runner = recorder, runner
         self.has_failed = False
 
-    def action_sampler(self, exploration: Exploration, fallback: ActionSampler) -> ActionSampler:
+    def action_sampler(
+        self, exploration: Exploration, rng: Any, fallback: ActionSampler
+    ) -> ActionSampler:
         """If the fragment's first step cannot be recorded, `fallback` acts instead."""
         replay, normalize = self._recorder.for_a_fragment(), self._runner.normalizers.normalize
         chosen: list[ActionSampler] = []
@@ -135,7 +136,7 @@ class RecordedModel:
         def step(obs: Nest) -> Any:
             if not chosen:
                 recorded = make_action_sampler(
-                    Forward(outputs, self._values), exploration, normalize
+                    Forward(outputs, self._values), exploration, rng, normalize
                 )
                 chosen.append(fallback if replay(normalize(obs)) is None else recorded)
             return chosen[0].step(obs)
@@ -167,8 +168,7 @@ def step_on_tensors(
         actions, after, columns = draw_in_backend(policy, explore, given)
     else:
         outputs, values, *after = (run_step if recurrence else run_once)(runner.model, given)
-        rule = dataclasses.replace(rule, rng=rule.rng and rng)
-        actions, columns = rule.choose(obs, outputs)
+        actions, columns = rule.choose(obs, outputs, rng if explore else None)
         columns |= rule.describe(outputs, actions, values)
     if recurrence:
         inputs = recurrence.split(obs, state)[0]

@@ -22,6 +22,7 @@ class ActionScaling:
     def __init__(self, actions: SpaceLayout, enabled: bool) -> None:
         self.maps = [_offset_and_scale(leaf) if enabled else None for leaf in actions.leaves]
         """`(offset, scale)` for each leaf of the space, or None for one that is left alone."""
+        self._dtypes = [leaf.dtype for leaf in actions.leaves]
         self.is_identity = not any(self.maps)
         self.space: Space = actions.space
         """The action space as the model, its distribution and the batches see it."""
@@ -37,6 +38,11 @@ class ActionScaling:
             leaf if affine is None else affine[0] + affine[1] * leaf
             for leaf, affine in zip(leaves, self.maps, strict=True)
         ]
+
+    def unscaled(self, leaves: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The inverse of `rescaled`, in the spaces' own dtypes."""
+        each = zip(leaves, self.maps, self._dtypes, strict=True)
+        return [(x if map_ is None else (x - map_[0]) / map_[1]).astype(t) for x, map_, t in each]
 
 
 def _offset_and_scale(leaf: Any) -> tuple[np.ndarray, np.ndarray] | None:

@@ -162,7 +162,7 @@ def _check(policy: GradientPolicy, session: Any, given: Arrays) -> None:
     if "values" in names:
         wanted["values"] = policy.compute_values(obs, state or None)
     if hasattr(policy, "compute_q_values"):
-        wanted["q_values"] = policy.compute_q_values(obs)
+        wanted["q_values"] = policy.compute_q_values(obs, *[state] if state else [])
     names = [name for name in names if name in wanted]
     maps = zip(layout.names, policy.action_scaling.maps, strict=True)
     scales = {name: affine[1] for name, affine in maps if affine}

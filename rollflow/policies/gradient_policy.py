@@ -1,7 +1,9 @@
 """A policy whose model is trained on a loss."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,7 +12,7 @@ from gymnasium import Space
 from rollflow.backends.backend import FEWEST_WEIGHTS_FOR_THREADS, load_backend
 from rollflow.batches.columns import take_rows
 from rollflow.batches.sample_batch import SampleBatch
-from rollflow.core.errors import ConfigError, describe
+from rollflow.core.errors import ConfigError
 from rollflow.core.locks import locked
 from rollflow.core.memory import check_fits_in_memory
 from rollflow.core.nests import Arrays, Nest
@@ -18,21 +20,19 @@ from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections
 from rollflow.distributions.base import Distribution
 from rollflow.distributions.composite import distribution_for, input_size
-from rollflow.distributions.custom import custom_distribution
+from rollflow.distributions.custom import custom_distribution, for_space
 from rollflow.envs.spaces import SpaceLayout
-from rollflow.learning.hyper import is_pure, pure
-from rollflow.learning.learner import Learner
+from rollflow.learning.hyper import pure
+from rollflow.learning.objectives import Objective
 from rollflow.learning.placement import Placement
 from rollflow.learning.schedules import schedule_section
-from rollflow.learning.sequences import SequenceModel
-from rollflow.learning.statistics import flat_statistics
-from rollflow.learning.weight_groups import WeightGroup, check_groups
+from rollflow.learning.weight_groups import WeightGroup
 from rollflow.models import features
 from rollflow.models.calls import run_once
 from rollflow.models.config import widest_key
 from rollflow.models.custom import custom_model
 from rollflow.models.network import Network, resolve_model_config
-from rollflow.models.recurrent_network import MEMORY_KEYS, RecurrentNetwork
+from rollflow.models.recurrent_network import MEMORY_KEYS, RecurrentNetwork, RecurrentQNetwork
 from rollflow.policies.acting import (
     ActionSampler,
     RecordedModel,
@@ -44,8 +44,8 @@ from rollflow.policies.acting import (
 )
 from rollflow.policies.building import updated_policy_class
 from rollflow.policies.exploration import DistributionExploration, Exploration
+from rollflow.policies.losses import make_learner, objectives_of, why_untraceable
 from rollflow.policies.model_runner import ModelRunner
-from rollflow.policies.off_policy import check_suits_replay
 from rollflow.policies.policy import Policy
 from rollflow.policies.randomness import generators_kept
 from rollflow.policies.running_statistics import RunningStatistics
@@ -58,7 +58,7 @@ _BYTES_PER_WEIGHT = 4 * 8
 
 
 class GradientPolicy(Policy):
-    """A policy that trains a model on the `loss` that a subclass defines.
+    """A policy that trains a model on the `loss`, or the `objectives`, that a subclass defines.
 
     It builds three parts and passes its work on to them: `model_runner` runs the model, `learner`
     trains it, and an exploration rule turns its outputs into actions. Batches hold raw
@@ -71,6 +71,12 @@ class GradientPolicy(Policy):
     """Set it to false if the loss is no mean over rows, and so cannot be split among towers."""
     needs_critic: ClassVar[bool] = False
     """Whether a model without `value_function` is refused."""
+    has_value_head: ClassVar[bool] = True
+    """Whether the default network gives a value."""
+    distribution: ClassVar[type[Distribution] | None] = None
+    """A distribution, written with `ops`, to use in place of the action space's usual one."""
+    noise_state: np.ndarray | None = None
+    """What an exploration rule keeps from step to step. It is saved with the policy."""
     hyper_keys: tuple[str, ...] = ()
     """The config keys besides `lr` that become scalars in `hyper`, unless they are None."""
     late_columns: tuple[str, ...] = ()
@@ -83,7 +89,7 @@ class GradientPolicy(Policy):
         settings, seed = self.config["model"], self.config["seed"]
         self.config["model"] = resolve_model_config(settings, self.observation_layout)
         self.dist_class, self.num_outputs = self._make_distribution()
-        features.check_action_mask(self.observation_layout, self.action_layout, self.num_outputs)
+        features.check_action_mask(self.observation_layout, self.action_layout, self._choices())
         is_default = not (settings["custom_model"] or self._overrides("make_model"))
         is_small = is_default and self._make_network().num_weights() < FEWEST_WEIGHTS_FOR_THREADS
         self.backend = load_backend(self.config["framework"])
@@ -118,16 +124,29 @@ class GradientPolicy(Policy):
 
     def _make_distribution(self) -> tuple[Callable[..., Any], int]:
         """`dist_class`, and how many inputs it takes."""
-        if self.config["model"]["custom_action_dist"] is not None:
-            return custom_distribution(self.action_scaling.space, self.config["model"])
+        model, space = self.config["model"], self.action_scaling.space
+        if self.distribution is not None:
+            for key in filter(model.get, ("custom_action_dist", "log_std_init")):
+                raise ConfigError(
+                    f"{type(self).__name__}'s model gives all the inputs of a "
+                    f"{self.distribution.__name__}, so leave out 'model.{key}'."
+                )
+            return for_space(self.distribution, space, model)
+        if model["custom_action_dist"] is not None:
+            return custom_distribution(space, model)
         size = sum(map(input_size, self.action_layout.leaves))
-        return distribution_for(SpaceLayout(self.action_scaling.space, "actions")), size
+        return distribution_for(SpaceLayout(space, "actions")), size
 
-    def _make_network(self, **options: Any) -> Network:
-        layouts = self.observation_layout, self.action_layout
-        if any(self.config["model"][key] for key in MEMORY_KEYS):
-            return RecurrentNetwork(*layouts, self.num_outputs, self.config["model"])
-        return Network(*layouts, self.num_outputs, self.config["model"], **options)
+    def _choices(self) -> int:
+        """How many of the model's outputs an action mask applies to."""
+        return self.num_outputs
+
+    def _make_network(self, critic: bool = True) -> Network:
+        model, layouts = self.config["model"], (self.observation_layout, self.action_layout)
+        recurrent = RecurrentQNetwork if self.learns_from_replay else RecurrentNetwork
+        kind = recurrent if any(model[key] for key in MEMORY_KEYS) else Network
+        options = critic and self.has_value_head, self.distribution is None
+        return kind(*layouts, self.num_outputs, model, *options)
 
     def _make_hyper(self) -> None:
         self.hyper = self.backend.make_hyper(self.placement)
@@ -147,8 +166,6 @@ class GradientPolicy(Policy):
         self.model = self.model_runner.model
         if not self.model_runner.is_default:
             self.model_runner.inspect_custom_model(self.action_space, self.num_outputs)
-        if self.learns_from_replay:
-            check_suits_replay(self)
         if self.needs_critic and not hasattr(self.model, "value_function"):
             raise ConfigError(
                 f"{type(self).__name__} has a critic, so {type(self.model).__name__} needs a "
@@ -158,21 +175,18 @@ class GradientPolicy(Policy):
         self._statistics = RunningStatistics(self.model_runner)
 
     def _make_learner(self) -> None:
-        name, runner, config = type(self).__name__, self.model_runner, self.config
-        untraceable = self.buffers.attributes.untraceable if self.buffers else None
-        if impure := [hook.__name__ for hook in (self.loss, self.stats) if not is_pure(hook)]:
-            untraceable = f"{name}'s {impure[0]} is not marked @pure"
-        optimizer, groups = self.make_optimizer(), self.weight_groups()
-        weights = list(self.backend.weights.shapes(self.model))
-        check_groups(groups, weights, self.hyper, optimizer is not None)
-        updater = self.backend.make_updater(
-            self.model, self._objective, untraceable, self.hyper, config, optimizer, groups
+        runner, config = self.model_runner, self.config
+        self._objectives = objectives_of(self)
+        self.learner: Any = make_learner(
+            self, self._objectives, self._current_hyper, self._late_columns
         )
-        num_states = runner.recurrence.num_states if runner.recurrence else 0
-        self.learner = Learner(
-            updater, name, config, self._current_hyper, self.normalizers.normalize, num_states
-        )
-        self.learner.late_columns = self._late_columns
+        untraceable = any(why_untraceable(self, one) for one in self._objectives)
+        if self._needs_tensors_to_act() and self._overrides("make_exploration"):
+            raise ConfigError(
+                f"{type(self).__name__} has an exploration rule, which would never run with a "
+                "'model.custom_action_dist' or extra_action_out. Set `distribution` on the class, "
+                "or override compute_actions."
+            )
         runner.note_placement(self.placement)
         self._recorded: RecordedModel | None = None
         if not untraceable and config["compile"] is not False:
@@ -181,9 +195,6 @@ class GradientPolicy(Policy):
             may_record = not (runner.is_default or config.get("callbacks"))
             if may_record and (recorder := self.backend.make_recorder(self.model)):
                 self._recorded = RecordedModel(recorder, runner)
-
-    def _make_exploration(self, explore: bool) -> Exploration:
-        return DistributionExploration(self.dist_class, self.model, self.rng if explore else None)
 
     @locked
     def _move_to(self, placement: Placement) -> None:
@@ -216,6 +227,14 @@ class GradientPolicy(Policy):
     def make_optimizer(self) -> Any:
         """Returns an optimizer of the backend's, or None for the built-in one, which compiles."""
         return None
+
+    def objectives(self) -> Sequence[Objective]:
+        """Returns losses that are stepped apart, in place of `loss`. By default there are none."""
+        return ()
+
+    def make_exploration(self) -> Exploration:
+        """Returns the rule that chooses a fragment's actions from the model's outputs."""
+        return DistributionExploration(self)
 
     def weight_groups(self) -> Sequence[WeightGroup]:
         """Returns the weights that have a learning rate or a gradient clip of their own."""
@@ -281,9 +300,9 @@ class GradientPolicy(Policy):
             draw = functools.partial(draw_in_backend, self, explore)
             actions, after, extras = runner.in_backend(draw, given)
         else:
-            inputs, values, *after = runner.forward(obs, state)
-            exploration = self._make_exploration(explore)
-            actions, extras = exploration.choose(obs, inputs)
+            inputs, values, *after = (self._noisy_forward(explore) or runner.forward)(obs, state)
+            exploration = self.make_exploration()
+            actions, extras = exploration.choose(obs, inputs, self.rng if explore else None)
             extras |= exploration.describe(inputs, actions, values)
         if recurrence is None:
             return actions, [], extras
@@ -291,6 +310,21 @@ class GradientPolicy(Policy):
             columns = recurrence.given(obs, state)[0]
             extras |= {name: columns[name] for name in recurrence.input_columns}
         return actions, recurrence.after(after, actions), extras
+
+    def _noisy_forward(self, explore: bool) -> Callable[..., tuple[Any, ...]] | None:
+        """The model's forward function with noise on its weights, in a policy that explores so."""
+        return None
+
+    def with_actions(
+        self, actions: Nest, state: list[Any], extras: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        if SampleBatch.ACTION_LOGP in extras:
+            logp = self.logp_of(extras[SampleBatch.ACTION_DIST_INPUTS], actions)
+            extras = extras | {SampleBatch.ACTION_LOGP: logp}
+        recurrence = self.model_runner.recurrence
+        return recurrence.after(
+            state[: recurrence.num_states], actions
+        ) if recurrence else [], extras
 
     def _needs_tensors_to_act(self) -> bool:
         has_own = self.config["model"]["custom_action_dist"] is not None
@@ -301,15 +335,17 @@ class GradientPolicy(Policy):
         runner, recorded = self.model_runner, self._recorded
         if runner.recurrence or self._overrides("compute_actions") or self._needs_tensors_to_act():
             return super().action_sampler(explore)
-        exploration = self._make_exploration(explore)
+        exploration, rng = self.make_exploration(), self.rng if explore else None
+        if noisy := self._noisy_forward(explore):
+            return ActionSampler(lambda obs: exploration.choose(obs, noisy(obs)[0], rng))
         if runner.in_numpy or runner.is_small:
             forward = default_forward(runner, self.learner.updater.is_long_run)
-            return make_action_sampler(forward, exploration, self.normalizers.normalize)
+            return make_action_sampler(forward, exploration, rng, self.normalizers.normalize)
         plain = super().action_sampler(explore)
         # A recording is checked against stored distribution inputs, which only this rule keeps.
         can_check = isinstance(exploration, DistributionExploration)
         if recorded and can_check and not recorded.has_failed:
-            return recorded.action_sampler(exploration, plain)
+            return recorded.action_sampler(exploration, rng, plain)
         return plain
 
     def tensor_actor(self, explore: bool) -> TensorActor | None:
@@ -318,7 +354,9 @@ class GradientPolicy(Policy):
             return None
         self.finish_learning()
         runner, updater = self.model_runner, self.learner.updater
-        exploration, is_users = self._make_exploration(explore), self._needs_tensors_to_act()
+        exploration, is_users = self.make_exploration(), self._needs_tensors_to_act()
+        if exploration.key is None:
+            return None
         return TensorActor(
             step=functools.partial(
                 step_on_tensors, self, explore, None if is_users else exploration
@@ -326,7 +364,7 @@ class GradientPolicy(Policy):
             initial_state=self.get_initial_state(),
             affine=self.normalizers.affine,
             exploration=exploration,
-            key=(self, explore, updater.device),
+            key=(self, explore, exploration.key, updater.device),
             model=self.model,
             device=updater.device,
             rng=self.rng,
@@ -371,18 +409,6 @@ class GradientPolicy(Policy):
 
     # Learning.
 
-    def _objective(self, train_batch: Any) -> tuple[Tensor, dict[str, Any]]:
-        """Returns the checked loss on a minibatch of tensors, with all its statistics."""
-        model = (
-            SequenceModel(self.model, train_batch) if self.model_runner.recurrence else self.model
-        )
-        result = self.loss(model, self.dist_class, train_batch)
-        loss, statistics = result if isinstance(result, tuple) else (result, {})
-        if (shape := getattr(loss, "shape", None)) is None or len(shape):
-            got = describe(loss) if shape is None else f"shape {tuple(shape)}"
-            raise TypeError(f"{type(self).__name__}'s loss must be a scalar tensor, not {got}.")
-        return loss, flat_statistics({"total_loss": loss, **statistics, **self.stats(train_batch)})
-
     def _current_hyper(self) -> dict[str, float]:
         return self.hyper.current()
 
@@ -398,7 +424,8 @@ class GradientPolicy(Policy):
 
     def _late_columns(self, batch: SampleBatch, buffer_index: int) -> dict[str, np.ndarray]:
         is_loaded = self.placement.gpus and self._shares() == 1 and batch.device is None
-        if is_loaded and not self.model_runner.recurrence:  # The observations need not cross again.
+        if is_loaded and not self.model_runner.recurrence and len(self._objectives) == 1:
+            # The observations need not cross again.
             obs = self.learner.updater.loaded(SampleBatch.OBS, buffer_index)
             rows = take_rows(obs, slice(batch.count))
             outputs = self.model_runner.in_backend(lambda: run_once(self.model, rows))
@@ -406,17 +433,31 @@ class GradientPolicy(Policy):
             outputs = self.compute_outputs(batch)
         return self.compute_late_columns(batch, *outputs)
 
+    def _stepping(self, objective: str | None) -> AbstractContextManager[None]:
+        """Has the updates of a block step only this objective, if one is named."""
+        if objective is None:
+            return contextlib.nullcontext()
+        self.check_objective(objective)
+        return self.learner.choosing(objective)
+
+    def objective_names(self) -> list[str]:
+        return [objective.name for objective in self._objectives if objective.name]
+
     @locked
-    def learn_on_batch(self, batch: SampleBatch) -> dict[str, Any]:
+    def learn_on_batch(self, batch: SampleBatch, objective: str | None = None) -> dict[str, Any]:
         count = self.load_batch_into_buffer(batch, _OWN_BUFFER)
-        info = self.learner.train([np.arange(count)], _OWN_BUFFER)
+        with self._stepping(objective):
+            self._after_update(info := self.learner.train([np.arange(count)], _OWN_BUFFER), 1)
         self.weights_version = self.learned_version = self.weights_version + 1
         self._statistics.update(self._loaded[_OWN_BUFFER], count)
         return info
 
     @locked
-    def learn_epochs(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        info = super().learn_epochs(*arguments, **keywords)
+    def learn_epochs(
+        self, *arguments: Any, objective: str | None = None, **keywords: Any
+    ) -> dict[str, Any]:
+        with self._stepping(objective):
+            info = super().learn_epochs(*arguments, **keywords)
         self.finish_learning()
         return info
 
@@ -424,7 +465,12 @@ class GradientPolicy(Policy):
         with self._statistics.deferred(self._loaded[buffer_index], len(minibatches[0])):
             if self._overrides("learn_on_batch"):
                 return super()._update_on(minibatches, buffer_index)
-            return self.learner.train(minibatches, buffer_index)
+            info = self.learner.train(minibatches, buffer_index)
+            self._after_update(info, len(minibatches))
+            return info
+
+    def _after_update(self, info: Mapping[str, Any], updates: int) -> None:
+        """Called after so many `updates`, for a method that moves a scalar of `hyper` by them."""
 
     def finish_learning(self) -> None:
         if self.buffers:
@@ -432,17 +478,23 @@ class GradientPolicy(Policy):
                 self._statistics.flush()
 
     @locked
-    def compute_gradients(self, batch: SampleBatch) -> tuple[Arrays, dict[str, Any]]:
+    def compute_gradients(
+        self, batch: SampleBatch, objective: str | None = None
+    ) -> tuple[Arrays, dict[str, Any]]:
         """Returns the unclipped gradient of each trained weight, by name, and an `info`."""
         count = self.load_batch_into_buffer(batch, _OWN_BUFFER)
-        gradients, info = self.learner.gradients(_OWN_BUFFER)
+        with self._stepping(objective):
+            gradients, info = self.learner.gradients(_OWN_BUFFER)
         self._statistics.update(self._loaded[_OWN_BUFFER], count)
         return gradients, info
 
     @locked
-    def apply_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
+    def apply_gradients(
+        self, gradients: Mapping[str, np.ndarray], objective: str | None = None
+    ) -> None:
         """Clips gradients such as `compute_gradients` returns, and takes one step."""
-        self.learner.apply(gradients)
+        with self._stepping(objective):
+            self.learner.apply(gradients)
         self.weights_version = self.learned_version = self.weights_version + 1
 
     # Weights and state.
@@ -485,7 +537,7 @@ class GradientPolicy(Policy):
         self.finish_learning()
         return (
             super().get_state()
-            | {"learner": self.learner.get_state()}
+            | {"learner": self.learner.get_state(), "noise": self.noise_state}
             | self.model_runner.get_state()
         )
 
@@ -495,7 +547,7 @@ class GradientPolicy(Policy):
             state = {**state, "weights": self.model_runner.weights_to_restore(state)}
         super().set_state(state)
         self.model_runner.set_state(state)
-        self._statistics.pending = None
+        self._statistics.pending, self.noise_state = None, state.get("noise")
         if state["learner"] is not None:
             self.learner.set_state(state["learner"])
 

@@ -138,11 +138,32 @@ class ModelRunner:
             return self.run(given or obs)
         return self._run_in_numpy(*(given or ({SampleBatch.OBS: obs}, [])))
 
+    def forward_with(self, weights: Arrays) -> Callable[..., tuple[Any, ...]]:
+        """Returns a `forward` in which these arrays stand in for some of the weights."""
+        backend, model = self.backend, self.model
+        held = model.arrays() | weights if self.in_numpy else backend.to_tensors(weights, model)
+
+        def in_backend(given: Nest) -> Any:
+            return backend.weights.run_with(model, held, lambda: self._step_function(model, given))
+
+        def forward(obs: Nest, state: Sequence[Any] | None = None) -> tuple[Any, ...]:
+            obs = self.normalize(obs)
+            given = self.recurrence.given(obs, state) if self.recurrence else None
+            if self.in_numpy:
+                columns, state = given or ({SampleBatch.OBS: obs}, [])
+                return self._run_in_numpy(columns, state, held)
+            return self.in_backend(in_backend, given or obs)
+
+        return forward
+
     def _runs_in_numpy(self, given: Nest) -> bool:
         return self.in_numpy and not _has_tensors(given)
 
-    def _run_in_numpy(self, columns: Mapping[str, Nest], state: Sequence[Any]) -> tuple[Any, ...]:
-        inputs, values, after = self.model.network.run(self.model.arrays(), columns, state)
+    def _run_in_numpy(
+        self, columns: Mapping[str, Nest], state: Sequence[Any], weights: Any = None
+    ) -> tuple[Any, ...]:
+        weights = weights or self.model.arrays()
+        inputs, values, after = self.model.network.run(weights, columns, state)
         if self.is_masked:
             inputs = features.masked_logits(inputs, columns[SampleBatch.OBS])
         return inputs, values, *after

@@ -12,7 +12,7 @@ from rollflow.batches import SampleBatch
 from rollflow.batches.rllib import is_rllibs
 from rollflow.batches.sample_batch import rows_from_rllib
 from rollflow.core.arrays import namespace
-from rollflow.core.errors import ConfigError, describe
+from rollflow.core.errors import ConfigError, describe, suggest
 from rollflow.core.locks import CopyableLock
 from rollflow.core.nests import Arrays, Nest, leaves, map_leaves
 from rollflow.core.seeding import derive_seed
@@ -45,7 +45,7 @@ class Policy:
     """Whether `normalize_actions` applies. If not, it chooses in the environment's own units."""
     supports_towers: ClassVar[bool] = False
     learns_from_replay: ClassVar[bool] = False
-    """Whether it needs a replay buffer and a target network, so on-policy plans refuse it."""
+    """Whether it learns from a replay buffer, so that on-policy plans refuse it."""
     is_saved = False
     """Whether a worker keeps it in checkpoints. If not, an operator that holds it does."""
     summed_infos: tuple[str, ...] = ()
@@ -58,7 +58,8 @@ class Policy:
             cls.compute_actions = wrapped  # type: ignore[method-assign]
         if "default_config" in vars(cls):  # As a trainer spells it.
             inherited, own = cls.get_default_config, vars(cls)["default_config"]
-            cls.get_default_config = staticmethod(lambda: merged(inherited(), own))  # type: ignore[method-assign]
+            defaults = functools.wraps(inherited)(lambda: merged(inherited(), own))
+            cls.get_default_config = staticmethod(defaults)  # type: ignore[method-assign]
 
     def __init__(
         self, observation_space: Space, action_space: Space, config: Config | None = None
@@ -139,6 +140,12 @@ class Policy:
         with raw_actions_from(self):
             return self.compute_actions(obs, state, explore)
 
+    def with_actions(
+        self, actions: Nest, state: list[Any], extras: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Returns the state and extras of `compute_raw_actions`, had it chosen these `actions`."""
+        return state, extras
+
     def get_initial_state(self) -> list[np.ndarray]:
         """Returns the recurrent state at the start of an episode: empty, without a memory."""
         return []
@@ -200,6 +207,16 @@ class Policy:
     def learn_on_batch(self, batch: SampleBatch) -> dict[str, Any]:
         """Takes one update on the whole batch, and returns statistics by name."""
         raise NotImplementedError(f"{type(self).__name__} must define learn_on_batch to train.")
+
+    def objective_names(self) -> list[str]:
+        """Returns the names of the losses that an update can be limited to."""
+        return []
+
+    def check_objective(self, name: str) -> None:
+        """Raises `ConfigError` unless it has an objective of this name."""
+        if name not in (names := self.objective_names()):
+            hint = suggest(name, names) if names else "Define its objectives(), or name none."
+            raise ConfigError(f"{type(self).__name__} has no objective {name!r}. {hint}")
 
     def compute_gradients(self, batch: SampleBatch) -> tuple[Any, dict[str, Any]]:
         """Returns the gradients on a batch and an `info`, without changing the weights."""
@@ -337,6 +354,10 @@ class Policy:
         if weights:
             raise NotImplementedError(f"{type(self).__name__} must define set_weights.")
 
+    def completed_weights(self, saved: Arrays) -> Arrays:
+        """Returns a checkpoint's weights, with any that its class has gained since then."""
+        return saved
+
     def get_state(self) -> dict[str, Any]:
         """Returns all that training changes: the weights, and what it takes to go on from them."""
         return {
@@ -356,7 +377,7 @@ class Policy:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Restores a state that `get_state` returned."""
-        self.set_weights(state["weights"])
+        self.set_weights(self.completed_weights(state["weights"]))
         turned_off = {key for key, value in self.config.items() if value is None} - set(self.hyper)
         self.hyper.set_state({k: v for k, v in state["hyper"].items() if k not in turned_off})
         self.weights_version = state["weights_version"]

@@ -11,6 +11,9 @@ from rollflow.core.settings import Config
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.policies import Policy
 
+ENV_REWARDS = "env_rewards"
+"""The rewards before any clipping or scaling."""
+
 
 def complete_policy_columns(
     columns: dict[str, Nest],

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from rollflow.batches import MultiAgentBatch
+from rollflow.batches import Batch, MultiAgentBatch
 from rollflow.core.errors import ConfigError
 from rollflow.core.seeding import derive_seed
 from rollflow.envs.multi_agent import AgentEnvs, AgentID
@@ -25,6 +25,9 @@ class MultiAgentCollector:
     An `EpisodeCollector` follows each episode's agents and rewards. A `PolicyCollector` chooses
     and stores each policy's actions.
     """
+
+    is_idle = False
+    """Whether the last fragment ended early, for want of anything to sample."""
 
     def __init__(
         self, envs: AgentEnvs, worker: Any, episodes: EpisodeTracker, follows_episodes: bool
@@ -69,7 +72,9 @@ class MultiAgentCollector:
 
     def collect(self, step_numbers: Iterable[int]) -> None:
         """Samples a fragment, and holds its rows for `take_rows`."""
-        ended = [collector for _ in step_numbers for collector in self._step()]
+        self._finish_fragment([collector for _ in step_numbers for collector in self._step()])
+
+    def _finish_fragment(self, ended: list[EpisodeCollector]) -> None:
         self._ended += ended
         for name, agents in self._agents_with_rows(ended + self._running).items():
             self._policies[name].finish_fragment(agents)
@@ -121,7 +126,7 @@ class MultiAgentCollector:
         if any(collector.unsent_steps >= LONG_EPISODE for collector in self._running):
             check_unfinished_fit(sum(policy.obs_bytes() for policy in self._policies.values()))
 
-    def take_rows(self, whole_episodes: bool) -> tuple[MultiAgentBatch, Owners]:
+    def take_rows(self, whole_episodes: bool) -> tuple[Batch, Owners]:
         """Hands out the closed rows, or with `whole_episodes` those of finished episodes."""
         sent = self._ended if whole_episodes else self._ended + self._running
         by_policy = {name: refs for name, refs in self._agents_with_rows(sent).items() if refs}

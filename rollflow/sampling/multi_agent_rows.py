@@ -17,7 +17,12 @@ from rollflow.learning.sequences import stacked_states
 from rollflow.policies import Policy
 from rollflow.sampling.agents import Agent, AgentRef
 from rollflow.sampling.checks import cast_actions, check_finite, check_legal, is_scripted
-from rollflow.sampling.columns import complete_policy_columns, wanted_previous, wants_infos
+from rollflow.sampling.columns import (
+    ENV_REWARDS,
+    complete_policy_columns,
+    wanted_previous,
+    wants_infos,
+)
 from rollflow.sampling.episode_ends import agent_end_columns
 from rollflow.sampling.extras import Extras, copied_extras, joined_extras
 from rollflow.sampling.recurrent_state import shapes_of, state_at
@@ -56,8 +61,11 @@ class PolicyCollector:
     def obs_bytes(self) -> int:
         return self._size * self._policy.observation_layout.bytes_per_row()
 
-    def compute_actions(self, refs: Sequence[AgentRef]) -> Sequence[Any]:
-        """Calls the policy once, opens a row for each agent, and returns the agents' actions."""
+    def compute_actions(self, refs: Sequence[AgentRef], logged: Nest = None) -> Sequence[Any]:
+        """Calls the policy once, opens a row for each agent, and returns the agents' actions.
+
+        `logged` are raw actions that have been taken already, in place of the policy's own.
+        """
         policy, count = self._policy, len(refs)
         observations, layout = policy.observation_layout, policy.action_layout
         if self._actor is None:
@@ -67,9 +75,11 @@ class PolicyCollector:
         given = observations.unflatten([leaf.copy() for leaf in obs])
         states: Extras = {}
         if self._initial:
-            actions, extras, states = self._recurrent_step(given, [agent for _, agent in refs])
+            actions, extras, states = self._recurrent_step(given, [a for _, a in refs], logged)
         else:
             actions, extras = self._actor.step(given)
+            if logged is not None:
+                actions, extras = logged, policy.with_actions(logged, [], extras)[1]
         chosen = [leaf.copy() for leaf in cast_actions(layout, actions, count)]
         extras = copied_extras(extras, count)
         if self._is_scripted:
@@ -100,11 +110,15 @@ class PolicyCollector:
         own = [a.memory if shapes_of(a.memory) == shapes else self._initial for a in agents]
         return self._policy.state_with_rewards(stacked_states(own), [a.last_reward for a in agents])
 
-    def _recurrent_step(self, obs: Nest, agents: Sequence[Agent]) -> tuple[Nest, Any, Extras]:
+    def _recurrent_step(
+        self, obs: Nest, agents: Sequence[Agent], logged: Nest
+    ) -> tuple[Nest, Any, Extras]:
         """Acts, and returns every row's state too, since any row may come to begin a sequence."""
         policy, before = self._policy, self._states_of(agents)
         column = np.fromiter((state_at(before, row) for row in range(len(agents))), object)
         actions, after, extras = policy.compute_raw_actions(obs, before, policy.config["explore"])
+        if logged is not None:
+            actions, (after, extras) = logged, policy.with_actions(logged, after, extras)
         for row, agent in enumerate(agents):
             agent.memory = state_at(after, row)
         return actions, extras, {SampleBatch.STATE_IN: column}
@@ -159,6 +173,8 @@ class PolicyCollector:
             columns |= self._sequence_states(agents, columns[SampleBatch.STATE_IN], last_rows)
         if wants_infos(policy, policy.config):
             columns[SampleBatch.INFOS] = np.fromiter((i for a in agents for i in a.infos), object)
+        if ENV_REWARDS in policy.config.get("extra_columns", ()):
+            columns[ENV_REWARDS] = np.array([r for a in agents for r in a.rewards[: a.closed_rows]])
         for name in wanted_previous(policy.config, columns):
             columns[f"prev_{name}"] = _delayed(name, columns[name], agents, last_rows)
         policy.observation_layout.check_categories(final_obs := self._latest_obs(refs))

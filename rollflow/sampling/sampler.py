@@ -1,15 +1,17 @@
 """The sampling loop, for environments with one agent or many."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rollflow.batches import Batch
 from rollflow.core import interruption
 from rollflow.core.seeding import derive_seed
+from rollflow.envs.external import ExternalEnvs
 from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.envs.snapshots import CannotResume
 from rollflow.envs.vector import Envs, NativeEnvs
 from rollflow.sampling.episode_tracker import EpisodeTracker
+from rollflow.sampling.external_collector import ExternalCollector
 from rollflow.sampling.multi_agent_collector import MultiAgentCollector
 from rollflow.sampling.postprocessing import postprocess
 from rollflow.sampling.tensor_collector import TensorCollector
@@ -36,18 +38,25 @@ class Sampler:
         self.envs = envs
         self.episodes = EpisodeTracker(envs.num_envs, worker.worker_index, restart_count)
         with_one_agent = TensorCollector if isinstance(envs, NativeEnvs) else VectorCollector
-        self.collector = (
-            MultiAgentCollector(envs, worker, self.episodes, follows_episodes)
-            if isinstance(envs, AgentEnvs)
-            else with_one_agent(envs, worker, self.episodes, follows_episodes, length)
-        )
+        self.collector: VectorCollector | MultiAgentCollector
+        if isinstance(envs, ExternalEnvs):
+            self.collector = ExternalCollector(
+                envs, worker, self.episodes, follows_episodes, length
+            )
+        elif isinstance(envs, AgentEnvs):
+            self.collector = MultiAgentCollector(envs, worker, self.episodes, follows_episodes)
+        else:
+            self.collector = with_one_agent(envs, worker, self.episodes, follows_episodes, length)
         self._worker = worker
         self._length = length
         self._whole_episodes = worker.config["batch_mode"] == "complete_episodes"
         self._seed = self._next_seed = seed
 
-    def sample(self) -> Batch:
-        """Returns the next batch. After an error, all environments start new episodes."""
+    def sample(self, on_rows: Callable[[Batch], None] | None = None) -> Batch:
+        """Returns the next batch. After an error, all environments start new episodes.
+
+        `on_rows` is given it before it is postprocessed.
+        """
         collector = self.collector
         try:
             if not collector.is_running:
@@ -57,9 +66,13 @@ class Sampler:
             enough = self.episodes.finished_steps + self._length * self.envs.num_envs
             collector.collect(self._steps())
             while self._whole_episodes and self.episodes.finished_steps < enough:
+                if collector.is_idle:
+                    break
                 collector.check_memory()
                 collector.collect(self._steps())
             batch, owners = collector.take_rows(self._whole_episodes)
+            if on_rows is not None:
+                on_rows(batch)
             return postprocess(self._worker, batch, owners) if batch.count else batch
         except BaseException:
             collector.clear()

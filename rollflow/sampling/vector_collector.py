@@ -11,7 +11,12 @@ from rollflow.core.nests import Nest, map_leaves
 from rollflow.envs.vector import Envs, Leaves
 from rollflow.policies import Policy
 from rollflow.sampling.checks import check_finite, check_legal, is_scripted
-from rollflow.sampling.columns import complete_policy_columns, wanted_previous, wants_infos
+from rollflow.sampling.columns import (
+    ENV_REWARDS,
+    complete_policy_columns,
+    wanted_previous,
+    wants_infos,
+)
 from rollflow.sampling.episode_tracker import EpisodeTracker
 from rollflow.sampling.fragment import Fragment
 from rollflow.sampling.observer import EpisodeObserver
@@ -23,6 +28,8 @@ from rollflow.sampling.whole_episodes import LONG_EPISODE, check_unfinished_fit,
 
 class VectorCollector:
     """Steps all environments together, and stores each fragment in a preallocated grid."""
+
+    is_idle = False
 
     def __init__(
         self, envs: Envs, worker: Any, episodes: EpisodeTracker, follows_episodes: bool, length: int
@@ -119,6 +126,8 @@ class VectorCollector:
             SampleBatch.ENV_ID: self._env_ids.copy(),
             SampleBatch.WORKER_INDEX: self._worker_ids.copy(),
         }
+        if ENV_REWARDS in self._worker.config["extra_columns"]:
+            grids[ENV_REWARDS] = fragment.rewards
         for name in wanted_previous(self._worker.config, columns):
             grids[f"prev_{name}"] = self._delayed(name, (acted | grids)[name], dones | ~ends.valid)
         columns |= fragment.rows(grids)

@@ -1,10 +1,9 @@
 """A trainer's config: its own keys, and how all the sections become one checked dictionary."""
 
 from collections.abc import Collection, Mapping
-from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator, Field, StrictBool, model_validator
+from pydantic import StrictBool, model_validator
 
 from rollflow.core.errors import ConfigError, describe
 from rollflow.core.settings import (
@@ -21,6 +20,7 @@ from rollflow.core.settings import (
 )
 from rollflow.execution.metric_ops import ReportingConfig
 from rollflow.models.config import ModelConfig
+from rollflow.offline.config import DataConfig, Place
 from rollflow.policies.config import PolicyConfig
 from rollflow.training.evaluation import EvaluationConfig
 from rollflow.workers.config import RemoteConfig, SamplingConfig
@@ -51,10 +51,6 @@ _ADVICE = {
     "replay_buffer_config": "Use 'buffer_size', 'learning_starts' and 'prioritized_replay'.",
 }
 
-FilePath = Annotated[
-    str, Field(min_length=1), BeforeValidator(lambda x: str(x) if isinstance(x, PurePath) else x)
-]
-
 PARENTS = dict.fromkeys(ModelConfig.fields_by_key(), "model")
 """The key that each nested key belongs under."""
 PARENTS |= dict.fromkeys(MULTIAGENT_DEFAULTS, "multiagent")
@@ -79,10 +75,10 @@ class RunConfig(Section):
     """Steps per environment in one `sample()`. `auto` makes one round fill a batch."""
     checkpoint_trust: StrictBool | list[Any] = False
     """Further classes and modules that a restored checkpoint [may name](checkpoints.md#trust)."""
-    record_order: FilePath | None = None
+    record_order: Place | None = None
     """A file in which to [record the order](scaling.md#repeating-an-asynchronous-run) of the
     workers' answers."""
-    replay_order: FilePath | None = None
+    replay_order: Place | None = None
     """A file that `record_order` has written. The run takes the answers in that order."""
     multiagent: dict[str, Any] | None = None
     """`policies`, `policy_mapping_fn`, `policies_to_train` and `count_steps_by`, for
@@ -99,6 +95,7 @@ COMMON_SECTIONS: Sections = (
     RunConfig,
     RemoteConfig,
     SamplingConfig,
+    DataConfig,
     PolicyConfig,
     ReportingConfig,
     EvaluationConfig,

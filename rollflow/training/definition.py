@@ -19,6 +19,7 @@ from rollflow.learning.minibatches import check_shares
 from rollflow.learning.placement import Placement
 from rollflow.policies import Policy
 from rollflow.training.config import COMMON_SECTIONS, PARENTS, declared, resolve_config
+from rollflow.training.logged_data import check_data
 from rollflow.training.misplaced_settings import refuse_unread_attributes
 from rollflow.training.policies import keys_of, listed_classes, policy_specs
 from rollflow.training.setup import worker_arguments
@@ -119,7 +120,9 @@ class TrainerDefinition:
         with _global_state_kept():
             # With a seed, it would also fix the generator of a framework that it loads.
             config = cls.resolve_config(given) | {"seed": None}
-            RolloutWorker(**cls._worker_arguments(config, {**given, "seed": None})).stop()
+            worker = RolloutWorker(**cls._worker_arguments(config, {**given, "seed": None}))
+            worker.stop()
+            check_data(config, worker.policy_map)
 
     @classmethod
     def _standard_keys(cls, policies: Iterable[type[Policy]]) -> set[str]:

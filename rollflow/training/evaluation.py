@@ -15,8 +15,10 @@ from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Count, CountOrZero, Section, WorkerCount, merged
 from rollflow.envs.agent_spaces import fits
 from rollflow.envs.creation import EnvContext, EnvCreator
+from rollflow.envs.external import ExternalEnv
 from rollflow.execution.metric_ops import summarize_episodes
 from rollflow.learning.placement import ON_THE_CPU
+from rollflow.offline.config import DataConfig
 from rollflow.policies import Policy
 from rollflow.policies.policy import for_acting
 from rollflow.policies.randomness import generators_kept
@@ -100,6 +102,7 @@ class EvaluationTask:
         episodes = check_count("The number of episodes", episodes)
         config = merged({**config, "explore": False}, config.get("evaluation_config", {}))
         config |= {"seed": seed, "batch_mode": "truncate_episodes", **ON_THE_CPU}
+        config |= DataConfig.read({})
         # Each copy keeps its policy's model, with nothing of the trainer's merged into it.
         config.pop("model", None)
         specs = {name: _spec_of(policy) for name, policy in policies.items()}
@@ -134,6 +137,11 @@ class EvaluationTask:
         )
         try:
             on_step()
+            if isinstance(worker.foreach_env(lambda env: env)[0], ExternalEnv):
+                raise ConfigError(
+                    "An ExternalEnv starts its own episodes, so it cannot be told to play some. "
+                    "Start them with training_enabled=False, and add up their rewards there."
+                )
             for name, spec in self.specs.items():
                 _check_fits(worker.env_spaces(), spec)
                 worker.get_policy(name).set_state(self.states[name])

@@ -9,11 +9,13 @@ from rollflow.core.notices import warn_once
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, merged
 from rollflow.distributions.custom import DISTRIBUTIONS
-from rollflow.envs.creation import EnvContext, EnvCreator, env_creator_for
+from rollflow.envs.creation import EnvContext, EnvCreator
+from rollflow.envs.external import ExternalEnvs
 from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.envs.vector import Envs, NativeEnvs, open_envs
 from rollflow.models.custom import MODELS
+from rollflow.training.logged_data import env_creator_of, places_for_workers
 from rollflow.workers.policy_setup import Specs, with_agents_spaces
 from rollflow.workers.policy_specs import PolicyMapping, count_steps_by, read_multiagent
 from rollflow.workers.sampler_factory import inspect_and_close, specs_for_one_agent
@@ -28,7 +30,7 @@ def worker_arguments(
     config: dict[str, Any], specs: Specs, by_fragment: bool = False, replays: bool = False
 ) -> dict[str, Any]:
     """Returns `RolloutWorker`'s arguments, and replaces the sizes that are `auto` in `config`."""
-    creator, multiagent = env_creator_for(config["env"]), read_multiagent(config)
+    creator, multiagent = env_creator_of(config), read_multiagent(config)
     mapping = PolicyMapping(multiagent["policy_mapping_fn"], specs)
     envs, context = _open_one_env(creator, config, 1 if replays else _automatic_num_envs(config))
     if isinstance(envs, AgentEnvs):
@@ -45,7 +47,7 @@ def worker_arguments(
         "env_creator": creator,
         "policy_spec": specs,
         "policy_mapping_fn": mapping.function,
-        "policy_config": _resolve_names(config),
+        "policy_config": _resolve_names(config) | places_for_workers(config),
         "rollout_fragment_length": config["rollout_fragment_length"],
         "num_envs": config["num_envs_per_worker"],
         "spaces": (None, None),
@@ -72,7 +74,14 @@ def _open_one_env(
 
 
 def _set_num_envs(config: dict[str, Any], envs: Envs | AgentEnvs, count: int) -> None:
-    if isinstance(envs, NativeEnvs):
+    if isinstance(envs, ExternalEnvs):
+        if config["num_envs_per_worker"] not in ("auto", 1) or config["evaluation_interval"]:
+            raise ConfigError(
+                "An ExternalEnv starts its own episodes, as many at once as it likes, so leave out "
+                "'num_envs_per_worker' and 'evaluation_interval'."
+            )
+        count = 1
+    elif isinstance(envs, NativeEnvs):
         if (wanted := config["num_envs_per_worker"]) not in ("auto", envs.num_envs):
             raise ConfigError(
                 f"'num_envs_per_worker' is {wanted}, but the vector environment has "

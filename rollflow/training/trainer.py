@@ -19,7 +19,7 @@ from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections, merged
 from rollflow.dataflow import LocalIterator, metrics_context
 from rollflow.policies import Policy
-from rollflow.training import changes, replaying, tuning
+from rollflow.training import changes, logged_data, replaying, tuning
 from rollflow.training.checkpoints import trainer_state
 from rollflow.training.checkpoints.descriptions import describe_config
 from rollflow.training.checkpoints.storage import LocalFolder, folder_at
@@ -108,6 +108,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         else:
             reusing.rebuild(**arguments)
         try:
+            logged_data.check_data(self.config, self.workers.local_worker().policy_map)
             with trainer_state.run_objects(self):
                 self.plan = self._build_plan(self.workers, self.config)
             self.workers.metrics = self.plan.shared_metrics.get()
@@ -263,6 +264,9 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         self._record_result(result)
         if interval:
             result |= self._evaluation_keys(is_due, running)
+        if self.config["input_evaluation"]:
+            policies = self.workers.local_worker().policy_map
+            result["off_policy_estimator"] = logged_data.estimates(self.config, policies)
         if hook := self.workers.local_worker().hooks.train_result:
             hook(trainer=self, result=result)
         if self._under_tune:

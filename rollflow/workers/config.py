@@ -18,7 +18,7 @@ class SamplingConfig(Section):
     """False samples the most likely action instead of drawing one."""
     callbacks: Any = None
     """A subclass of `Callbacks`, or `module:Class`."""
-    extra_columns: list[Literal["infos", "prev_actions", "prev_rewards"]] = Field(
+    extra_columns: list[Literal["infos", "prev_actions", "prev_rewards", "env_rewards"]] = Field(
         default_factory=list
     )
     """Columns that are sampled only when asked for."""

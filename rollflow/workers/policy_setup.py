@@ -11,7 +11,9 @@ from rollflow.core.settings import Config, merged
 from rollflow.envs.agent_spaces import AgentSpaces, AgentSpacesInfo, fits, with_mask
 from rollflow.envs.creation import is_atari
 from rollflow.envs.multi_agent import AgentID
+from rollflow.offline.output import changes_rewards
 from rollflow.policies import Policy
+from rollflow.sampling.columns import ENV_REWARDS
 from rollflow.sampling.episodes import MultiAgentEpisode
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.policy_specs import PolicyMapping, PolicySpec, as_specs
@@ -55,6 +57,8 @@ def policy_configs(specs: Specs, shared: Config, env: Any) -> dict[str, dict[str
         configs[name] = config = {"seed": None, **config, **SamplingConfig.read(config)}
         if config["clip_rewards"] is None:
             config["clip_rewards"] = is_atari(config.get("env") or env)
+        if shared.get("output") and changes_rewards(config):
+            config["extra_columns"] = list(dict.fromkeys([*config["extra_columns"], ENV_REWARDS]))
     return configs
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
@@ -18,6 +19,9 @@ from rollflow.core.settings import Config, merged, refuse_unknown_keys
 from rollflow.envs.creation import EnvContext, env_creator_for
 from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.learning.placement import ON_THE_CPU, Placement
+from rollflow.offline.config import SAMPLER, DataConfig
+from rollflow.offline.logged_input import Input
+from rollflow.offline.output import Output
 from rollflow.policies import Policy
 from rollflow.policies.acting import RecordingFailed
 from rollflow.policies.randomness import get_global_generators, set_global_generators
@@ -70,11 +74,15 @@ class RolloutWorker(PolicyHolder):
         **settings: Any,
     ) -> None:
         super().__init__()
-        refuse_unknown_keys(settings, SamplingConfig.fields_by_key())
+        refuse_unknown_keys(
+            settings, [*SamplingConfig.fields_by_key(), *DataConfig.fields_by_key()]
+        )
         shared = merged(policy_config or {}, settings)
         shared["worker_index"] = worker_index
         if seed is not None:
             shared["seed"] = seed
+        self.data_config = DataConfig.read(shared)
+        """The settings for logged data."""
         multiagent = read_multiagent(shared)
         specs = policy_setup.specs_from(policy_spec, multiagent["policies"])
         configs = policy_setup.policy_configs(specs, shared, env_creator)
@@ -154,6 +162,10 @@ class RolloutWorker(PolicyHolder):
         device = "cuda:0" if on_a_gpu else "cpu"
         return EnvContext(config["env_config"], self.worker_index, 0, self._num_envs, seed, device)
 
+    def env_maker(self) -> Callable[[], Any]:
+        """Returns a function that makes one more environment, in any process."""
+        return functools.partial(self._creator, self._context())
+
     @cached_property
     def _sampler(self) -> Sampler:
         def make(context: EnvContext) -> Any:
@@ -189,12 +201,34 @@ class RolloutWorker(PolicyHolder):
         try:
             self._check_took_weights()
             with self.policies_locked():
-                return self._sampler.sample()
+                reads = self.data_config["input"] != SAMPLER
+                return self._input.next() if reads else self._sample_envs()
         except RecordingFailed:
             return RolloutWorker.sample(self)
         except Exception as error:
             error.add_note(f"While worker {self.worker_index} {WAS_SAMPLING}")
             raise
+
+    def _sample_envs(self) -> Any:
+        if not self.data_config["output"]:
+            return self._sampler.sample(None)
+        not_drawn = getattr(self._sampler.collector, "has_logged_actions", None)
+        return self._sampler.sample(functools.partial(self._output.write, not_drawn=not_drawn))
+
+    @cached_property
+    def _input(self) -> Input:
+        self.on_stop(functools.partial(self._close_data, "_input"))
+        return Input(self, self._sample_envs, self._length * self._num_envs, self.data_config)
+
+    @cached_property
+    def _output(self) -> Output:
+        self.on_stop(functools.partial(self._close_data, "_output"))
+        place, size = self.data_config["output"], self.data_config["output_max_file_size"]
+        return Output(place, self.policy_map, self.worker_index, size)
+
+    def _close_data(self, name: str) -> None:
+        if (opened := vars(self).pop(name, None)) is not None:
+            opened.close()
 
     def reinitialize(self, restart_count: int, arguments: Mapping[str, Any] | None) -> None:
         """Starts again after a failure, with new environments and seeds. Send it weights next.
@@ -241,6 +275,8 @@ class RolloutWorker(PolicyHolder):
             "unsaved": self.hooks.unsaved(),
             "sampler": self._sampler.get_state() if self._has_envs() else None,
             "env_statistics": self.env_statistics(),
+            "input": self._input.get_state() if "_input" in vars(self) else None,
+            "output": self._output.get_state() if "_output" in vars(self) else None,
             "generators": get_global_generators(self.policy_map.values()),
         }
 
@@ -264,6 +300,11 @@ class RolloutWorker(PolicyHolder):
                 self.set_env_statistics(state.get("env_statistics") or {})
         elif self._has_envs():
             self._close_envs()
+        self._close_data("_input")
+        if state.get("input") and self.data_config["input"] != SAMPLER:
+            self._input.set_state(copy.deepcopy(state["input"]))
+        if state.get("output") and self.data_config["output"]:
+            self._output.set_state(state["output"])
         if state["generators"] is not None:
             set_global_generators(self.policy_map.values(), state["generators"])
         return reason

@@ -10,8 +10,10 @@ from rollflow.envs.agent_spaces import (
     AgentSpacesInfo,
     check_agent_fits,
     inspect_agents,
+    spaces_of,
 )
 from rollflow.envs.creation import EnvContext, EnvCreator
+from rollflow.envs.external import LONE_AGENT, ExternalEnvs
 from rollflow.envs.multi_agent import AgentEnvs
 from rollflow.envs.vector import Envs, open_envs
 from rollflow.policies import Policy
@@ -75,12 +77,16 @@ def specs_for_one_agent(
 
 def inspect_a_copy(creator: EnvCreator, context: EnvContext) -> AgentSpacesInfo:
     """Reads the agents' spaces from a new environment, so that sampling ones are not reset."""
-    return inspect_and_close(AgentEnvs([creator(context.at(0))]), context.seed)
+    envs: Any = open_envs(creator, context, only_first=True)
+    return inspect_and_close(envs, context.seed)
 
 
 def inspect_and_close(envs: AgentEnvs, seed: int | None) -> AgentSpacesInfo:
     """Reads the agents' spaces from the first of `envs`, and closes them all."""
     try:
+        if isinstance(envs, ExternalEnvs):
+            agents = envs.declared_agents or [LONE_AGENT]
+            return AgentSpacesInfo({one: spaces_of(envs.env, one) for one in agents}, False, 1)
         return inspect_agents(envs.each[0], seed)
     finally:
         envs.close()

@@ -324,6 +324,8 @@ class WorkerSet:
             "sampler": None,
             "generators": None,
             "env_statistics": None,
+            "input": None,
+            "output": None,
             "callbacks": {},
         }
         states = [copy.deepcopy(states[0] | blank) if one is LOST else one for one in states]

@@ -14,9 +14,10 @@ from rollflow.algorithms import (
     LookaheadTrainer,
     PPOTrainer,
     SACTrainer,
+    TD3Trainer,
 )
 from rollflow.cli.experiments import read_experiments, trainer_class
-from rollflow.envs import SparseGridEnv
+from rollflow.envs import BitFlippingEnv, CartPoleWithoutVelocities, SparseGridEnv
 from rollflow.envs.torch import TensorCartPole
 from tests.helpers import FRAMEWORKS, ROOT, assert_same
 
@@ -86,9 +87,57 @@ def test_with_replay_q_learning_reaches_400(trainer, seed):
 
 @pytest.mark.learning
 @pytest.mark.parametrize("seed", SEEDS)
-def test_with_replay_sac_swings_up_within_20_000_steps(seed):
+@pytest.mark.parametrize("trainer", [SACTrainer, TD3Trainer])
+def test_with_replay_a_pendulum_swings_up_within_20_000_steps(trainer, seed):
     config = {"seed": seed, "metrics_num_episodes_for_smoothing": 20, "num_threads": 1}
-    assert steps_to_reach(-200, 20_000, SACTrainer(config, "Pendulum-v1")) <= 20_000
+    assert steps_to_reach(-200, 20_000, trainer(config, "Pendulum-v1")) <= 20_000
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("seed", SEEDS)
+def test_with_replay_c51_with_noisy_layers_reaches_400(seed):
+    config = {"seed": seed, "num_atoms": 51, "v_min": 0, "v_max": 100, "noisy": True}
+    assert steps_to_reach(400, 400_000, DQNTrainer(config, "CartPole-v1")) <= 400_000
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("seed", SEEDS)
+def test_with_replay_only_a_memory_balances_without_velocities(seed):
+    def steps(**model):
+        config = {"seed": seed, "train_batch_size": 128, "model": model}
+        config |= {"rollout_fragment_length": 16, "training_intensity": 8}
+        return steps_to_reach(150, 100_000, DQNTrainer(config, CartPoleWithoutVelocities))
+
+    assert steps(use_gru=True, max_seq_len=8) <= 100_000 < steps()
+
+
+def reaches_the_goal(trainer, seed):
+    env, arrived, is_cut = BitFlippingEnv(), False, False
+    obs = env.reset(seed=seed)[0]
+    while not (arrived or is_cut):
+        obs, _, arrived, is_cut, _ = env.step(trainer.compute_single_action(obs, explore=False))
+    return arrived
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize("seed", SEEDS)
+def test_with_replay_only_hindsight_flips_20_bits(seed):
+    def share_solved(hindsight):
+        config = {"seed": seed, "hindsight": hindsight, "n_step": 1, "gamma": 0.9, "lr": 1e-3}
+        config |= {"model": {"fcnet_hiddens": [256], "fcnet_activation": "relu"}}
+        config |= {"train_batch_size": 128, "rollout_fragment_length": 20, "training_intensity": 8}
+        config |= {"prioritized_replay": False, "timesteps_per_iteration": 10_000}
+        with DQNTrainer(config, BitFlippingEnv) as trainer:
+            while True:
+                result = trainer.train()
+                share = np.mean([reaches_the_goal(trainer, start) for start in range(100)])
+                if share >= 0.95 or result["timesteps_total"] >= 200_000:
+                    break
+        print(f" hindsight={hindsight}: {share:.2f} solved at {result['timesteps_total']:,} steps")
+        return share
+
+    assert share_solved(True) >= 0.95
+    assert share_solved(False) < 0.05
 
 
 @pytest.mark.learning

@@ -4,8 +4,16 @@ import threading
 import pytest
 
 from rollflow import ConfigError, load_policy
-from rollflow.algorithms import ApexTrainer, DQNTrainer, LookaheadTrainer, PPOTrainer, SACTrainer
-from rollflow.envs import MatchingEnv, SparseGridEnv
+from rollflow.algorithms import (
+    ApexTrainer,
+    DDPGTrainer,
+    DQNTrainer,
+    LookaheadTrainer,
+    PPOTrainer,
+    SACTrainer,
+    TD3Trainer,
+)
+from rollflow.envs import BitFlippingEnv, MatchingEnv, SparseGridEnv
 from rollflow.policies.methods.dqn import DQNPolicy
 from rollflow.policies.methods.ppo import PPOPolicy
 from tests.helpers import FRAMEWORKS, assert_same, flat
@@ -13,6 +21,9 @@ from tests.many_agents import Relay
 
 QUICK = {"seed": 0, "learning_starts": 50, "timesteps_per_iteration": 40, "train_batch_size": 16}
 NARROW = {"model": {"fcnet_hiddens": [16]}}
+EIGHT = {"rollout_fragment_length": 8}
+MEMORY = {"fcnet_hiddens": [8], "use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 4}
+MEMORY |= {"lstm_use_prev_action": True, "lstm_use_prev_reward": True}
 SLOW = pytest.mark.slow
 
 
@@ -24,6 +35,13 @@ SLOW = pytest.mark.slow
         (DQNTrainer, "CartPole-v1", {"training_intensity": 7.3, "num_envs_per_worker": 3}),
         (DQNTrainer, Relay, {"updates_per_replay": 2}),
         (SACTrainer, "Pendulum-v1", {"prioritized_replay": True, "rollout_fragment_length": 8}),
+        (DQNTrainer, "CartPole-v1", {"num_atoms": 5, "noisy": True}),
+        (DQNTrainer, "CartPole-v1", {"model": MEMORY, "burn_in": 3}),
+        (DQNTrainer, Relay, {"model": MEMORY, "noisy": True, "updates_per_replay": 2}),
+        (DQNTrainer, BitFlippingEnv, {"hindsight": True, "env_config": {"bits": 4}}),
+        (SACTrainer, "Pendulum-v1", {"model": MEMORY, "burn_in": 2, "rollout_fragment_length": 8}),
+        (TD3Trainer, "Pendulum-v1", {"policy_delay": 3, "random_timesteps": 230, **EIGHT}),
+        (DDPGTrainer, "Pendulum-v1", {"random_timesteps": 0, "prioritized_replay": True, **EIGHT}),
         pytest.param(DQNTrainer, "CartPole-v1", {"num_workers": 2}, marks=SLOW),
         pytest.param(DQNTrainer, "CartPole-v1", {"compile": True}, marks=SLOW),
     ],
@@ -93,11 +111,14 @@ def test_soft_targets_keep_their_pace_when_updates_are_grouped():
     ("trainer_class", "config", "message"),
     [
         (DQNTrainer, {"normalize_rewards": True}, "many scales"),
-        (DQNTrainer, {"model": {"use_lstm": True}}, "cannot have a memory"),
+        (DQNTrainer, {"noisy": True, "final_epsilon": 0.1}, "With 'noisy' the rate"),
+        (DQNTrainer, {"v_min": 10}, "must be below 'v_max'"),
+        (DQNTrainer, {"hindsight": True}, "needs a Dict of observations with 'achieved_goal'"),
+        (TD3Trainer, {}, "needs a Box of actions"),
         (DQNTrainer, {"multiagent": {"policies_to_train": []}}, "No policy is trained"),
         (DQNTrainer, {"multiagent": {"policies": {"p": PPOPolicy}}}, "cannot learn from replay"),
         (PPOTrainer, {"multiagent": {"policies": {"p": DQNPolicy}}}, "learns from replay"),
-        (ApexTrainer, {"final_epsilon": 0.1}, "rate is fixed"),
+        (ApexTrainer, {"final_epsilon": 0.1}, "rate of random actions is fixed"),
     ],
 )
 def test_what_would_be_ignored_or_go_wrong_is_refused(trainer_class, config, message):

@@ -5,8 +5,16 @@ import numpy as np
 import pytest
 
 from rollflow import Callbacks
-from rollflow.algorithms import CPPOTrainer, PPOTrainer, VMPOTrainer
-from rollflow.envs import CartPoleWithoutVelocities, CombinationLockEnv, CueRecallEnv, SpeedLimitEnv
+from rollflow.algorithms import CPPOTrainer, DQNTrainer, LookaheadTrainer, PPOTrainer, VMPOTrainer
+from rollflow.envs import (
+    CartPoleWithoutVelocities,
+    CombinationLockEnv,
+    CueRecallEnv,
+    DelayedFineEnv,
+    HiddenColoursEnv,
+    LeapingEnv,
+    SpeedLimitEnv,
+)
 
 pytestmark = pytest.mark.learning
 
@@ -22,10 +30,10 @@ LOCK = {
 COST_LIMIT = 10
 
 
-def runs(trainer_class, env, config, steps, goal=np.inf):
+def runs(trainer_class, env, config, steps, goal=np.inf, seeds=SEEDS):
     """Each seed's results, until the goal or the last of the steps."""
     each = []
-    for seed in SEEDS:
+    for seed in seeds:
         with trainer_class({**config, "seed": seed}, env) as trainer:
             each.append(results := [trainer.train()])
             while results[-1]["timesteps_total"] < steps and not mean(results) >= goal:
@@ -144,6 +152,40 @@ def test_in_the_dual_mode_the_twin_opens_the_lock():
     assert (lock_runs("dual", {"type": "rnd", "dual": True}) > 0.5).all()
 
 
-@pytest.mark.xfail(reason="A lock without chance gives NDIGO little to learn of", strict=True)
-def test_ndigo_opens_the_lock():
-    assert (lock_runs("ndigo", {"type": "ndigo"}) > 0.5).all()
+def wins(name, with_it, without):
+    """Shows each seed's two figures, and returns on how many the first is higher."""
+    show(name, (f"{a:.2f} against {b:.2f}" for a, b in zip(with_it, without, strict=True)))
+    return np.greater(with_it, without).sum()
+
+
+def test_ndigo_finds_the_hidden_colours_and_opens_their_lock():
+    def final(curiosity):
+        config = {**LOCK, "env_config": {}, "entropy_coeff": 0.01, "curiosity": curiosity}
+        each = runs(PPOTrainer, HiddenColoursEnv, config, 60_000, seeds=range(5))
+        return list(map(mean, each))
+
+    ndigo = {"type": "ndigo", "num_sgd_iter": 8, "prediction_steps": 2, "belief_steps": 2}
+    assert wins("NDIGO", final(ndigo), final(None)) >= 4
+
+
+def test_a_cost_critic_with_a_memory_avoids_a_delayed_fine():
+    def room_below_the_limit(has_memory):
+        config = {**SHORT_ROUNDS, "lambda": 0.7, "cost_limit": 2, "cost_critic_memory": has_memory}
+        config["model"] = {"use_gru": True, "max_seq_len": 12}
+        each = runs(CPPOTrainer, DelayedFineEnv, config, 40_000, seeds=range(5))
+        return [2 - results[-1]["episode_cost_mean"] for results in each]
+
+    assert wins("Cost memory", room_below_the_limit(True), room_below_the_limit(False)) >= 4
+
+
+def test_with_many_actions_looking_ahead_beats_dqn():
+    def success(trainer_class, config):
+        config |= {"gamma": 0.95, "epsilon_timesteps": 4000, "num_workers": 0}
+        each = runs(trainer_class, LeapingEnv, config, 3000, seeds=range(5))
+        curves = ([[r["timesteps_total"], mean([r])] for r in results] for results in each)
+        return [np.interp(3000, *np.transpose(curve)) for curve in curves]
+
+    alike = {"learning_starts": 300, "train_batch_size": 32, "training_intensity": 16}
+    alike |= {"target_network_update_freq": 200, "timesteps_per_iteration": 200}
+    ahead = success(LookaheadTrainer, {"num_candidates": 32})
+    assert wins("Lookahead", ahead, success(DQNTrainer, alike)) >= 4

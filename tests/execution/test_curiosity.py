@@ -129,9 +129,14 @@ def test_a_normalised_bonus_has_returns_with_a_spread_of_one():
 
 
 @pytest.mark.parametrize("horizon", [1, 2])
-def test_ndigo_scores_both_beliefs_on_the_observation_that_the_row_reaches(horizon):
+@pytest.mark.parametrize("negative", [False, True])
+def test_ndigo_scores_both_beliefs_on_the_observation_that_the_row_reaches(horizon, negative):
     _, module, worker = curious(
-        "ndigo", CountingEnv, {"env_config": {"length": 6}}, horizon=horizon
+        "ndigo",
+        CountingEnv,
+        {"env_config": {"length": 6}},
+        horizon=horizon,
+        negative_bonus=negative,
     )
     older = f"ahead.{horizon + 1}.head.bias"
     # It predicts 1, and the newer belief 0.
@@ -139,11 +144,15 @@ def test_ndigo_scores_both_beliefs_on_the_observation_that_the_row_reaches(horiz
     batch = worker.sample()
     reached = (observed := module.observe(batch))["next_inputs"][0]
     expected = ((reached - 1) ** 2 - reached**2).mean(1) * (batch["obs"][:, 1] >= horizon)
+    assert expected.min() < 0
+    expected = expected if negative else expected.clip(0)
     np.testing.assert_allclose(module.bonuses(observed), expected, atol=1e-5)
 
 
 def test_ndigos_bonus_depends_on_nothing_later_and_on_no_other_episode():
-    _, module, worker = curious("ndigo", CountingEnv, {"env_config": {"length": 6}})
+    _, module, worker = curious(
+        "ndigo", CountingEnv, {"env_config": {"length": 6}}, negative_bonus=True
+    )
     observed = module.observe(worker.sample())
     before = module.bonuses(observed)
     observed["inputs"][0][8] += 1

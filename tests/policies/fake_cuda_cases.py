@@ -24,7 +24,7 @@ GPU = torch.device("cuda:0")
 NEEDS = {
     "CPPOPolicy": {"env": SpeedLimitEnv},
     "LookaheadPolicy": {"env": SparseGridEnv},
-    "SACPolicy": {"env": "Pendulum-v1"},
+    **{name: {"env": "Pendulum-v1"} for name in ("SACPolicy", "TD3Policy", "CQLPolicy")},
 }
 TRAINERS = [getattr(algorithms, name) for name in algorithms.__all__ if name.endswith("Trainer")]
 POLICIES = sorted({trainer.default_policy for trainer in TRAINERS}, key=str)
@@ -79,13 +79,15 @@ def graphs(monkeypatch):
         {"model": {"use_lstm": True, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}},
         {"model": {"use_gru": True}},
         {"model": {"use_attention": True}},
+        {"policy": DQNPolicy, "num_atoms": 5, "noisy": True},
     ],
     ids=lambda config: "-".join(getattr(x, "__name__", str(x))[:20] for x in config.values()),
 )
 def test_each_learner_traces_with_every_tensor_on_the_gpu(config, graphs):
     worker = make_worker(length=3, compile=True, **config)
     worker.learn_on_batch(worker.sample())
-    assert [graph.devices() for _, graph in graphs] == [{GPU}]
+    objectives = len(worker.get_policy()._objectives)
+    assert [graph.devices() for _, graph in graphs] == [{GPU}] * objectives
 
 
 @pytest.mark.parametrize(

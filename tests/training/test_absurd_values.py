@@ -9,18 +9,22 @@ import typing
 import pytest
 
 from rollflow import ConfigError, algorithms
+from rollflow.algorithms import offline
 from rollflow.core.settings import Section
 from rollflow.curiosity import read_curiosity
 from rollflow.workers import WorkerSet
+from tests.offline.test_files import logged
 
 TRAINERS = [name for name in algorithms.__all__ if name.endswith("Trainer")]
 CURIOSITIES = ["icm", "micm", "disagreement", "ndigo", "rnd"]
 MAY_BE_NEGATIVE = {"cost_limit", "target_entropy", "attention_init_gru_gate_bias"}
+MAY_BE_NEGATIVE |= {"v_min", "v_max", "lagrangian_thresh"}
 # Whole numbers that only say when something happens, or cap it. A huge one costs nothing.
 MAY_BE_HUGE = re.compile(
     r"seed|.*_(interval|freq|delay|staleness|failures|smoothing|duration)|learning_starts.*"
     r"|training_steps|epsilon_timesteps|timesteps_per_iteration|beta_annealing_batches"
-    r"|curiosity.sgd_minibatch_size"
+    r"|curiosity.sgd_minibatch_size|random_timesteps|bc_iters|input_evaluation_episodes"
+    r"|output_max_file_size"
 )
 
 
@@ -38,7 +42,7 @@ def numeric_keys():
         for key, field in section.fields_by_key().items():
             if section.__module__.startswith("rollflow.") and kinds_of_number(field.annotation):
                 kinds.setdefault(key, set()).update(kinds_of_number(field.annotation))
-    return kinds
+    return {key: kind for key, kind in kinds.items() if key != "input"}  # It names places.
 
 
 def absurd_values(key, rng):
@@ -99,9 +103,13 @@ def no_workers(monkeypatch):
 
 
 @pytest.mark.parametrize("name", TRAINERS)
-def test_a_trainers_keys(name, no_workers):
+def test_a_trainers_keys(name, no_workers, tmp_path):
     trainer_class = getattr(algorithms, name)
-    base = {"env": "Pendulum-v1" if name == "SACTrainer" else "CartPole-v1"}
+    is_continuous = name in ("SACTrainer", "TD3Trainer", "DDPGTrainer", "CQLTrainer")
+    base = {"env": "Pendulum-v1" if is_continuous else "CartPole-v1"}
+    if name in offline.__all__:
+        logged(tmp_path, base["env"], 1)
+        base["input"] = tmp_path
     config = trainer_class.resolve_config(base)
     check_keys(trainer_class, base, [*config, *(f"model.{key}" for key in config["model"])])
 

@@ -26,7 +26,7 @@ def variables_of(model: PolicyModel) -> list[tuple[int, bool]]:
 class FlatWeights:
     """The trained weights as one flat tensor in the shared layout, and the rest as they are."""
 
-    def __init__(self, model: PolicyModel, device: str) -> None:
+    def __init__(self, model: PolicyModel, device: str, trains: Callable[[str], bool]) -> None:
         self._model, self.device = model, device
         refuse_untracked_variables(model)  # Again, now that its layers have been built.
         self._variables = variables_of(model)
@@ -34,6 +34,7 @@ class FlatWeights:
         # Keras forgets the added losses when its outermost layer returns.
         self._around = model if isinstance(model, DefaultModel) else PolicyModel("loss")
         is_trained, named = dict(self._variables), model.named_weights()
+        is_trained |= {id(weight.variable): False for n, weight in named.items() if not trains(n)}
         self.trained = {n: weight for n, weight in named.items() if is_trained[id(weight.variable)]}
         self.layout = trained_layout(model, self.trained)
         self.untrained = [v for v in model.variables if not is_trained[id(v)]]

@@ -14,14 +14,14 @@ from rollflow.learning.hyper import Hyper
 
 
 class UsersOptimizer:
-    """Wraps any Keras optimizer. Its rate is scaled as `hyper["lr"]` changes."""
+    """Wraps any Keras optimizer. Its rate is scaled as `hyper[rate]` changes."""
 
     tensors: Sequence[tf.Tensor] = ()
 
-    def __init__(self, optimizer: Any, hyper: Hyper, lr: float) -> None:
+    def __init__(self, optimizer: Any, hyper: Hyper, rate: str, lr: float) -> None:
         if not isinstance(optimizer, keras.Optimizer):
             raise ConfigError(f"Wanted one keras.Optimizer, not {describe(optimizer)}.")
-        self._optimizer, self._hyper, self._lr = optimizer, hyper, lr
+        self._optimizer, self._hyper, self._rate, self._lr = optimizer, hyper, rate, lr
         self.kind = f"keras.optimizers.{type(optimizer).__name__}"
         self._share = float(optimizer.learning_rate) / lr if lr else 1.0
 
@@ -48,14 +48,14 @@ class UsersOptimizer:
 
     @contextlib.contextmanager
     def transaction(self, keep: bool = True) -> Iterator[None]:
-        """Follows `hyper["lr"]`. Undoes the block's steps if it raises, or without `keep`."""
-        if self._lr != self._hyper.value("lr"):
+        """Follows `hyper[rate]`. Undoes the block's steps if it raises, or without `keep`."""
+        if self._lr != self._hyper.value(self._rate):
             if not isinstance(self._optimizer.learning_rate, keras.Variable):
                 raise ConfigError(
-                    f"'lr' has changed, but this {self.kind} has a schedule of its own. "
+                    f"{self._rate!r} has changed, but this {self.kind} has a schedule of its own. "
                     "Use one of the two."
                 )
-            self._lr = self._hyper.value("lr")
+            self._lr = self._hyper.value(self._rate)
             self._optimizer.learning_rate = self._share * self._lr
         weights, own = self._weights.read(), [tf.convert_to_tensor(v) for v in self._own()]
         kept = False

@@ -16,7 +16,7 @@ from rollflow.core.nests import Nest
 from rollflow.learning.hyper import Hyper
 from rollflow.learning.minibatches import Minibatch
 from rollflow.learning.statistics import Layout, pack
-from rollflow.learning.updater import Objective
+from rollflow.learning.updater import LossFunction
 from rollflow.learning.weight_groups import Groups
 
 _MOST_DRAWS_PER_STEP = 2**20
@@ -54,7 +54,7 @@ class Steps:
 
     weights: FlatWeights
     optimizer: Any
-    objective: Objective
+    loss: LossFunction
     hyper: Hyper
     groups: Groups
     devices: Sequence[str]
@@ -83,11 +83,11 @@ class Steps:
         ):
             tape.watch(weights)
             loss, statistics = self.weights.train_on(
-                weights, untrained, tower, lambda: self.objective(minibatch)
+                weights, untrained, tower, lambda: self.loss(minibatch)
             )
         parts = tape.gradient(loss, weights) if tf.is_tensor(loss) else []
         if all(part is None for part in parts):
-            raise ConfigError("The loss does not depend on any of the model's trained weights.")
+            raise ConfigError("The loss does not depend on any of the weights that it trains.")
         filled = [tf.zeros_like(w) if g is None else g for w, g in zip(weights, parts, strict=True)]
         packed = pack(statistics, minibatch.count, len(self.devices) == 1, _stack_means)
         self.layouts[tower] = packed.layout

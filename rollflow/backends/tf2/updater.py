@@ -65,9 +65,9 @@ class TFUpdater(Updater):
         super().place(placement)
 
     def _adopt_weights(self) -> None:
-        self._train_on(weights := FlatWeights(self._model, self.device))
+        self._train_on(weights := FlatWeights(self._model, self.device, self._trains))
         self._steps = Steps(
-            weights, self._optimizer, self._objective, self._hyper, self._groups, self._devices
+            weights, self._optimizer, self._loss, self._hyper, self._groups, self._devices
         )
         self._apply = xla(self._steps.apply) if self._schedule.setting else self._steps.apply
         # On a CPU, XLA's convolutions and large products are slower than TensorFlow's own.

@@ -1,6 +1,6 @@
 """TensorFlow's side of `ModelWeights`: reading, writing, adding and swapping a model's weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import keras
@@ -10,8 +10,7 @@ import tensorflow as tf
 from rollflow.backends.backend import name_taken
 from rollflow.backends.tf2.models import DefaultModel, PolicyModel, WatchedVariable
 from rollflow.backends.tf2.naming import NormalizationTables
-from rollflow.core.nests import Nest
-from rollflow.models.calls import run_once
+from rollflow.core.nests import map_leaves
 
 
 def read(model: PolicyModel, copy: bool = True) -> dict[str, np.ndarray]:
@@ -50,14 +49,22 @@ def added(model: PolicyModel) -> dict[str, tf.Tensor]:
     return {name: tf.convert_to_tensor(variable) for name, variable in model.added_by_name.items()}
 
 
-def run_with(model: PolicyModel, weights: Mapping[str, tf.Tensor], obs: Nest) -> Any:
+def current(model: PolicyModel, names: Iterable[str]) -> dict[str, tf.Tensor]:
+    named = model.named_weights()
+    return {n: named[n].to_shared(tf.convert_to_tensor(named[n].variable)) for n in names}
+
+
+def run_with(model: PolicyModel, weights: Mapping[str, tf.Tensor], run: Callable[[], Any]) -> Any:
     # Keras's scopes do not nest, so this one is given every value of the one around it.
     values = {id(variable): tf.convert_to_tensor(variable) for variable in model.variables}
     named = model.named_weights()
     values |= {id(named[name].variable): named[name].to_own(w) for name, w in weights.items()}
     with keras.StatelessScope([(v, values[id(v)]) for v in model.variables]):
-        outputs = run_once(model, obs)
-    return tuple(None if output is None else tf.stop_gradient(output) for output in outputs)
+        return run()
+
+
+def without_gradient(run: Callable[[], Any]) -> Any:
+    return map_leaves(lambda x: None if x is None else tf.stop_gradient(x), run())
 
 
 def make_polyak_update(model: PolicyModel, sources: Mapping[str, str]) -> Callable[[float], None]:

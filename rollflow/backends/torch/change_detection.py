@@ -1,5 +1,6 @@
 """Detects what a user has changed on a model between updates."""
 
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -11,7 +12,7 @@ from rollflow.backends.torch import compat
 class ModelSnapshot:
     """A model's modules and tensors as they are now. Checking it takes a few microseconds."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, trains: Callable[[str], bool] = bool) -> None:
         tables = (compat.table(m, kind) for m in model.modules() for kind in compat.TABLES)
         self._tables = [table.values() for table in tables]  # Views, which follow the tables.
         self._members = [*chain(*self._tables)]  # Held, so that no id can be used again.
@@ -19,7 +20,11 @@ class ModelSnapshot:
         self._parameters = dict(model.named_parameters())
         self._memory = self._find_memory()
         pairs = zip(self._parameters.items(), self._memory, strict=True)
-        self.trained = {name: (id(weight), memory) for (name, weight), memory in pairs if memory}
+        self.trained = {
+            name: (id(weight), memory)
+            for (name, weight), memory in pairs
+            if memory and trains(name)
+        }
         """Equal for two snapshots if the same flat weights serve both."""
 
     def _find_memory(self) -> list[Any]:

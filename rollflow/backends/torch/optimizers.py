@@ -16,14 +16,14 @@ from rollflow.learning.hyper import Hyper
 
 
 class UsersOptimizer:
-    """Wraps any `torch.optim.Optimizer`. Each group's rate is scaled as `hyper["lr"]` changes."""
+    """Wraps any `torch.optim.Optimizer`. Each group's rate is scaled as `hyper[rate]` changes."""
 
     tensors: Sequence[Tensor] = ()
 
-    def __init__(self, optimizer: Any, hyper: Hyper, lr: float) -> None:
+    def __init__(self, optimizer: Any, hyper: Hyper, rate: str, lr: float) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise ConfigError(f"Wanted one torch.optim.Optimizer, not {describe(optimizer)}.")
-        self._optimizer, self._hyper, self._lr = optimizer, hyper, lr
+        self._optimizer, self._hyper, self._rate, self._lr = optimizer, hyper, rate, lr
         self.kind = f"torch.optim.{type(optimizer).__name__}"
         self._shares = [group["lr"] / lr if lr else 1.0 for group in optimizer.param_groups]
 
@@ -35,8 +35,8 @@ class UsersOptimizer:
 
     def step(self, gradient: Tensor) -> None:
         """Takes one step, in place."""
-        if self._lr != self._hyper.value("lr"):
-            self._lr = self._hyper.value("lr")
+        if self._lr != self._hyper.value(self._rate):
+            self._lr = self._hyper.value(self._rate)
             for group, share in zip(self._optimizer.param_groups, self._shares, strict=True):
                 group["lr"] = share * self._lr
         self._optimizer.zero_grad()

@@ -16,9 +16,10 @@ from rollflow.learning.update_rules import trained_layout
 class FlatWeights:
     """Makes each trained parameter a view of `flat`, so an update is a few large operations."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, trains: Callable[[str], bool]) -> None:
         self.model = model
-        self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        named = model.named_parameters()
+        self.parameters = {n: p for n, p in named if p.requires_grad and trains(n)}
         self.layout = trained_layout(model, self.parameters)
         self.flat = join([parameter.detach() for parameter in self.parameters.values()])
         self._views = self.split(self.flat)
@@ -70,7 +71,7 @@ class Tower:
         self.weights = source.leaves_of(self.flat) if index else dict(source.parameters)
         self._views = list(source.split(self.flat).values())
         self.untrained: dict[str, Tensor] = {}
-        """The buffers and the frozen weights."""
+        """The buffers, and the weights that are frozen or are another objective's."""
         self.scalars: dict[str, Tensor] = {}
 
     @torch.no_grad()

@@ -60,7 +60,7 @@ class TorchUpdater(Updater):
         super().place(placement)
 
     def _adopt_weights(self) -> None:
-        self._train_on(FlatWeights(self._model))
+        self._train_on(FlatWeights(self._model, self._trains))
         places = enumerate(self._devices)
         self._towers = [Tower(self._weights, self._hyper, *place) for place in places]
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
@@ -75,9 +75,10 @@ class TorchUpdater(Updater):
         self._take_snapshot()
 
     def _take_snapshot(self) -> None:
-        self._snapshot = ModelSnapshot(self._model)
+        self._snapshot = ModelSnapshot(self._model, self._trains)
         self._model_buffers = dict(self._model.named_buffers())
-        frozen = {n: p for n, p in self._model.named_parameters() if not p.requires_grad}
+        trained = self._weights.parameters
+        frozen = {n: p.detach() for n, p in self._model.named_parameters() if n not in trained}
         untrained, earlier = self._model_buffers | frozen, self._towers[0].untrained
         if _layouts(untrained) != _layouts(earlier):
             self._compiled.traces.clear()
@@ -96,7 +97,7 @@ class TorchUpdater(Updater):
             if self.uses_bfloat16:  # Its cache would keep weights from before the last step.
                 kind = self.device.type
                 modes.enter_context(torch.autocast(kind, torch.bfloat16, cache_enabled=False))
-            loss, statistics = self._objective(minibatch)
+            loss, statistics = self._loss(minibatch)
         stack = functools.partial(stack_means, loss.device)
         return loss, pack(statistics, minibatch.count, len(self._towers) == 1, stack)
 
@@ -110,6 +111,8 @@ class TorchUpdater(Updater):
                 "The loss reaches a weight through a reference kept outside the model, so only "
                 "the first tower would train it. Reach it through the model."
             )
+        if all(part is None for part in parts):
+            raise ConfigError("The loss does not depend on any of the weights that it trains.")
         pairs = zip(weights, parts, strict=False)
         return join([torch.zeros_like(w) if g is None else g for w, g in pairs]), statistics
 
@@ -351,7 +354,7 @@ class TorchUpdater(Updater):
         """Begins each call. It catches up with whatever a user has changed on the model."""
         if self._snapshot.has_changed():
             self._weights.take_back()
-            if ModelSnapshot(self._model).trained == self._snapshot.trained:
+            if ModelSnapshot(self._model, self._trains).trained == self._snapshot.trained:
                 self._take_snapshot()
             else:
                 self._adopt_weights()

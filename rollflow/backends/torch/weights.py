@@ -1,7 +1,8 @@
 """PyTorch's side of `ModelWeights`: reading, writing, adding and swapping a model's weights."""
 
+import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import is_
 from typing import Any
 
@@ -13,8 +14,6 @@ from rollflow.backends.backend import name_taken
 from rollflow.backends.torch import compat
 from rollflow.backends.torch.devices import device_of
 from rollflow.core.arrays import to_numpy
-from rollflow.core.nests import Nest
-from rollflow.models.calls import run_once
 
 EXTRA_STATE = "_extra_state"
 """How a `state_dict` key ends that holds what `get_extra_state` returned."""
@@ -133,18 +132,28 @@ def added(model: nn.Module) -> dict[str, Tensor]:
     return {name: holder[key] for name, (holder, key) in holders(model).items()}
 
 
-def run_with(model: nn.Module, weights: Mapping[str, Tensor], obs: Nest) -> Any:
-    with torch.no_grad():
-        return call_with(model, weights, lambda: run_once(model, obs))[0]
+def _named(model: nn.Module, name: str) -> Tensor:
+    if place := holders(model).get(name):
+        return place[0][place[1]]
+    path, _, attribute = name.rpartition(".")
+    return getattr(model.get_submodule(path), attribute)
+
+
+def current(model: nn.Module, names: Iterable[str]) -> dict[str, Tensor]:
+    return {name: _named(model, name) for name in names}
+
+
+def run_with(model: nn.Module, weights: Mapping[str, Tensor], run: Callable[[], Any]) -> Any:
+    return call_with(model, weights, run)[0] if weights else run()
+
+
+@torch.no_grad()
+def without_gradient(run: Callable[[], Any]) -> Any:
+    return run()
 
 
 def make_polyak_update(model: nn.Module, sources: Mapping[str, str]) -> Callable[[float], None]:
-    def tensor(name: str) -> Tensor:
-        if place := holders(model).get(name):
-            return place[0][place[1]]
-        path, _, attribute = name.rpartition(".")
-        return getattr(model.get_submodule(path), attribute)
-
+    tensor = functools.partial(_named, model)
     sources = {target: name for target, name in sources.items() if not tensor(name).is_complex()}
 
     @torch.no_grad()

@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from rollflow.batches.replay.episodes import Episodes
+from rollflow.batches.replay.hindsight import Hindsight
 from rollflow.batches.replay.on_device import PrioritizedOnDevice, WholeRows, suits_whole_rows
 from rollflow.batches.replay.priorities import Prioritized, PrioritizedByEpisode, Uniform
 from rollflow.batches.replay.rows import PRIORITIES, Rows, check_replay_fits
+from rollflow.batches.replay.sequences import SequenceReplay
 from rollflow.batches.replay.shards import restore_shards
 from rollflow.batches.sample_batch import (
     Batch,
@@ -35,8 +38,8 @@ class MultiAgentReplayBuffer:
 
     It draws `replay_batch_size` rows at a time, by priority, or uniformly with
     `prioritized_replay_alpha=0`. It is one of `num_shards`, which share `capacity` and
-    `learning_starts`. `n_step` and `gamma` may be dictionaries by policy id. docs/replay.md
-    describes every argument.
+    `learning_starts`. `n_step`, `gamma` and `max_seq_len` may be dictionaries by policy id.
+    docs/replay.md describes every argument.
     """
 
     def __init__(
@@ -55,6 +58,9 @@ class MultiAgentReplayBuffer:
         beta_annealing_batches: int = 0,
         prioritize_episodes: bool = False,
         learning_starts_episodes: int = 0,
+        max_seq_len: int | Mapping[str, int] = 16,
+        burn_in: int = 8,
+        hindsight: Hindsight | None = None,
         seed: int | None = None,
     ) -> None:
         shards = check_count("num_shards", num_shards)
@@ -78,6 +84,11 @@ class MultiAgentReplayBuffer:
         self._n_step, self._gamma = (
             dict(x) if isinstance(x, Mapping) else x for x in (n_step, gamma)
         )
+        for value in _each(max_seq_len):
+            check_count("max_seq_len", value)
+        self._max_seq_len = dict(max_seq_len) if isinstance(max_seq_len, Mapping) else max_seq_len
+        self._burn_in, self._hindsight = check_count("burn_in", burn_in, 0), hindsight
+        self._indexes: dict[str, Episodes] = {}
         self._by_episode = prioritize_episodes
         by_policy = [set(x) for x in (n_step, gamma) if isinstance(x, Mapping)]
         self._policies = set.intersection(*by_policy) if by_policy else None
@@ -98,7 +109,8 @@ class MultiAgentReplayBuffer:
 
     def _follow_to_device(self, name: str, batch: SampleBatch) -> SampleBatch:
         """Moves a policy's rows to a batch's device or, if it cannot, the batch to the host."""
-        if self._by_episode or self.learning_starts_episodes or not suits_whole_rows(batch):
+        by_episode = self._by_episode or self.learning_starts_episodes or self._hindsight
+        if by_episode or SampleBatch.STATE_IN in batch or not suits_whole_rows(batch):
             return on_the_host(batch, "Replay by episodes, or of these columns,")
         rows, selector = self._held[name]
         if rows.device is None:
@@ -119,13 +131,28 @@ class MultiAgentReplayBuffer:
                 self._held[name] = self._empty()
             if count and given.device is not None:
                 given = self._follow_to_device(name, given)
+            if count and self._hindsight:
+                if SampleBatch.STATE_IN in given:
+                    raise ConfigError("A memory's stored states would not fit goals in hindsight.")
+                self._hindsight.check(given)
             for start in range(0, count, self.capacity):
                 part = given if count <= self.capacity else given[start : start + self.capacity]
                 first = self._priorities(name, part[PRIORITIES]) if PRIORITIES in part else None
                 rows, selector = self._held[name]
                 selector.add(rows.add(part), first)
+                if SampleBatch.STATE_IN in part:
+                    self._sequences(name).drop_spare_states(part.count)
             if self.learning_starts_episodes and SampleBatch.DONES in given:
                 self._episodes[name] += int(given[SampleBatch.DONES].sum())
+
+    def _index(self, name: str) -> Episodes:
+        rows = self._held[name][0]
+        if name not in self._indexes or self._indexes[name].rows is not rows:
+            self._indexes[name] = Episodes(rows)
+        return self._indexes[name]
+
+    def _sequences(self, name: str) -> SequenceReplay:
+        return SequenceReplay(self._index(name), _of(self._max_seq_len, name), self._burn_in)
 
     def _ready(self) -> list[str]:
         return [
@@ -152,8 +179,15 @@ class MultiAgentReplayBuffer:
         for name in self._ready():
             rows, selector = self._held[name]
             serials, weights = selector.draw(self._rng.random(self.replay_batch_size), beta)
-            columns = rows.read(serials, _of(self._n_step, name), _of(self._gamma, name))
-            ends = np.ones(len(serials), bool)
+            returns = _of(self._n_step, name), _of(self._gamma, name)
+            if SampleBatch.STATE_IN in rows.columns:
+                read = self._sequences(name).read
+                columns, serials, weights = read(serials, weights, *returns, self._rng)
+            elif self._hindsight:
+                columns = self._hindsight.read(self._index(name), serials, *returns, self._rng)
+            else:
+                columns = rows.read(serials, *returns)
+            ends = columns.get(SampleBatch.SEGMENT_END, np.ones(len(serials), bool))
             drawn = {SampleBatch.SEGMENT_END: ends, WEIGHTS: weights, BATCH_INDEXES: serials}
             if rows.device is not None:
                 drawn = {key: to_device(column, rows.device) for key, column in drawn.items()}
@@ -236,6 +270,7 @@ class MultiAgentReplayBuffer:
     def clear(self, episodes: Mapping[str, int], batches: int, generator: Any) -> None:
         """Drops all rows, and takes the counters and the generator of a saved outline."""
         self._held, self._episodes, self._batches = {}, Counter(episodes), batches
+        self._indexes.clear()
         self._rng.bit_generator.state = generator or self._rng.bit_generator.state
 
     def add_page(self, name: str, page: Any, start: int, stop: int, added_before: int) -> None:

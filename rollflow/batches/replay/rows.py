@@ -27,7 +27,7 @@ from rollflow.core.nests import Nest, leaves, map_leaves, with_leaves
 PRIORITIES = "priorities"
 
 _OBSERVATIONS = (SampleBatch.OBS, SampleBatch.NEXT_OBS)
-NOT_KEPT = (SampleBatch.SEGMENT_END, SampleBatch.SEQ_LENS, PRIORITIES)
+NOT_KEPT = (SampleBatch.SEGMENT_END, SampleBatch.SEQ_LENS, SampleBatch.STATE_OUT, PRIORITIES)
 _BYTES_OF_BOOKKEEPING = 64
 _ROWS_LOOKED_AT = 64
 

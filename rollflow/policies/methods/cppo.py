@@ -7,7 +7,7 @@ import numpy as np
 
 from rollflow.batches import SampleBatch, compute_advantages
 from rollflow.core.errors import ConfigError, NonFiniteError
-from rollflow.core.nests import Nest
+from rollflow.core.nests import Arrays, Nest
 from rollflow.core.settings import NonNegative, Positive, Section
 from rollflow.learning.hyper import pure
 from rollflow.learning.statistics import LossAndStatistics
@@ -16,6 +16,7 @@ from rollflow.losses.actor_critic import clipped_surrogate, ppo_terms, probabili
 from rollflow.losses.values import explained_variance, squared_error
 from rollflow.models.layers import SideNetwork
 from rollflow.policies.actor_critic import values_after
+from rollflow.policies.methods.cost_memory import COST_STATE, PREFIX, CostMemory
 from rollflow.policies.methods.ppo import PPOPolicy
 from rollflow.policies.model_runner import in_chunks
 from rollflow.tensors import ops
@@ -34,6 +35,8 @@ class CPPOPolicyConfig(Section):
     """Costs and their limit are divided by this for the critic and the controller."""
     cost_vf_loss_coeff: NonNegative = 0.5
     """The weight of the cost critic's loss."""
+    cost_critic_memory: bool = True
+    """If the model has a memory, the cost critic gets one too."""
     cost_objective: Literal["normalized", "convex", "plain"] = "normalized"
     """(Lr + λβLc)/(1 + λ); or (1 - λ)Lr + λβLc with λ up to 1; or Lr + λβLc with λ up to 100."""
 
@@ -53,6 +56,8 @@ def cppo_loss(
     ratios, of_reward = probability_ratios(distribution, batch), statistics["policy_loss"]
     of_cost = ops.mean(clipped_surrogate(ratios, -batch["cost_advantages"], hyper["clip_param"]))
     values = policy.cost_critic(policy.tensors(), batch[SampleBatch.OBS])[:, 0]
+    if policy.cost_memory is not None:
+        values = values + policy.cost_memory.in_a_loss(policy.tensors(), model)
     cost_vf_loss = ops.mean(squared_error(values, batch["cost_value_targets"]))
 
     multiplier, form = hyper[COST_MULTIPLIER], policy.config["cost_objective"]
@@ -74,6 +79,7 @@ class CPPOPolicy(PPOPolicy):
     config_sections = (*PPOPolicy.config_sections, CPPOPolicyConfig)
     hyper_keys = (*PPOPolicy.hyper_keys, "cost_vf_loss_coeff")
     loss = cppo_loss
+    cost_memory: CostMemory | None = None
 
     def add_parts(self, rng: np.random.Generator) -> None:
         self.summed_infos = (self.config["cost_key"],)
@@ -81,21 +87,37 @@ class CPPOPolicy(PPOPolicy):
             self.hyper[name] = float(name == COST_BALANCE)
         self.cost_critic = SideNetwork(_CRITIC, self.observation_layout, 1, self.config["model"])
         self.add_weights(self.cost_critic.initial_weights(rng))
+        if self.model_runner.recurrence and self.config["cost_critic_memory"]:
+            self.cost_memory = CostMemory(self, rng)
+            self.add_weights(self.cost_memory.initial_weights)
 
     def weight_groups(self) -> Sequence[WeightGroup]:
-        return [g._replace(prefixes=(*g.prefixes, f"{_CRITIC}.")) for g in super().weight_groups()]
+        own = (f"{_CRITIC}.", f"{PREFIX}.") if self.cost_memory else (f"{_CRITIC}.",)
+        return [g._replace(prefixes=(*g.prefixes, *own)) for g in super().weight_groups()]
+
+    def completed_weights(self, saved: Arrays) -> Arrays:
+        """A cost critic that was saved without a memory gets one that adds nothing yet."""
+        return (self.cost_memory.initial_weights if self.cost_memory else {}) | saved
 
     def get_state(self) -> dict[str, Any]:
         """Leaves out β, which its operator saves, so that a plan without one starts from 1."""
         state = super().get_state()
         del state["hyper"][COST_BALANCE]
-        return state
+        return state | ({PREFIX: self.cost_memory.get_state()} if self.cost_memory else {})
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(state)
+        if self.cost_memory:
+            self.cost_memory.set_state(state.get(PREFIX, []))
 
     def _current_hyper(self) -> dict[str, float]:
         return {k: v for k, v in super()._current_hyper().items() if not k.endswith("_probe")}
 
     def compute_cost_values(self, obs: Nest, state: Any = None) -> np.ndarray:
-        """Returns the cost critic's value of raw observations, in units of `cost_scale`."""
+        """Returns the cost critic's value of raw observations, in units of `cost_scale`.
+
+        That leaves out what its memory adds, which depends on the episode so far.
+        """
         return in_chunks(
             lambda part: self.run_parts(self.cost_critic, part)[:, 0],
             self.model_runner.normalize(obs),
@@ -105,8 +127,15 @@ class CPPOPolicy(PPOPolicy):
         batch[COSTS] = self._costs_in(batch[SampleBatch.INFOS])
         if SampleBatch.INFOS not in self.config.get("extra_columns", ()):
             del batch[SampleBatch.INFOS]
-        values = batch["cost_vf_preds"] = self.compute_cost_values(batch[SampleBatch.OBS])
-        batch["next_cost_vf_preds"] = values_after(self, batch, values, self.compute_cost_values)
+        values = self.compute_cost_values(batch[SampleBatch.OBS])
+        next_values = values_after(self, batch, values, self.compute_cost_values)
+        if self.cost_memory is not None:
+            batch[COST_STATE], now, after = self.cost_memory.follow(self, batch)
+            values, next_values = (
+                values + now,
+                next_values + after * ~batch[SampleBatch.TERMINATEDS],
+            )
+        batch.update(cost_vf_preds=values, next_cost_vf_preds=next_values)
         scaled = SampleBatch(batch, **{COSTS: batch[COSTS] / self.config["cost_scale"]})
         batch["cost_advantages"], batch["cost_value_targets"] = compute_advantages(
             scaled, self.config["gamma"], self.config["lambda"], COSTS, "cost_vf_preds"

@@ -1,33 +1,40 @@
-"""DQN (Mnih et al. 2015): double (van Hasselt et al. 2016) and dueling (Wang et al. 2016)."""
+"""DQN (Mnih et al. 2015), with the parts of Rainbow (Hessel et al. 2018)."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from gymnasium import spaces
+from pydantic import model_validator
 
 from rollflow.batches import SampleBatch
 from rollflow.core.errors import ConfigError
 from rollflow.core.locks import locked
 from rollflow.core.nests import Nest
-from rollflow.core.settings import CountOrZero, Fraction, Section, Sections
+from rollflow.core.settings import (
+    CountOrZero,
+    Fraction,
+    Number,
+    Positive,
+    Section,
+    Sections,
+    SmallCount,
+)
 from rollflow.learning.hyper import pure
 from rollflow.learning.statistics import TD_ERROR, LossAndStatistics
+from rollflow.losses.distributional import Atoms
 from rollflow.losses.values import huber
 from rollflow.models import features
-from rollflow.models.calls import run_once
+from rollflow.models.layers import Weights
 from rollflow.models.network import Network
-from rollflow.policies.config import PolicyConfig
+from rollflow.models.noisy import WeightNoise
+from rollflow.policies.acting import TensorActor
 from rollflow.policies.exploration import EpsilonGreedy
-from rollflow.policies.gradient_policy import GradientPolicy
 from rollflow.policies.off_policy import (
-    OffPolicyConfig,
+    ReplayPolicy,
     TargetNetwork,
-    add_priorities,
     bootstrapped,
-    compute_td_error,
-    target_tensors,
-    update_target,
+    discounts,
     weighted_mean,
 )
 from rollflow.tensors import ops
@@ -47,6 +54,22 @@ class DQNPolicyConfig(Section):
     """The sampled steps over which it falls, in a straight line."""
     per_worker_exploration: bool = False
     """Each remote worker has a fixed rate of its own instead, from 0.4 down to 0.4⁸."""
+    num_atoms: SmallCount = 1
+    """With more than 1, it learns each action's distribution of returns over so many (C51)."""
+    v_min: Number = -10.0
+    """The lowest of those returns."""
+    v_max: Number = 10.0
+    """The highest. The two should span the discounted returns that can occur."""
+    noisy: bool = False
+    """Explores by learned noise on the dense layers' weights, in place of random actions."""
+    sigma0: Positive = 0.5
+    """That noise's first deviation, before it is divided by the root of a layer's inputs."""
+
+    @model_validator(mode="after")
+    def _atoms_span_something(self) -> Self:
+        if self.v_min >= self.v_max:
+            raise ValueError("'v_min' must be below 'v_max'.")
+        return self
 
 
 def q_values(outputs: Tensor, values: Tensor | None, dueling: bool) -> Tensor:
@@ -65,32 +88,48 @@ def dqn_loss(
 ) -> LossAndStatistics:
     """Returns the Huber loss of Q against its n-step target, and statistics with `td_error`.
 
-    It takes what every loss takes, and `policy` must be a `DQNPolicy`.
+    With `num_atoms`, both are the cross-entropy of the distribution of returns. It takes what every
+    loss takes, and `policy` must be a `DQNPolicy`.
     """
-    config, next_obs = policy.config, batch[SampleBatch.NEXT_OBS]
-    next_q = policy.target_q(next_obs)
-    run_with = policy.backend.weights.run_with
-    choosing = run_with(model, {}, next_obs)[0] if config["double_q"] else next_q
-    next_values = ops.pick(next_q, ops.argmax(choosing))
+    return dqn_terms(policy, model, batch)[:2]
+
+
+def dqn_terms(
+    policy: Any, model: Any, batch: Mapping[str, Any]
+) -> tuple[Tensor, dict[str, Tensor], Tensor]:
+    """Returns what `dqn_loss` does, and Q of every action."""
+    config, atoms, actions = policy.config, policy.atoms, policy.action_indices(batch)
+    own, targets = policy.drawn_weights()
+    following = policy.next_outputs(model, batch, targets)
+    choosing = next_q = policy.q_of(*following)
+    if config["double_q"]:
+        online = policy.next_outputs(model, batch, own)[0]
+        choosing = atoms.q_values(online) if atoms else online
+    outputs, values = policy.outputs(model, batch, own)
+    q, best = policy.q_of(outputs, values), ops.argmax(choosing)
+    taken, next_values = ops.pick(q, actions), ops.pick(next_q, best)
     # An episode's last observation may allow no action.
-    next_values = ops.where(features.is_legal(next_values), next_values, 0.0)
-    q = q_values(*run_once(model, batch[SampleBatch.OBS]), config["dueling"])
-    taken = ops.pick(q, policy.action_indices(batch))
-    errors = taken - bootstrapped(batch, config["gamma"], next_values)
+    can_go_on = features.is_legal(next_values)
+    errors = taken - bootstrapped(batch, config["gamma"], ops.where(can_go_on, next_values, 0.0))
     statistics = {"mean_q": taken, "min_q": taken, "max_q": taken, "mean_td_error": errors}
-    return weighted_mean(batch, huber(errors)), {**statistics, TD_ERROR: errors}
+    if atoms is None:
+        return weighted_mean(batch, huber(errors)), {**statistics, TD_ERROR: errors}, q
+    wanted, statistics["mass_beyond_atoms"] = atoms.projected(
+        ops.exp(atoms.of_actions(atoms.log_probs(following[0]), best)),
+        batch[SampleBatch.REWARDS],
+        discounts(batch, config["gamma"]) * ops.to_float(can_go_on),
+    )
+    losses = -ops.sum_last(wanted * atoms.of_actions(atoms.log_probs(outputs), actions))
+    return weighted_mean(batch, losses), {**statistics, TD_ERROR: losses}, q
 
 
-class DQNPolicy(GradientPolicy):
+class DQNPolicy(ReplayPolicy):
     """Learns Q from replay. It acts greedily, or with probability `epsilon` at random."""
 
-    config_sections: ClassVar[Sections] = (PolicyConfig, OffPolicyConfig, DQNPolicyConfig)
+    config_sections: ClassVar[Sections] = (*ReplayPolicy.config_sections, DQNPolicyConfig)
     loss = dqn_loss
-    learns_from_replay = True
-    target_tensors = target_tensors
-    update_target = update_target
-    compute_td_error = compute_td_error
-    postprocess_fragment = add_priorities
+    atoms: Atoms | None = None
+    _noise: WeightNoise | None = None
 
     @classmethod
     def get_default_config(cls) -> dict[str, Any]:
@@ -112,41 +151,74 @@ class DQNPolicy(GradientPolicy):
         falling = {
             k: f.default for k, f in DQNPolicyConfig.fields_by_key().items() if "epsilon" in k
         }
-        if self._has_rates_per_worker() and any(self.config[k] != falling[k] for k in falling):
+        config, (dist_class, actions) = self.config, super()._make_distribution()
+        is_fixed = config["noisy"] or self._has_rates_per_worker()
+        if is_fixed and any(config[key] != default for key, default in falling.items()):
+            key = "noisy" if config["noisy"] else "per_worker_exploration"
             raise ConfigError(
-                "With 'per_worker_exploration' each worker's rate is fixed. Set that to false, or "
+                f"With {key!r} the rate of random actions is fixed. Set that to false, or "
                 f"leave out {', '.join(map(repr, falling))}."
             )
         self._first_action = int(space.start)
-        return super()._make_distribution()
+        if (count := config["num_atoms"]) > 1:
+            self.atoms = Atoms(count, config["v_min"], config["v_max"], actions, config["dueling"])
+        return dist_class, self.atoms.num_outputs if self.atoms else actions
 
-    def _make_network(self, **options: Any) -> Network:
-        return super()._make_network(critic=self.config["dueling"])
+    def _choices(self) -> int:
+        return sum(features.choice_sizes(self.action_layout))
+
+    def _make_network(self, critic: bool = True) -> Network:
+        return super()._make_network(self._has_a_value())
+
+    def _has_a_value(self) -> bool:
+        return self.config["dueling"] and not self.atoms
 
     def add_parts(self, rng: np.random.Generator) -> None:
-        if self.config["dueling"] and not hasattr(self.model, "value_function"):
+        if self._has_a_value() and not hasattr(self.model, "value_function"):
             raise ConfigError(
                 f"A dueling network has a value, so {type(self.model).__name__} needs a "
                 "value_function() method. Or set 'dueling' to false."
             )
-        self._target_network = TargetNetwork(
-            self.model_runner, self.backend.weights.shapes(self.model)
-        )
+        if self.config["noisy"]:
+            self._noise = WeightNoise(self.backend.weights.shapes(self.model))
+            self.add_weights(self._noise.initial_deviations(self.config["sigma0"]))
+        self.target_network = TargetNetwork(self)
+
+    def drawn_weights(self) -> tuple[Weights | None, Weights]:
+        """In a loss: the weights of the online and the target network, each with its own noise."""
+        targets = self.target_tensors()
+        if self._noise is None:
+            return None, targets
+        own = self.tensors() | self.backend.weights.current(self.model, self._noise.names)
+        return self._noise.draw(own), targets | self._noise.draw(targets)
+
+    def _noisy_forward(self, explore: bool) -> Callable[..., tuple[Any, ...]] | None:
+        if self._noise is None or not explore:
+            return None
+        weights = self.backend.weights.read(self.model, copy=False)
+        return self.model_runner.forward_with(self._noise.draw(weights, self.rng))
+
+    def tensor_actor(self, explore: bool) -> TensorActor | None:
+        return None if self._noise and explore else super().tensor_actor(explore)
 
     def action_indices(self, batch: Mapping[str, Any]) -> Tensor:
         """Returns the batch's actions, counted from 0."""
         return ops.to_int(batch[SampleBatch.ACTIONS]) - self._first_action
 
+    def q_of(self, outputs: Tensor, values: Tensor | None) -> Tensor:
+        """Returns Q with the shape [rows, actions], from the model's outputs and values."""
+        if self.atoms:
+            return self.atoms.q_values(outputs)
+        return q_values(outputs, values, self.config["dueling"])
+
     def target_q(self, obs: Nest) -> Tensor:
         """Returns the target network's Q for normalised observations, inside a loss."""
-        outputs = self.backend.weights.run_with(self.model, self.target_tensors(), obs)
-        return q_values(outputs[0], outputs[1], self.config["dueling"])
+        return self.q_of(*self._outputs_at(obs, self.target_tensors()))
 
     @locked
-    def compute_q_values(self, obs: Nest) -> np.ndarray:
+    def compute_q_values(self, obs: Nest, state: Sequence[Any] | None = None) -> np.ndarray:
         """Returns Q with the shape [rows, actions], for raw observations."""
-        outputs, values = self.model_runner.forward(obs)
-        return q_values(outputs, values, self.config["dueling"])
+        return self.q_of(*self.model_runner.forward(obs, state)[:2])
 
     def _on_distributions(self, function: Callable[..., Tensor], *arrays: Nest) -> np.ndarray:
         raise ConfigError(
@@ -156,11 +228,12 @@ class DQNPolicy(GradientPolicy):
 
     def compute_values(self, obs: Nest, state: Sequence[Any] | None = None) -> np.ndarray:
         """Returns the largest Q of each row."""
-        return ops.max_last(self.compute_q_values(obs))
+        return ops.max_last(self.compute_q_values(obs, state))
 
     def greedy_outputs(self, obs: Nest, inputs: Tensor, values: Any) -> dict[str, Nest]:
-        q = q_values(inputs, values, self.config["dueling"])
-        return {SampleBatch.ACTIONS: ops.argmax(inputs) + self._first_action, "q_values": q}
+        q = self.q_of(inputs, values)
+        best = ops.argmax(q if self.atoms else inputs)
+        return {SampleBatch.ACTIONS: best + self._first_action, "q_values": q}
 
     def _has_rates_per_worker(self) -> bool:
         is_remote = self.config.get("num_workers") or self.config.get("worker_index")
@@ -170,6 +243,8 @@ class DQNPolicy(GradientPolicy):
     def epsilon(self) -> float:
         """The current probability of a random action."""
         config = self.config
+        if config["noisy"]:
+            return 0.0
         if config["per_worker_exploration"] and (index := config.get("worker_index")):
             return 0.4 ** (1 + 7 * (index - 1) / max(config.get("num_workers", 1) - 1, 1))
         steps = config["epsilon_timesteps"]
@@ -180,6 +255,8 @@ class DQNPolicy(GradientPolicy):
         rates = {} if self._has_rates_per_worker() else {"cur_epsilon": self.epsilon}
         return super()._current_hyper() | rates
 
-    def _make_exploration(self, explore: bool) -> EpsilonGreedy:
-        rng, is_masked = self.rng if explore else None, self.model_runner.is_masked
-        return EpsilonGreedy(self.epsilon, rng, self.action_layout, self._first_action, is_masked)
+    def make_exploration(self) -> EpsilonGreedy:
+        atoms = self.atoms
+        return EpsilonGreedy(
+            self, self.epsilon, (lambda _, x: atoms.q_values(x)) if atoms else None
+        )

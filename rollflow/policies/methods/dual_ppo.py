@@ -125,7 +125,7 @@ class DualPPOPolicy(PPOPolicy):
         masked = has_action_mask(self.observation_space)
         return functools.partial(DualDistribution, each=each, masked=masked), size
 
-    def _make_network(self, **options: Any) -> Any:
+    def _make_network(self, critic: bool = True) -> Any:
         return TwinNetwork(super()._make_network())
 
     def weight_groups(self) -> Sequence[WeightGroup]:

@@ -1,6 +1,5 @@
 """Acting by one step of lookahead with a learned forward model (Kohler and Platt 2022)."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from rollflow.losses.values import huber
 from rollflow.models import features
 from rollflow.models.layers import Weights, vector_network
 from rollflow.policies.exploration import EpsilonGreedy
-from rollflow.policies.methods.dqn import DQNPolicy, dqn_loss
+from rollflow.policies.methods.dqn import DQNPolicy
 from rollflow.policies.methods.dynamics import FORWARD, GridDynamics, dynamics_for
 from rollflow.policies.off_policy import bootstrapped, weighted_mean
 from rollflow.tensors import ops
@@ -42,7 +41,8 @@ def lookahead_loss(
 ) -> LossAndStatistics:
     """Returns the sum of the losses of Q, V, the reward and the forward model, and statistics.
 
-    V of a state includes the reward for arriving there, so it is learned on next states.
+    V of a state includes the reward for arriving there, so it is learned on next states. Q learns
+    from the same target, since its own maximum over many rarely tried actions diverges.
     """
     weights, next_obs = policy.tensors(), batch[SampleBatch.NEXT_OBS]
     before, after = policy.state_of(batch[SampleBatch.OBS]), policy.state_of(next_obs)
@@ -50,15 +50,17 @@ def lookahead_loss(
     predicted, forward_losses = policy.dynamics.predictions_and_losses(
         weights, before, actions, after, batch
     )
-    ahead = policy.values_ahead(policy.target_tensors(), after, policy.target_q(next_obs))
+    choosing = None if policy.config["double_q"] else policy.target_tensors()
+    next_q = policy.q_of(*policy.next_outputs(model, batch, choosing))
+    ahead = policy.values_ahead(policy.target_tensors(), after, next_q)
     best = ops.max_last(ahead)
     targets = bootstrapped(
         batch, policy.config["gamma"], ops.where(features.is_legal(best), best, 0.0)
     )
     heads = [policy.heads(weights, state) for state in (after, ops.stop_gradient(predicted))]
-    rewards = batch[SampleBatch.REWARDS]
+    rewards, q = batch[SampleBatch.REWARDS], policy.q_of(*policy.outputs(model, batch))
     losses = {
-        "q_value_loss": dqn_loss(policy, model, dist_class, batch)[0],
+        "q_value_loss": weighted_mean(batch, huber(ops.sum_last(q * actions) - targets)),
         "state_value_loss": weighted_mean(batch, sum(huber(h[:, 0] - targets) for h in heads)),
         "reward_loss": weighted_mean(batch, sum(huber(h[:, 1] - rewards) for h in heads)),
         "forward_loss": weighted_mean(batch, forward_losses),
@@ -82,6 +84,10 @@ class LookaheadPolicy(DQNPolicy):
         layout, hiddens = self.observation_layout, self.config["model"]["fcnet_hiddens"]
         if self.config["n_step"] != 1:
             raise ConfigError("The forward model learns single steps, so 'n_step' must be 1.")
+        if self.atoms or self.config["noisy"] or self.model_runner.recurrence:
+            raise ConfigError(
+                "The lookahead agent takes neither 'num_atoms', 'noisy' nor a memory."
+            )
         seen = [i for i, path in enumerate(layout.paths) if path[:1] != (ACTION_MASK,)]
         self._leaf = seen[0]
         self.dynamics = dynamics_for([layout.leaves[i] for i in seen], self.num_outputs, hiddens)
@@ -131,7 +137,7 @@ class LookaheadPolicy(DQNPolicy):
     def takes_tensors(self) -> bool:
         return False
 
-    def _make_exploration(self, explore: bool) -> EpsilonGreedy:
+    def make_exploration(self) -> EpsilonGreedy:
         runner = self.model_runner
         weights = (
             self.model.arrays() if runner.is_default else self.backend.to_arrays(self.tensors())
@@ -140,7 +146,7 @@ class LookaheadPolicy(DQNPolicy):
         def score(obs: Nest, q: np.ndarray) -> np.ndarray:
             return self.values_ahead(weights, self.state_of(runner.normalize(obs)), q)
 
-        return dataclasses.replace(super()._make_exploration(explore), score=score)
+        return EpsilonGreedy(self, self.epsilon, score)
 
     def greedy_outputs(self, obs: Nest, inputs: Tensor, values: Any) -> dict[str, Nest]:
         ahead = self.values_ahead(self.tensors(), self.state_of(obs), inputs)

@@ -1,41 +1,22 @@
 """Soft actor-critic with twin critics and a tuned temperature (Haarnoja et al. 2018)."""
 
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
-from gymnasium import spaces
 
-from rollflow.batches import SampleBatch
-from rollflow.core.arrays import like
-from rollflow.core.errors import ConfigError
-from rollflow.core.nests import Nest
-from rollflow.core.settings import Auto, NonNegative, Number, Positive, Section
+from rollflow.core.settings import Auto, NonNegative, Number, Positive, Section, Sections
 from rollflow.distributions.continuous import SquashedGaussian
 from rollflow.learning.hyper import pure
 from rollflow.learning.statistics import TD_ERROR, LossAndStatistics
 from rollflow.learning.weight_groups import WeightGroup
-from rollflow.models.layers import SideNetwork, Weights
-from rollflow.models.network import Network
-from rollflow.policies.config import PolicyConfig
-from rollflow.policies.gradient_policy import GradientPolicy
-from rollflow.policies.off_policy import (
-    OffPolicyConfig,
-    TargetNetwork,
-    add_priorities,
-    bootstrapped,
-    compute_td_error,
-    target_tensors,
-    update_target,
-    weighted_mean,
-)
+from rollflow.policies.critics import Critics, QFunction
+from rollflow.policies.off_policy import ReplayPolicy, TargetNetwork, bootstrapped, weighted_mean
 from rollflow.tensors import ops
 from rollflow.tensors.ops import Tensor
 
-_LOG_ALPHA = "temperature.log_alpha"
-_UNIT_ACTIONS = "unit_actions"
+LOG_ALPHA = "temperature.log_alpha"
 
 
 class SACPolicyConfig(Section):
@@ -59,43 +40,57 @@ def sac_loss(
 
     Each of the three reaches only its own weights. `policy` must be a `SACPolicy`.
     """
-    weights, obs, next_obs = policy.tensors(), batch[SampleBatch.OBS], batch[SampleBatch.NEXT_OBS]
-    fixed = {name: ops.stop_gradient(weight) for name, weight in weights.items()}
-    alpha = ops.exp(fixed[_LOG_ALPHA][0])
+    weights, critics = policy.tensors(), policy.critics
+    alpha = ops.exp(ops.stop_gradient(weights[LOG_ALPHA][0]))
 
-    next_inputs, _ = policy.backend.weights.run_with(model, {}, next_obs)
-    next_actions, next_logp = SquashedGaussian(next_inputs).unit_sample_and_logp()
-    next_q = policy.lowest_q(policy.target_tensors(), next_obs, next_actions)
+    following = SquashedGaussian(policy.next_outputs(model, batch)[0])
+    next_actions, next_logp = following.unit_sample_and_logp()
+    next_q = critics.after(policy.target_tensors(), model, batch).lowest(next_actions)
     targets = bootstrapped(batch, policy.config["gamma"], next_q - alpha * next_logp)
-    taken = [critic(weights, obs, batch[_UNIT_ACTIONS])[:, 0] for critic in policy.critics]
-    critic_loss = weighted_mean(batch, sum(0.5 * (q - targets) ** 2 for q in taken))
+    q = critics.at(weights, model, batch)
+    critic_loss, statistics = critic_terms(batch, q.each(critics.unit_actions(batch)), targets)
 
-    actions, logp = SquashedGaussian(model(batch)[0]).unit_sample_and_logp()
-    actor_loss = ops.mean(alpha * logp - policy.lowest_q(fixed, obs, actions))
-    entropy = -ops.mean(ops.stop_gradient(logp))
-    alpha_loss = weights[_LOG_ALPHA][0] * (entropy - policy.target_entropy)
-    return critic_loss + actor_loss + alpha_loss, {
-        "critic_loss": critic_loss,
-        "actor_loss": actor_loss,
-        "alpha_loss": alpha_loss,
-        "alpha": alpha,
-        "entropy": entropy,
+    distribution = SquashedGaussian(policy.outputs(model, batch)[0])
+    actor_loss, alpha_loss, more = actor_terms(policy, distribution, q)
+    return critic_loss + actor_loss + alpha_loss, statistics | more
+
+
+def critic_terms(
+    batch: Mapping[str, Any], taken: Sequence[Tensor], targets: Tensor
+) -> LossAndStatistics:
+    """Returns the sum of the critics' halved squared errors, and statistics with `td_error`."""
+    loss = weighted_mean(batch, sum(0.5 * (q - targets) ** 2 for q in taken))
+    return loss, {
+        "critic_loss": loss,
         **dict.fromkeys(("mean_q", "min_q", "max_q"), taken[0]),
         TD_ERROR: sum(ops.abs(q - targets) for q in taken) / len(taken),
     }
 
 
-class SACPolicy(GradientPolicy):
+def actor_terms(
+    policy: Any, distribution: SquashedGaussian, q: QFunction
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """Returns the actor's loss, the temperature's, and statistics."""
+    log_alpha = policy.tensors()[LOG_ALPHA][0]
+    alpha, (actions, logp) = (
+        ops.exp(ops.stop_gradient(log_alpha)),
+        distribution.unit_sample_and_logp(),
+    )
+    actor_loss = ops.mean(alpha * logp - q.fixed().lowest(actions))
+    entropy = -ops.mean(logp)
+    alpha_loss = log_alpha * (ops.stop_gradient(entropy) - policy.target_entropy)
+    statistics = {"actor_loss": actor_loss, "alpha_loss": alpha_loss}
+    return actor_loss, alpha_loss, statistics | {"alpha": alpha, "entropy": entropy}
+
+
+class SACPolicy(ReplayPolicy):
     """Soft actor-critic. The model is the actor, and the critics are added to it."""
 
-    config_sections = (PolicyConfig, OffPolicyConfig, SACPolicyConfig)
-    hyper_keys = ("critic_lr", "alpha_lr")
+    config_sections: ClassVar[Sections] = (*ReplayPolicy.config_sections, SACPolicyConfig)
+    hyper_keys: tuple[str, ...] = ("critic_lr", "alpha_lr")
     loss = sac_loss
-    learns_from_replay = True
-    target_tensors = target_tensors
-    update_target = update_target
-    compute_td_error = compute_td_error
-    postprocess_fragment = add_priorities
+    distribution = SquashedGaussian
+    has_value_head = False
     rescales_actions = False  # Its distribution spans the bounds already.
 
     @classmethod
@@ -103,52 +98,16 @@ class SACPolicy(GradientPolicy):
         model = {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu", "vf_share_layers": False}
         return {"tau": 0.005, "grad_clip": None, "model": model}
 
-    def _make_distribution(self) -> tuple[Callable[..., Any], int]:
-        if not isinstance(space := self.action_space, spaces.Box):
-            other = "DQN" if isinstance(space, spaces.Discrete) else "PPO"
-            raise ConfigError(f"SAC needs a Box of actions, not {space}. Use {other} for those.")
-        if not (space.is_bounded() and (space.low < space.high).all()):
-            raise ConfigError(
-                f"SAC squashes actions between their bounds, and {space} has no finite range. "
-                "Give it one, or use PPO."
-            )
-        if self.config["model"]["custom_action_dist"] is not None:
-            raise ConfigError(
-                "SAC's Gaussian is squashed, so leave out 'model.custom_action_dist'."
-            )
-        if self.config["model"]["log_std_init"]:
-            raise ConfigError("SAC's model computes its deviations, so 'log_std_init' has no use.")
-        return functools.partial(SquashedGaussian, space=space), super()._make_distribution()[1]
-
-    def _make_network(self, **options: Any) -> Network:
-        return super()._make_network(critic=False, free_log_std=False)
-
     def add_parts(self, rng: np.random.Generator) -> None:
-        config, size = self.config, self.num_outputs // 2
-        wanted = config["target_entropy"]
-        self.target_entropy = -size if wanted == "auto" else wanted
-        self.critics = [
-            SideNetwork(f"critics.{index}", self.observation_layout, 1, config["model"], size)
-            for index in range(1 + config["twin_q"])
-        ]
-        weights = {n: w for critic in self.critics for n, w in critic.initial_weights(rng).items()}
-        self.add_weights({**weights, _LOG_ALPHA: np.array([math.log(config["initial_alpha"])])})
-        self._target_network = TargetNetwork(self.model_runner, weights)
+        wanted = self.config["target_entropy"]
+        self.target_entropy = -(self.num_outputs // 2) if wanted == "auto" else wanted
+        self.critics = Critics(self, rng, 1 + self.config["twin_q"])
+        self.add_weights({LOG_ALPHA: np.array([math.log(self.config["initial_alpha"])])})
+        self.target_network = TargetNetwork(self, ["critics."])
 
     def weight_groups(self) -> Sequence[WeightGroup]:
         critic_lr, alpha_lr = (key if key in self.hyper else "lr" for key in SACPolicy.hyper_keys)
         return [
             WeightGroup("critic", ("critics.",), critic_lr, self.config["grad_clip"]),
-            WeightGroup("alpha", (_LOG_ALPHA,), alpha_lr),
+            WeightGroup("alpha", (LOG_ALPHA,), alpha_lr),
         ]
-
-    def lowest_q(self, weights: Weights, obs: Nest, unit_actions: Tensor) -> Tensor:
-        """Returns the lowest critic's value of actions in [-1, 1], by these weights."""
-        each = (critic(weights, obs, unit_actions)[:, 0] for critic in self.critics)
-        return functools.reduce(ops.minimum, each)
-
-    def derived_columns(self, batch: SampleBatch) -> dict[str, np.ndarray]:
-        space: Any = self.action_space
-        low, high = (like(bound, batch[SampleBatch.ACTIONS]) for bound in (space.low, space.high))
-        unit = 2 * (batch[SampleBatch.ACTIONS] - low) / (high - low) - 1
-        return {_UNIT_ACTIONS: unit.reshape(batch.count, -1)}

@@ -150,7 +150,9 @@ class VMPOPolicy(GradientPolicy):
         )
         return add_advantages(self, batch)
 
-    def apply_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
+    def apply_gradients(
+        self, gradients: Mapping[str, np.ndarray], objective: str | None = None
+    ) -> None:
         raise ConfigError(
             "V-MPO rescales its values by each batch's returns, which a gradient does not carry. "
             "Train it on batches, as TrainOneStep does."

@@ -13,6 +13,7 @@ from rollflow.core.notices import warn_once
 from rollflow.core.settings import Config, merged
 from rollflow.core.trust import Trust, Unloadable, Untrusted, imports_limited_to, path_of
 from rollflow.learning.placement import ON_THE_CPU
+from rollflow.offline.config import DataConfig
 from rollflow.policies import Policy
 from rollflow.policies.action_scaling import ActionScaling
 from rollflow.policies.policy import for_acting
@@ -28,10 +29,12 @@ _OF_THE_RUN = {
     "multiagent",
     "evaluation_config",
     "checkpoint_trust",
+    *DataConfig.fields_by_key(),
 }
 # A subclass that changes only these chooses actions exactly as its base does.
 _FOR_LEARNING_ONLY = {
     "loss",
+    "objectives",
     "stats",
     "make_optimizer",
     "postprocess_fragment",

@@ -100,7 +100,7 @@ def _save_trainer(trainer: Any, place: Any, check: Any) -> None:
         warn_once(f"This checkpoint will not resume exactly: {notice}")
     for worker in state["workers"]:
         envs = (worker["sampler"] or {}).get("envs")
-        if envs and (reason := why_not_exact(envs["snapshot"])):
+        if isinstance(envs, dict) and (reason := why_not_exact(envs["snapshot"])):
             warn_once(
                 f"Part of the environment's state is not saved. {reason}. A resumed run starts "
                 "new episodes, unless the environment is given get_state and set_state."
@@ -167,7 +167,7 @@ def _restore(trainer: Any, files: CheckpointFiles) -> None:
         state = decoder.decode(decoder.data, before)
         for name, policy in _policies(trainer).items():
             weights = state["workers"][0]["policies"][name]["weights"] = saved_weights(files, name)
-            fitting_weights(weights, policy.get_weights(), np.asarray)
+            fitting_weights(policy.completed_weights(weights), policy.get_weights(), np.asarray)
         try:
             _adopt_action_scaling(trainer, described, config.get("normalize_actions"))
             notices = decoder.left_out + set_trainer_state(trainer, state, config)
