@@ -10,6 +10,7 @@ from rollflow.algorithms.continuous import ContinuousConfig
 from rollflow.algorithms.cppo import ConstraintConfig
 from rollflow.algorithms.easgd import EASGDConfig, LocalTrainingConfig
 from rollflow.algorithms.impala import LearnerThreadConfig
+from rollflow.algorithms.td3 import DelayConfig, TD3PolicyConfig
 from rollflow.curiosity.ensembles import ICMConfig, MembersConfig, MICMConfig
 from rollflow.curiosity.model import CuriosityConfig
 from rollflow.curiosity.ndigo import NDIGOConfig
@@ -18,12 +19,17 @@ from rollflow.execution.on_policy import CuriosityKey, ShufflingConfig
 from rollflow.execution.replay_setup import ReplayConfig, UpdatesConfig
 from rollflow.execution.rollout_ops import AsyncConfig
 from rollflow.models.config import ModelConfig
+from rollflow.offline.config import DataConfig
+from rollflow.policies import ActionNoiseConfig
 from rollflow.policies.actor_critic import ActorCriticConfig, EpochsConfig, VTraceConfig
 from rollflow.policies.config import PolicyConfig
 from rollflow.policies.methods.cppo import CPPOPolicyConfig
+from rollflow.policies.methods.cql import ConservatismConfig, CQLPolicyConfig
 from rollflow.policies.methods.dqn import DQNPolicyConfig
 from rollflow.policies.methods.impala import IMPALAPolicyConfig
+from rollflow.policies.methods.iql import IQLPolicyConfig
 from rollflow.policies.methods.lookahead import LookaheadPolicyConfig
+from rollflow.policies.methods.marwil import MARWILPolicyConfig
 from rollflow.policies.methods.ppo import PPOPolicyConfig
 from rollflow.policies.methods.sac import SACPolicyConfig
 from rollflow.policies.methods.vmpo import VMPOPolicyConfig
@@ -41,6 +47,7 @@ SECTIONS = {
     "Remote workers": RemoteConfig,
     "Reporting": ReportingConfig,
     "Evaluation": EvaluationConfig,
+    "Logged data": DataConfig,
     "Actor and critic": ActorCriticConfig,
     "The loss of PPO, DD-PPO and APPO": PPOPolicyConfig,
     "The epochs of PPO, DD-PPO, CPPO and V-MPO": EpochsConfig,
@@ -58,6 +65,13 @@ SECTIONS = {
     "DQN's, Ape-X's and Lookahead's policy": DQNPolicyConfig,
     "Ape-X": ApexConfig,
     "SAC": SACPolicyConfig,
+    "TD3's and DDPG's policy": TD3PolicyConfig,
+    "Their delay": DelayConfig,
+    "Their exploration": ActionNoiseConfig,
+    "MARWIL": MARWILPolicyConfig,
+    "CQL's penalty": ConservatismConfig,
+    "CQL": CQLPolicyConfig,
+    "IQL": IQLPolicyConfig,
     "The continuous trainer": ContinuousConfig,
     "Lookahead": LookaheadPolicyConfig,
     "CPPO's controller": ConstraintConfig,
