@@ -17,7 +17,7 @@ PACKAGES_torchrl := torchrl==0.15.0 gymnasium
 PACKAGES_pufferlib := torch gymnasium gym psutil pyro-ppl rich rich-argparse setuptools wheel
 PACKAGES_rejax := rejax==0.1.3 gymnax==0.0.9
 
-.PHONY: demo test test-slow test-gpu test-gpu-tf test-install learning scores lint format bench docs
+.PHONY: demo test test-slow test-gpu test-gpu-tf test-install learning scores lint format bench docs rllib
 
 demo: $(VENV)/.core  ## Watch PPO solve CartPole on the compiled learner.
 	$(BIN)/rollflow train experiments/cartpole-ppo.yaml
@@ -53,12 +53,18 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-docs: $(VENV)/.core  ## Write docs/config.md from the code.
+docs: $(VENV)/.core  ## Write the pages of keys from the code.
 	$(BIN)/python docs/generate_config.py
+	$(BIN)/python docs/generate_rllib_keys.py
+
+rllib: $(VENV)/.dev  ## Count those of RLlib 1.13's examples and tests of workers that pass.
+	$(BIN)/python -m tests.rllib.wheel.examples
+	$(BIN)/python -m tests.rllib.wheel.unit_tests
 
 bench: $(VENV)/.dev $(PEERS:%=.peers/%/.ready)  ## Run nothing beside it.
 	$(BIN)/python benchmarks/speed.py --peers .peers --chart docs/speed.svg
 	$(BIN)/python benchmarks/cold_start.py --peers .peers
+	$(BIN)/python benchmarks/rllib_program.py
 	$(BIN)/python benchmarks/scale.py
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/driver.py
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/workers.py

@@ -78,8 +78,9 @@ def test_the_manuals_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_config_page_is_current():
-    generator = runpy.run_path(str(ROOT / "docs/generate_config.py"))
+@pytest.mark.parametrize("script", ["generate_config.py", "generate_rllib_keys.py"])
+def test_the_generated_pages_are_current(script):
+    generator = runpy.run_path(str(ROOT / "docs" / script))
     assert generator["PAGE"].read_text() == generator["page"](), "Run `make docs`."
 
 

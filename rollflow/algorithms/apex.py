@@ -1,6 +1,6 @@
 """Ape-X (Horgan et al. 2018): workers fill sharded prioritised replay while a thread learns."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 from rollflow.core.settings import Config, CountOrZero, Section, Size, SmallCount
@@ -39,11 +39,16 @@ class ApexConfig(Section):
 
 
 def dataflow(
-    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
+    workers: WorkerSet,
+    config: Config,
+    policies: Collection[str] | None = None,
+    *,
+    before_learning: Callable[[Any], Any] | None = None,
 ) -> LocalIterator[Any]:
     """Returns Ape-X's plan without its reporting stage.
 
-    It starts its actors and thread, and gives `(batch, info)`.
+    It starts its actors and thread, and gives `(batch, info)`. `before_learning` may change each
+    replayed batch.
     """
     config = ApexTrainer.with_defaults(config)
     actors = start_replay_actors(workers, config, policies, config["num_replay_buffer_shards"])
@@ -63,7 +68,9 @@ def dataflow(
         .for_each(SelectExperiences(policies, local))
         .for_each(StoreToReplayBuffer(actors=actors))
     )
-    replaying = intensity.replayed(Replay(actors=actors)).for_each(Enqueue(learner.inqueue))
+    replaying = intensity.replayed(Replay(actors=actors))
+    replaying = replaying.for_each(before_learning) if before_learning else replaying
+    replaying = replaying.for_each(Enqueue(learner.inqueue))
     learned = learner.results(with_batches=True)
     if config["prioritized_replay"]:
         learned = learned.for_each(UpdatePriorities(actors=actors))

@@ -31,14 +31,18 @@ def dataflow(
     config: Config,
     policies: Collection[str] | None = None,
     updates: Sequence[Callable[[Any], Any]] | None = None,
+    *,
+    buffer: Any = None,
+    before_learning: Callable[[Any], Any] | None = None,
 ) -> LocalIterator[Any]:
     """Returns DQN's plan without its reporting stage. It gives `(batch, info)`.
 
     `updates` are the operators that each replayed batch goes through, in place of DQN's own. The
-    first must return `(batch, info)`.
+    first must return `(batch, info)`. `before_learning` may change each batch before that, and
+    `buffer` takes the place of the one that the config describes.
     """
     config = DQNTrainer.with_defaults(config)
-    buffer = make_buffer(workers, config, policies)
+    buffer = make_buffer(workers, config, policies) if buffer is None else buffer
     intensity = TrainingIntensity(config["training_intensity"])
     storing = (
         intensity.sampled(ParallelRollouts(workers).for_each(SyncWeights(workers, policies)))
@@ -49,7 +53,8 @@ def dataflow(
         TrainOneStep(workers, policies, 1, config["train_batch_size"], sync_weights=False),
         target_updates(workers, config, policies, by_steps_trained=False),
     )
-    learning: LocalIterator[Any] = intensity.replayed(Replay(local_buffer=buffer)).for_each(first)
+    learning: LocalIterator[Any] = intensity.replayed(Replay(local_buffer=buffer))
+    learning = (learning.for_each(before_learning) if before_learning else learning).for_each(first)
     if config["prioritized_replay"]:
         learning = learning.for_each(UpdatePriorities(local_buffer=buffer))
     for update in others:

@@ -1,6 +1,6 @@
 """IMPALA (Espeholt et al. 2018): workers sample while a thread learns, corrected by V-trace."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 from rollflow.core.settings import (
@@ -54,11 +54,16 @@ class LearnerThreadConfig(Section):
 
 
 def dataflow(
-    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
+    workers: WorkerSet,
+    config: Config,
+    policies: Collection[str] | None = None,
+    *,
+    mix_in: Callable[[Any], list[Any]] | None = None,
 ) -> LocalIterator[Any]:
     """Returns IMPALA's plan without its reporting stage.
 
-    It starts the learner thread, and gives each `info`.
+    It starts the learner thread, and gives each `info`. `mix_in`, such as a `MixInReplay`, turns
+    each fragment into several.
     """
     config = IMPALATrainer.with_defaults(config)
     learner = _learner_thread(workers, config, policies)
@@ -68,6 +73,7 @@ def dataflow(
         .for_each(BroadcastUpdateLearnerWeights(learner, workers, config["broadcast_interval"]))
         .for_each(lambda actor_and_batch: actor_and_batch[1])
     )
+    fragments = fragments.combine(mix_in) if mix_in else fragments
     sampling = train_batches(fragments, workers, config, policies).for_each(
         Enqueue(learner.inqueue)
     )

@@ -63,8 +63,12 @@ class TD3Policy(ReplayPolicy):
         next_q = critics.after(targets, model, batch).lowest(ops.clip(actions + noise, -1.0, 1.0))
         wanted = bootstrapped(batch, config["gamma"], next_q)
         each = critics.at(self.tensors(), model, batch).each(critics.unit_actions(batch))
-        loss = weighted_mean(batch, sum((q - wanted) ** 2 for q in each))
+        loss = weighted_mean(batch, sum(self.error_loss(q - wanted) for q in each))
         return loss, {"mean_q": each[0], "td_error": each[0] - wanted}
+
+    def error_loss(self, errors: Any) -> Any:
+        """What each of a critic's errors costs."""
+        return errors**2
 
     @pure
     def actor_loss(self, model: Any, dist_class: Any, batch: Any) -> Any:
@@ -79,7 +83,7 @@ class DelayConfig(Section):
 
 
 def dataflow(
-    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
+    workers: WorkerSet, config: Config, policies: Collection[str] | None = None, **more: Any
 ) -> LocalIterator[Any]:
     """Returns TD3's plan without its reporting stage. It gives `(batch, info)`."""
     config = TD3Trainer.with_defaults(config)
@@ -90,7 +94,7 @@ def dataflow(
     )
     targets = target_updates(workers, config, policies, by_steps_trained=False)
     updates: list[Any] = [critic, Every(delay, actor), Every(delay, targets)]
-    return dqn.dataflow(workers, config, policies, updates)
+    return dqn.dataflow(workers, config, policies, updates, **more)
 
 
 class TD3Trainer(SACTrainer):

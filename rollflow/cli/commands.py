@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import runpy
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,12 +16,13 @@ from rollflow.core.trust import Trust
 
 BAD_INPUT = 2
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+APP_SETTINGS: dict[str, Any] = {
+    "add_completion": False,
+    "no_args_is_help": True,
+    "pretty_exceptions_enable": False,
+    "rich_markup_mode": None,
+}
+app = typer.Typer(**APP_SETTINGS)
 
 File = Annotated[Path | None, typer.Argument(help="A YAML or JSON file of experiments.")]
 Run = Annotated[str | None, typer.Option(help="The algorithm, such as PPO, or module:Trainer.")]
@@ -64,7 +66,7 @@ def train(
     plain: Annotated[bool, typer.Option("--plain", help="Print lines, not a live panel.")] = False,
 ) -> None:
     """Train from flags, or from a file whose values the flags override."""
-    with _as_a_command():
+    with as_a_command():
         from rollflow.cli.experiments import read_experiments
         from rollflow.cli.run_folder import saved_experiment
         from rollflow.cli.train import join_cluster, train_all
@@ -99,7 +101,7 @@ def evaluate(
     trust_all: TrustAll = False,
 ) -> None:
     """Play episodes with a saved policy, and print their statistics as JSON."""
-    with _as_a_command():
+    with as_a_command():
         from rollflow.cli.evaluate import evaluate_checkpoint
 
         trusted = Trust.of(trust, trust_all)
@@ -119,7 +121,7 @@ def plot(
     out: Annotated[Path, typer.Option(help="A .png, .svg or .pdf.")] = Path("curves.png"),
 ) -> None:
     """Draw learning curves. Runs that differ only in their seed share a line, with a band."""
-    with _as_a_command():
+    with as_a_command():
         from rollflow.cli.plot import plot_runs
 
         plot_runs(folders, x, y or ["episode_reward_mean"], out)
@@ -134,7 +136,7 @@ def export(
     trust_all: TrustAll = False,
 ) -> None:
     """Write a saved policy as ONNX, with its normalisers and memory."""
-    with _as_a_command():
+    with as_a_command():
         from rollflow.cli.export import export_checkpoint
 
         export_checkpoint(folder, Trust.of(trust, trust_all), out, policy)
@@ -149,7 +151,7 @@ def explain(
     format: Annotated[str, typer.Option(help="text, mermaid or dot.")] = "text",
 ) -> None:
     """Print the stages of a trainer's plan."""
-    with _as_a_command():
+    with as_a_command():
         from rollflow.cli.experiments import read_experiments, trainer_class
         from rollflow.dataflow.explaining import FORMATS
 
@@ -159,8 +161,15 @@ def explain(
                 trainer.plan.explain(format)
 
 
+@app.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
+def rllib(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+    """Run and check RLlib 1.x's experiment files and programs."""
+    sys.argv[1:] = arguments or []
+    runpy.run_module("rollflow.rllib", run_name="__main__")
+
+
 @contextlib.contextmanager
-def _as_a_command() -> Iterator[None]:
+def as_a_command() -> Iterator[None]:
     """Shows Rollflow's notices, and turns its errors into one message and an exit status."""
     from rollflow.cli.progress import notices_shown
 

@@ -38,14 +38,18 @@ _PLAIN_TAGS = {_TAG + tag for tag in (*_SCALAR_PATTERNS, "str", "seq", "map")}
 
 def read_document(path: Path) -> Any:
     """Returns the data in a JSON or YAML file. Raises `ConfigError` with the line and the cause."""
+    parse = parse_json if path.suffix.lower() in (".json", ".jsonc") else parse_yaml
+    return parse(read_text(path), str(path))
+
+
+def read_text(path: Path) -> str:
+    """Returns the text of a document, in whichever Unicode encoding it has."""
     with os_errors_explained("read", path), path.open("rb") as file:
         data = file.read(_MOST_BYTES + 1)
     if len(data) > _MOST_BYTES:
         raise ConfigError(f"{path} is over 1 MiB, which is too large for an experiment file.")
     # Bytes of another encoding do no harm in a comment. `_checked_text` refuses them in a value.
-    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
-    parse = parse_json if path.suffix.lower() in (".json", ".jsonc") else parse_yaml
-    return parse(text, str(path))
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
 
 
 def parse_yaml(text: str, origin: str) -> Any:

@@ -242,3 +242,15 @@ class TrainableFields:
         self._last_result = result
         self._timesteps_total = result.get("timesteps_total")
         self._episodes_total = result.get("episodes_total")
+
+
+def find_input_in_tunes_registry(name: str) -> Any:
+    """Returns what `ray.tune.registry.register_input` was given under this name, or None."""
+    from ray.tune.registry import registry_contains_input, registry_get_input
+
+    return registry_get_input(name) if registry_contains_input(name) else None
+
+
+def checkpoints_with_metric(analysis: Any, trial: Any, metric: str | None) -> list[Any]:
+    """Returns each of a trial's checkpoints, with the value that `metric` had there."""
+    return analysis._get_trial_checkpoints_with_metric(trial, metric)

@@ -65,6 +65,7 @@ _PLAIN_DATA = {
     "tensorflow.python.framework.ops": "convert_to_tensor",
     "torch": "Size bfloat16 bool device float16 float32 float64 int8 int16 int32 int64 uint8",
     "torch._utils": "_rebuild_parameter _rebuild_tensor_v2",
+    "rollflow.rllib.spaces": "_rebuilt",
     "rollflow.workers": "PolicySpec",
 }
 # Functions that an object may hold. They only compute, and loading never calls them.
@@ -76,6 +77,7 @@ _PURE_FUNCTIONS = {
 }
 # Any class in these packages may be named.
 _DATA_PACKAGES = (
+    "gym.utils.seeding",
     "gymnasium.spaces",
     "numpy.random",
     "pandas._libs.tslibs",
@@ -93,7 +95,10 @@ _OWN_PACKAGES = (
     "rollflow.envs",
     "rollflow.models",
     "rollflow.policies",
-    "rollflow.rllib.policy",
+    "rollflow.rllib.adapters.policy",
+    "rollflow.rllib.networks",
+    "rollflow.rllib.policies",
+    "rollflow.rllib.sample_batch",
 )
 _TD3_POLICY = "rollflow.algorithms.td3:TD3Policy"  # It is beside its trainer.
 # Any function in these modules may be named.

@@ -34,6 +34,8 @@ _CHOOSE_A_NODE = {
 class ReplayActor:
     """`ReplayActor.remote(...)` starts a `MultiAgentReplayBuffer` in a process of its own."""
 
+    shard_class: Any = None
+
     @classmethod
     def options(cls, **options: Any) -> Any:
         """Returns the Ray actor class with these `options`.
@@ -49,7 +51,7 @@ class ReplayActor:
                 )
         start_ray()
         place = {"num_cpus": 0} if options.keys() & _CHOOSE_A_NODE else near(node_id())
-        return ray.remote(**{**place, **_IN_ORDER, **options})(ReplayShard)
+        return ray.remote(**{**place, **_IN_ORDER, **options})(cls.shard_class or ReplayShard)
 
     @classmethod
     def remote(cls, *arguments: Any, **settings: Any) -> Any:

@@ -140,14 +140,17 @@ def target_updates(
 
 
 def make_buffer(
-    workers: WorkerSet, config: Config, policies: Collection[str] | None = None
+    workers: WorkerSet,
+    config: Config,
+    policies: Collection[str] | None = None,
+    kind: type[MultiAgentReplayBuffer] = MultiAgentReplayBuffer,
 ) -> MultiAgentReplayBuffer:
     """Returns the replay buffer that a trainer's config describes, for `policies`.
 
     It refuses a policy that has no target network, and a buffer that cannot fit in memory.
     """
     settings = _buffer_settings(workers, config, policies)
-    return MultiAgentReplayBuffer(**settings, seed=derive_seed(config["seed"], "replay"))
+    return kind(**settings, seed=derive_seed(config["seed"], "replay"))
 
 
 def start_replay_actors(

@@ -90,16 +90,21 @@ class Trunk:
         channels, *sides = features.image_shape(leaf, 1) or ()
         self._convs[index] = []
         for depth, (out, kernel, stride) in enumerate(config["conv_filters"]):
+            conv = layer(f"{name}.{depth}", (out, channels, *kernel), stride=stride)
+            conv, sides = self._conv(conv, sides, depth == len(config["conv_filters"]) - 1)
             if any(size > side for size, side in zip(kernel, sides, strict=True)):
                 raise ConfigError(
                     f"Layer {depth} of 'model.conv_filters' has a {kernel} kernel, but only "
                     f"{tuple(sides)} is left of images of shape {leaf.shape}. Use smaller kernels."
                 )
-            shape = (out, channels, *kernel)
-            self._convs[index].append(layer(f"{name}.{depth}", shape, stride=stride))
+            self._convs[index].append(conv)
             channels = out
             sides = [(side - size) // stride + 1 for size, side in zip(kernel, sides, strict=True)]
         self.width += channels * math.prod(sides)
+
+    def _conv(self, conv: Layer, sides: list[int], is_last: bool) -> tuple[Layer, list[int]]:
+        """Returns a convolution and the sides of what it runs on. A subclass may add padding."""
+        return conv, sides
 
     def __call__(self, weights: Weights, inputs: list[Tensor]) -> Tensor:
         if self._convs:

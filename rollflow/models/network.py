@@ -68,6 +68,8 @@ class Network:
     function of the observation. Without a `critic`, the value is None.
     """
 
+    trunk_class = Trunk
+
     def __init__(
         self,
         observations: SpaceLayout,
@@ -87,7 +89,9 @@ class Network:
         names = ["shared"] if config["vf_share_layers"] else ["policy", "value"][: 1 + critic]
         unread = _hidden_from_the_policy(observations, config["policy_obs"])
         self._trunks = [
-            Trunk(name, observations.leaves, is_image, config, () if name == "value" else unread)
+            self.trunk_class(
+                name, observations.leaves, is_image, config, () if name == "value" else unread
+            )
             for name in names
         ]
         self._slices: list[tuple[slice, slice | None]] = []

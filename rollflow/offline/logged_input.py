@@ -12,7 +12,7 @@ from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config
 from rollflow.offline.config import SAMPLER, shares_of
 from rollflow.offline.fitting import UnknownUnits, in_spaces, policy_columns
-from rollflow.offline.reading import Dataset, Reader, Source
+from rollflow.offline.reading import Dataset, Reader
 from rollflow.offline.trajectories import DatasetError, Trajectory
 from rollflow.policies import Policy
 from rollflow.sampling.columns import ENV_REWARDS, wanted_previous, wants_infos
@@ -37,13 +37,14 @@ def policy_for(trajectory: Trajectory, policies: Mapping[str, Any]) -> str:
 class LoggedFragments:
     """Cuts a dataset's episodes into fragments of `size` rows, which the policies postprocess.
 
-    `settings` has the keys of `DataConfig`. It is reader number `share` of `shares`.
+    `source` may be a `Reader`. `settings` has the keys of `DataConfig`. It is reader number
+    `share` of `shares`.
     """
 
     def __init__(
         self,
         worker: Any,
-        source: Source,
+        source: Any,
         size: int,
         settings: Config,
         share: int = 0,
@@ -51,8 +52,10 @@ class LoggedFragments:
     ) -> None:
         self._worker, self._size = worker, size
         self._normalized = settings["actions_in_input_normalized"]
-        dataset = Dataset(source, settings["input_skip_damaged"])
-        self._reader = Reader(dataset, derive_seed(worker.seed, "input") or 0, share, shares)
+        self._reader: Any = source
+        if not hasattr(source, "next"):
+            dataset = Dataset(source, settings["input_skip_damaged"])
+            self._reader = Reader(dataset, derive_seed(worker.seed, "input") or 0, share, shares)
         self._scaler = RewardScaler()
         self._episodes = 0
         self._policy_id: str | None = None

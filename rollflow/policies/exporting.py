@@ -1,6 +1,7 @@
 """A policy as an ONNX file: raw observations and state in, greedy actions and state out."""
 
 import copy
+import importlib
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -41,12 +42,12 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> list[str]:
     if not isinstance(policy, GradientPolicy):
         raise ConfigError(f"{type(policy).__name__} has no model, so there is nothing to export.")
     with replacing(Path(path), (".onnx",)) as draft, generators_kept([policy]):
-        from rollflow.backends.torch.onnx import traced_as_onnx
-
-        traced_copy = _on_torch(policy)  # Tracing leaves it unfit to act.
-        model = traced_as_onnx(
-            traced_copy.model, _Greedy(traced_copy), _examples(policy, _ROWS_TRACED)
+        traced_copy = _copy_to_trace(policy)  # Tracing leaves it unfit to act.
+        exporter = importlib.import_module(
+            f"rollflow.backends.{traced_copy.config['framework']}.onnx"
         )
+        step = _Greedy(traced_copy, exporter.constant, exporter.cast)
+        model = exporter.traced_as_onnx(traced_copy.model, step, _examples(policy, _ROWS_TRACED))
         initial = {name: part.tolist() for name, part in _named_state(policy).items()}
         model.metadata_props.add(key="initial_state", value=json.dumps(initial))
         draft.write_bytes(model.SerializeToString())
@@ -61,14 +62,11 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> list[str]:
     ]
 
 
-def _on_torch(policy: GradientPolicy) -> GradientPolicy:
-    """A copy of the policy in PyTorch on the CPU."""
-    if policy.config["framework"] != "torch" and not policy.model_runner.is_default:
-        raise ConfigError(
-            f"Exporting goes through PyTorch, and {type(policy.model).__name__} is a Keras model. "
-            "The default model can be exported from either framework."
-        )
-    config = {**policy.config, **ON_THE_CPU, "framework": "torch", "seed": None}
+def _copy_to_trace(policy: GradientPolicy) -> GradientPolicy:
+    """A copy of the policy on the CPU: in PyTorch, unless its model is a user's in Keras."""
+    is_portable = policy.model_runner.is_default and not getattr(type(policy), "framework", None)
+    framework = "torch" if is_portable else policy.config["framework"]
+    config = {**policy.config, **ON_THE_CPU, "framework": framework, "seed": None}
     traced_copy = type(policy)(policy.observation_space, policy.action_space, config)
     traced_copy.set_weights(policy.get_weights())
     return traced_copy
@@ -89,19 +87,27 @@ def _named_state(policy: GradientPolicy) -> Arrays:
 class _Greedy:
     """One step of a policy, from tensors by name to tensors by name."""
 
-    def __init__(self, policy: GradientPolicy) -> None:
-        self._policy = policy
+    def __init__(
+        self,
+        policy: GradientPolicy,
+        as_tensor: Callable[[np.ndarray], Tensor],
+        cast: Callable[[Tensor, Any], Tensor],
+    ) -> None:
+        self._policy, self._as_tensor, self._cast = policy, as_tensor, cast
 
-    def __call__(
-        self, given: Mapping[str, Tensor], as_tensor: Callable[[np.ndarray], Tensor]
-    ) -> dict[str, Tensor]:
+    def __call__(self, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        as_tensor, cast = self._as_tensor, self._cast
         policy, memory = self._policy, self._policy.model_runner.recurrence
         observations, layout = policy.observation_layout, policy.action_layout
-        obs = observations.unflatten([given[name] for name in observations.names])
+        # As when the policy acts, integers are widened, and the filter computes in doubles.
+        wide = [
+            np.float64 if name in policy.normalizers.moments else tensor_dtype(dtype)
+            for name, (_, dtype) in zip(observations.names, observations.kinds, strict=True)
+        ]
+        obs = observations.unflatten([*map(cast, map(given.get, observations.names), wide)])
         obs = policy.normalizers.normalize(
             obs, map_leaves(lambda x: as_tensor(np.asarray(to_numpy(x))), policy.normalizers.affine)
         )
-        obs = map_leaves(lambda x: ops.to_float(x) if x.is_floating_point() else x, obs)
         if memory is None:
             inputs, values, *after = run_once(policy.model, obs)
         else:
@@ -118,10 +124,10 @@ class _Greedy:
                 offset, scale, low, high = (
                     as_tensor(np.array(x, np.float64)) for x in (offset, scale, leaf.low, leaf.high)
                 )
-                rescaled = offset + scale * actions[index].double()
+                rescaled = offset + scale * cast(actions[index], np.float64)
                 clipped = ops.minimum(ops.maximum(rescaled, low), high)
                 actions[index] = clipped
-            actions[index] = actions[index].type_as(as_tensor(np.zeros((), leaf.dtype)))
+            actions[index] = cast(actions[index], leaf.dtype)
         states = {f"state_out_{index}": part for index, part in enumerate(after)}
         return dict(zip(layout.names, actions, strict=True)) | outputs | states
 
@@ -140,7 +146,7 @@ def _examples(policy: GradientPolicy, rows: int) -> Arrays:
         elif value.dtype.kind == "f":
             value = rng.normal(size=value.shape).clip(leaf.low, leaf.high).astype(leaf.dtype)
         examples[name] = value
-    _, state, _ = policy.compute_actions(_obs_in(policy, examples), None, False)
+    _, state, _ = policy.compute_raw_actions(_obs_in(policy, examples), None, False)
     state = policy.state_with_rewards(state, rng.normal(size=rows))
     named = zip(_named_state(policy), state, strict=True)
     return examples | {name: part.astype(tensor_dtype(part.dtype)) for name, part in named}
@@ -154,8 +160,9 @@ def _check(policy: GradientPolicy, session: Any, given: Arrays) -> None:
     """Raises unless the exported model gives what the policy gives for these inputs."""
     state, layout = [given[name] for name in _named_state(policy)], policy.action_layout
     obs, names = _obs_in(policy, given), [one.name for one in session.get_outputs()]
-    actions, after, extras = policy.compute_actions(obs, state or None, False)
-    wanted = dict(zip(layout.names, layout.flatten(actions), strict=True))
+    raw, after, extras = policy.compute_raw_actions(obs, state or None, False)
+    actions = layout.clipped(policy.action_scaling.rescaled(layout.cast(layout.flatten(raw))))
+    wanted = dict(zip(layout.names, actions, strict=True))
     wanted |= {f"state_out_{index}": part for index, part in enumerate(after)}
     if (inputs := extras.get(SampleBatch.ACTION_DIST_INPUTS)) is not None:
         wanted[SampleBatch.ACTION_DIST_INPUTS] = inputs[:, : policy.num_outputs]

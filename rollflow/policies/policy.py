@@ -51,6 +51,9 @@ class Policy:
     summed_infos: tuple[str, ...] = ()
     """Keys of `info` that it learns from. It gets an `infos` column, whatever `extra_columns` says,
     and what those keys hold between an agent's turns is added up, as rewards are."""
+    preprocessor: Any = None
+    """With many agents: an object whose `transform` turns an agent's observation into a value of
+    `observation_space`."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -33,6 +33,8 @@ class AgentPolicyMapper:
         name = self.worker.policy_mapping(agent, episode, self.worker)
         if (agent, name) not in self._checked:
             spaces = agent_spaces.spaces_of(self.envs.members[episode.env_index], agent)
+            if self.worker.policy_map[name].preprocessor:
+                spaces = spaces._replace(observation_space=None)
             agent_spaces.check_agent_fits(agent, spaces, name, self.worker.policy_map[name])
             agent_spaces.check_actions_within(agent, spaces, name, self.worker.policy_map[name])
             if len(self._checked) >= _MOST_REMEMBERED:
@@ -47,8 +49,11 @@ class AgentPolicyMapper:
 
     def read_obs(self, agent: Agent, obs: Any, info: Any) -> Leaves:
         """Returns a copy of an agent's observation as one row, with any mask from its info."""
-        layout = self.worker.policy_map[agent.policy_id].observation_layout
-        if layout.nested and has_action_mask(layout.space):
+        policy = self.worker.policy_map[agent.policy_id]
+        layout = policy.observation_layout
+        if policy.preprocessor:
+            obs = policy.preprocessor.transform(obs)
+        elif layout.nested and has_action_mask(layout.space):
             obs = agent_spaces.masked_observation(obs, info, layout.space)
         elif info and agent_spaces.mask_in(info) is not None:
             raise ConfigError(

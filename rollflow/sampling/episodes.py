@@ -62,6 +62,8 @@ class MultiAgentEpisode(Episode):
     last_info: dict[Any, Any] = field(default_factory=dict)
     agent_rewards: dict[tuple[AgentID, str], float] = field(default_factory=dict)
     """The return so far, by `(agent_id, policy_id)`."""
+    ended_agents: set[AgentID] = field(default_factory=set)
+    """The agents that have left, and have not come back."""
     policy_for: Callable[[AgentID], str] = field(default=str, repr=False, compare=False)
     """The id of the policy that an agent is mapped to."""
 

@@ -58,6 +58,9 @@ class EpisodeCollector:
         last = {agent: end.obs for agent, end in turn.ended.items() if end.obs is not None}
         episode.last_obs.update(copy_of({**last, **turn.obs}))
         episode.last_info.update(copy_of(dict(turn.infos)))
+        if turn.ended or episode.ended_agents:
+            episode.ended_agents.update(turn.ended)
+            episode.ended_agents.difference_update(turn.obs)
         if turn.over:
             episode.terminated, episode.truncated = turn.over.terminated, turn.over.truncated
 
@@ -148,6 +151,7 @@ class EpisodeCollector:
         if (agent := self._departed.pop(agent_id)) is not None:
             close_last_row(agent)
         del episode.agent_rewards[agent_id, self._roles.pop(agent_id)[1]]
+        episode.ended_agents.discard(agent_id)
         for last in (episode.last_obs, episode.last_action, episode.last_reward, episode.last_info):
             last.pop(agent_id, None)
 

@@ -42,6 +42,10 @@ class TrainerDefinition:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        cls._check_hooks()
+
+    @classmethod
+    def _check_hooks(cls) -> None:
         if "get_default_policy_class" in vars(cls):  # RLlib's name, which would be ignored.
             raise ConfigError(
                 f"{cls.__name__} defines get_default_policy_class. Set default_policy instead, "

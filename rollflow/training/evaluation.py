@@ -87,6 +87,7 @@ class EvaluationTask:
     config: Config
     episodes: int
     statistics: Callable[[], list[Statistics | None]]
+    worker_class: type[RolloutWorker] = RolloutWorker
 
     @classmethod
     def of(
@@ -128,7 +129,7 @@ class EvaluationTask:
         # With callbacks no model is recorded, so no failed recording can restart an episode.
         hooks = Hooks(self.config.get("callbacks"))
         counter = EpisodeCounter(hooks, LONGEST_EPISODE, show, on_step)
-        worker = RolloutWorker(
+        worker = self.worker_class(
             env_creator=self.env,
             policy_spec=self.specs,
             policy_config={**self.config, "callbacks": lambda: counter},

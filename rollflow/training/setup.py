@@ -1,6 +1,7 @@
 """Turning a checked config into the workers' arguments, before any worker starts."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from rollflow.core.errors import ConfigError
@@ -27,12 +28,21 @@ _BYTES_OF_SMALL_COLUMNS = 80
 
 
 def worker_arguments(
-    config: dict[str, Any], specs: Specs, by_fragment: bool = False, replays: bool = False
+    config: dict[str, Any],
+    specs: Specs,
+    by_fragment: bool = False,
+    replays: bool = False,
+    on_envs: Callable[[Any], None] | None = None,
 ) -> dict[str, Any]:
-    """Returns `RolloutWorker`'s arguments, and replaces the sizes that are `auto` in `config`."""
+    """Returns `RolloutWorker`'s arguments, and replaces the sizes that are `auto` in `config`.
+
+    `on_envs` is shown the environment that is made to look at, and may change those sizes first.
+    """
     creator, multiagent = env_creator_of(config), read_multiagent(config)
     mapping = PolicyMapping(multiagent["policy_mapping_fn"], specs)
     envs, context = _open_one_env(creator, config, 1 if replays else _automatic_num_envs(config))
+    if on_envs is not None:
+        on_envs(envs)
     if isinstance(envs, AgentEnvs):
         seen = inspect_and_close(envs, context.seed)
         specs, agents = with_agents_spaces(specs, seen, mapping), max(seen.acting_at_once, 1)

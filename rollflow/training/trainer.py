@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 from rollflow.batches import DEFAULT_POLICY_ID, SampleBatch
 from rollflow.core.errors import ConfigError, describe
@@ -27,6 +28,7 @@ from rollflow.training.config import declared
 from rollflow.training.definition import TrainerDefinition
 from rollflow.training.evaluation import (
     EvaluationTask,
+    Played,
     state_kept,
     summarize_evaluation,
     without_scores,
@@ -37,9 +39,8 @@ from rollflow.training.result_keys import awaited_groups
 from rollflow.training.tune_results import for_tune
 from rollflow.workers import WorkerSet
 
-# Changing one of these takes new actors, or new environments.
+# Changing one of these takes new actors.
 _ACTOR_KEYS = ("recreate_failed_workers", "num_gpus_per_worker")
-_ENV_KEYS = ("env", "env_config", "seed")
 
 
 class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
@@ -50,6 +51,9 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
     `build_trainer`. Where Ray is installed, a trainer is a Tune `Trainable`.
     """
 
+    worker_set_class: ClassVar[type[WorkerSet]] = WorkerSet
+    env_keys: ClassVar[tuple[str, ...]] = ("env", "env_config")
+    """The config keys that say how environments are made. A change starts new ones."""
     workers: WorkerSet
     plan: LocalIterator[dict[str, Any]]
     is_saved = True
@@ -104,7 +108,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             self._digest = tuning.settings_digest(self.config, self.execution_plan, hooks, *classes)
         if reusing is None:
             size = self.config["num_workers"], self.config["num_cpus_per_worker"]
-            self.workers = WorkerSet.start(*size, **arguments)
+            self.workers = self.worker_set_class.start(*size, **arguments)
         else:
             reusing.rebuild(**arguments)
         try:
@@ -195,7 +199,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             return
         self.check_config(given)
         workers, described = self.workers, describe_config(self.config)
-        keeps_envs = self._can_reuse_actors(config) and not set(changed) & set(_ENV_KEYS)
+        keeps_envs = self._can_reuse_actors(config) and not set(changed) & {*self.env_keys, "seed"}
         edits = self._assignments.policy_edits(leaving_out=changed)
         workers.foreach_worker(lambda worker: worker.retain(keeps_envs, "callbacks" not in changed))
         try:
@@ -295,7 +299,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         """Returns a result's evaluation keys. Each result has them all, because Tune needs that."""
         measured = without_scores(self._evaluation)
         if is_due:
-            scores = self._scores_of(running) if running else self.evaluate()["evaluation"]
+            scores = self._summarize(running.result()) if running else self.evaluate()["evaluation"]
             measured = merged(measured, scores)
             total = self._evaluation["episodes_total"] + measured["episodes_this_iter"]
             when = {"training_iteration": self.iteration - bool(running), "episodes_total": total}
@@ -334,25 +338,26 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         """
         self._apply_assignments()
         if self.evaluation_workers is not None:
-            return {"evaluation": self._scores_of(self._start_evaluation(episodes))}
+            return {"evaluation": self._summarize(self._start_evaluation(episodes).result())}
         policies = self.workers.local_worker().policy_map
         with state_kept(policies):
             played = self._evaluation_task(episodes, self._env_statistics).play()
-        return {"evaluation": summarize_evaluation([played], policies)}
+        return {"evaluation": self._summarize([played])}
 
     def _evaluation_task(self, episodes: int | None, statistics: Any) -> EvaluationTask:
         episodes = self.config["evaluation_duration"] if episodes is None else episodes
         seed = derive_seed(self.config["seed"], "evaluation", self.iteration)
         policies, creator = self.workers.local_worker().policy_map, self._env_creator
-        return EvaluationTask.of(policies, creator, self.config, episodes, seed, statistics)
+        task = EvaluationTask.of(policies, creator, self.config, episodes, seed, statistics)
+        return dataclasses.replace(task, worker_class=self.worker_set_class.worker_class)
 
     def _start_evaluation(self, episodes: int | None) -> RunningEvaluation:
         assert self.evaluation_workers is not None
         statistics = self._env_statistics()
         return self.evaluation_workers.start(self._evaluation_task(episodes, lambda: statistics))
 
-    def _scores_of(self, running: RunningEvaluation) -> dict[str, Any]:
-        return summarize_evaluation(running.result(), self.workers.local_worker().policy_map)
+    def _summarize(self, shares: Sequence[Played]) -> dict[str, Any]:
+        return summarize_evaluation(shares, self.workers.local_worker().policy_map)
 
     def _env_statistics(self) -> list[Any]:
         self._check_is_running()

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from rollflow.core.notices import warn_once
 from rollflow.core.ray_runtime import is_actor
@@ -46,6 +46,8 @@ class WorkerSet:
     A "remote" worker that is a plain object is called in this process, which suits tests.
     Calls to all workers leave out any that is down.
     """
+
+    worker_class: ClassVar[type[RolloutWorker]] = RolloutWorker
 
     def __init__(self, local_worker: Any, remote_workers: Sequence[Any] | None = None) -> None:
         self._local = local_worker
@@ -95,11 +97,13 @@ class WorkerSet:
     @classmethod
     def start(cls, num_workers: int, num_cpus_per_worker: float = 1, **arguments: Any) -> WorkerSet:
         """Makes a local and `num_workers` remote `RolloutWorker(**arguments)`s, weights in sync."""
-        workers = cls(RolloutWorker(**arguments))
+        workers = cls(cls.worker_class(**arguments))
         if num_workers:
             config = next(iter(workers._local.policy_map.values())).config
             gpus = 0 if config["_fake_gpus"] else config["num_gpus_per_worker"]
-            workers.start_remotes(RolloutWorker, num_workers, num_cpus_per_worker, gpus, arguments)
+            workers.start_remotes(
+                cls.worker_class, num_workers, num_cpus_per_worker, gpus, arguments
+            )
         return workers
 
     def start_remotes(

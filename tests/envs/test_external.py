@@ -225,7 +225,8 @@ def served(actions=TORQUE, port=0, **options):
         while not stops.is_set() or batches[-1].count:
             batches.append(worker.sample())
 
-    batches.append(worker.sample())
+    while not batches or not server.is_listening.is_set():
+        batches.append(worker.sample())
     (thread := threading.Thread(target=sample)).start()
     try:
         yield f"http://127.0.0.1:{server.port}", batches

@@ -21,6 +21,7 @@ from rollflow.policies import (
     export_onnx,
 )
 from rollflow.policies.torch import TorchModel
+from tests.policies.test_tensorflow import SmallKeras
 
 pytestmark = pytest.mark.slow
 
@@ -80,6 +81,8 @@ def run(session, given):
         (DQNPolicy, MASKED, CHOICE, {}),
         (PPOPolicy, MASKED, CHOICE, {"model": {"custom_model": Mine}}),
         (PPOPolicy, VECTOR, spaces.MultiBinary(3), {"framework": "tf2"}),
+        (PPOPolicy, MASKED, CHOICE, {"framework": "tf2", "model": {"custom_model": SmallKeras}}),
+        (PPOPolicy, MIXED, TORQUES, {"framework": "tf2", "model": {"custom_model": SmallKeras}}),
         (SACPolicy, VECTOR, TORQUES, {}),
         (VMPOPolicy, VECTOR, TORQUES, {}),
         (DualPPOPolicy, VECTOR, CHOICE, {}),

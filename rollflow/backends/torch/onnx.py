@@ -12,7 +12,13 @@ from torch import Tensor, nn
 
 from rollflow.core.errors import ConfigError
 
-Step = Callable[[Mapping[str, Tensor], Callable[[np.ndarray], Tensor]], dict[str, Tensor]]
+Step = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+constant = torch.tensor
+
+
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    """Returns `x` in NumPy's `dtype`."""
+    return x.to(getattr(torch, np.dtype(dtype).name))
 
 
 class _Traced(nn.Module):
@@ -21,11 +27,7 @@ class _Traced(nn.Module):
         self.model, self._step, self._names = model, step, names
 
     def by_name(self, tensors: tuple[Tensor, ...]) -> dict[str, Tensor]:
-        # As when the policy acts. A double stays one, so that it is normalised as one.
-        widened = (
-            t if t.is_floating_point() or t.dtype == torch.uint8 else t.long() for t in tensors
-        )
-        return self._step(dict(zip(self._names, widened, strict=True)), torch.tensor)
+        return self._step(dict(zip(self._names, tensors, strict=True)))
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         # Copies, since one value under two names would lose one of them.

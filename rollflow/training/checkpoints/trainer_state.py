@@ -219,7 +219,7 @@ def set_trainer_state(
 ) -> list[str]:
     """Sets a state, and returns notices for the user. `saved_config` describes its config."""
     workers, local = trainer.workers, trainer.workers.local_worker()
-    states, notices = _adapted(state["workers"], saved_config, trainer.config)
+    states, notices = _adapted(state["workers"], saved_config, trainer)
     statistics = pooled(one.get("env_statistics") or {} for one in states)
     with run_objects(trainer):
         for said in workers.call_each("set_learned_state", states):
@@ -241,16 +241,16 @@ def set_trainer_state(
 
 
 def _adapted(
-    states: list[dict[str, Any]], saved: Mapping[str, Any], config: Mapping[str, Any]
+    states: list[dict[str, Any]], saved: Mapping[str, Any], trainer: Any
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """Returns the workers' states less whatever would override the new config, and notices."""
-    notices = []
+    notices, config = [], trainer.config
     if saved["num_workers"] != config["num_workers"]:
         notices.append(
             f"The checkpoint has {saved['num_workers']} workers and this run "
             f"{config['num_workers']}. Those without a saved state start new episodes."
         )
-    of_envs = {key: config[key] for key in ("env", "env_config")}
+    of_envs = {key: config[key] for key in trainer.env_keys}
     changed = [k for k, v in describe_config(of_envs).items() if saved[k] != v]
     if reseeded := config["seed"] not in (None, saved["seed"]):
         changed.append("seed")

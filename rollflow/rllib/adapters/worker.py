@@ -11,7 +11,7 @@ from rollflow.batches.sample_batch import from_rllib, with_policy_batches
 from rollflow.core.errors import ConfigError, check_count, describe
 from rollflow.core.imports import import_extra
 from rollflow.envs.multi_agent import is_multi_agent
-from rollflow.rllib.policy import RLlibPolicy
+from rollflow.rllib.adapters.policy import RLlibPolicy
 from rollflow.sampling.callbacks import Hooks
 from rollflow.sampling.episodes import EpisodeSummary, FinishedEpisodes
 from rollflow.workers import WorkerSet

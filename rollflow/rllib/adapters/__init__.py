@@ -1,0 +1,1 @@
+"""Plans over the old-stack workers and policies of the RLlib that Ray has today."""

@@ -1,0 +1,1 @@
+"""RLlib 1.13's config keys, and their translation to ours."""

@@ -1,0 +1,1 @@
+"""RLlib 1.x's policy classes, over ours."""
