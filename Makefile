@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
-TEST_EXTRAS := dev,atari,envpool,gym,mujoco,multiagent,offline,onnx,plot,rllib,server,tf-cpu,video
+TEST_EXTRAS := dev,atari,docs,envpool,gym,mlflow,mujoco,multiagent,offline,onnx,plot,rllib,server,tf-cpu,video,wandb
 PEERS := sb3 sbx torchrl pufferlib rejax rllib1
 PACKAGES_sb3 := stable-baselines3 ale-py opencv-python-headless
 PACKAGES_sbx := sbx-rl
@@ -53,9 +53,10 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-docs: $(VENV)/.core  ## Write the pages of keys from the code.
+docs: $(VENV)/.dev  ## Build the manual. Open site/index.html to read it.
 	$(BIN)/python docs/generate_config.py
 	$(BIN)/python docs/generate_rllib_keys.py
+	$(BIN)/mkdocs build
 
 rllib: $(VENV)/.dev  ## Count those of RLlib 1.13's examples and tests of workers that pass.
 	$(BIN)/python -m tests.rllib.wheel.examples
@@ -68,6 +69,7 @@ bench: $(VENV)/.dev $(PEERS:%=.peers/%/.ready)  ## Run nothing beside it.
 	$(BIN)/python benchmarks/scale.py
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/driver.py
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/workers.py
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/large_league.py
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/transport.py

@@ -8,6 +8,7 @@ from rollflow.core.imports import lazy_exports
 if TYPE_CHECKING:
     from rollflow.batches import DEFAULT_POLICY_ID, MultiAgentBatch, SampleBatch
     from rollflow.envs import register_env
+    from rollflow.results.frames import load_results
     from rollflow.training import Trainer, build_trainer, load_policy, with_common_config
     from rollflow.workers import Callbacks, PolicySpec
 
@@ -26,6 +27,7 @@ __all__ = [
     "WorkerFailedError",
     "build_trainer",
     "load_policy",
+    "load_results",
     "register_env",
     "start_ray",
     "with_common_config",
@@ -36,6 +38,7 @@ __getattr__ = lazy_exports(
     {
         "batches": ["DEFAULT_POLICY_ID", "MultiAgentBatch", "SampleBatch"],
         "envs": ["register_env"],
+        "results.frames": ["load_results"],
         "training": ["Trainer", "build_trainer", "load_policy", "with_common_config"],
         "workers": ["Callbacks", "PolicySpec"],
     },

@@ -8,6 +8,7 @@ import numpy as np
 
 from rollflow.batches import DEFAULT_POLICY_ID, Batch, MultiAgentBatch, SampleBatch
 from rollflow.batches.columns import take_rows
+from rollflow.core.errors import ConfigError, check_choice, check_count
 from rollflow.dataflow import metrics_context
 from rollflow.envs import CountingEnv
 from rollflow.policies import Policy
@@ -26,13 +27,25 @@ __all__ = [
 _episode_ids = itertools.count()
 
 
-def make_batch(rows: int | None = None, **columns: Any) -> SampleBatch:
+def make_batch(
+    rows: int | None = None,
+    *,
+    episodes: Sequence[int] | None = None,
+    endings: Sequence[str] | None = None,
+    **columns: Any,
+) -> SampleBatch:
     """Returns an episode of `rows` steps (4, or as many as `columns` have), with the usual columns.
 
     Observations count the steps, rewards are 1, and it terminates at its end. `columns` replace
-    or add to those. Giving `terminateds`, `truncateds` or `dones` makes several episodes. No two
-    episodes share an `eps_id`, even from different calls.
+    or add to those. No two episodes share an `eps_id`, even from different calls.
+
+    `episodes` gives the lengths of several episodes instead. `endings` says how each one ends:
+    `"terminated"`, `"truncated"`, or `"cut"` where the fragment ends before the episode does.
     """
+    if episodes is not None or endings is not None:
+        if rows is not None or episodes is None:
+            raise ConfigError("Give either rows, or episodes and perhaps their endings.")
+        return _make_episodes(episodes, endings or ["terminated"] * len(episodes), columns)
     given = SampleBatch(columns)
     rows = (given.count if columns else 4) if rows is None else rows
     steps = np.arange(rows)
@@ -56,8 +69,28 @@ def make_batch(rows: int | None = None, **columns: Any) -> SampleBatch:
         SampleBatch.ACTION_DIST_INPUTS: np.zeros((rows, 2), np.float32),
         **{name: np.zeros(rows, np.float32) for name in (*zeros, SampleBatch.VALUE_TARGETS)},
     }
-    endings = {"terminateds": terminateds, "truncateds": truncateds, "dones": dones}
-    return SampleBatch({**usual, **given, **endings})
+    flags = {"terminateds": terminateds, "truncateds": truncateds, "dones": dones}
+    return SampleBatch({**usual, **given, **flags})
+
+
+def _make_episodes(
+    lengths: Sequence[int], endings: Sequence[str], columns: Mapping[str, Any]
+) -> SampleBatch:
+    if len(endings) != len(lengths):
+        raise ConfigError(f"There are {len(lengths)} episodes, but {len(endings)} endings.")
+    lengths = [check_count("An episode's length", length) for length in lengths]
+    given, parts = SampleBatch(columns), []
+    if columns and given.count != sum(lengths):
+        raise ConfigError(f"The episodes have {sum(lengths)} rows, but the columns {given.count}.")
+    for end, length, ending in zip(np.cumsum(lengths), lengths, endings, strict=True):
+        check_choice("An ending", ending, ("terminated", "truncated", "cut"))
+        rows = np.arange(end - length, end)
+        flags = {
+            f"{way}s": (rows == end - 1) & (ending == way) for way in ("terminated", "truncated")
+        }
+        own = {name: take_rows(given[name], rows) for name in columns}
+        parts.append(make_batch(length, **flags | own))
+    return SampleBatch.concat_samples(parts)
 
 
 def make_multi_agent_batch(**by_policy: int | SampleBatch) -> MultiAgentBatch:
@@ -155,7 +188,8 @@ class StandInWorker(RolloutWorker):
         )
         first = self.get_policy()
         spaces = first.observation_space, first.action_space
-        self.policy_map = {name: StandInPolicy(*spaces, self.config) for name in policy_ids}
+        self.policy_map.clear()
+        self.policy_map.update({name: StandInPolicy(*spaces, self.config) for name in policy_ids})
         self.policies_to_train = list(policy_ids)
         self._rows = rows
         self._batches = None if batches is None else itertools.cycle(batches)

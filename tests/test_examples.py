@@ -18,7 +18,12 @@ LEAST_RETURNS = {
     "tune_sweep": 60,
     "combined_methods": 18,
     "two_algorithms": 60,
-    "self_play": 0.4,  # Random play scores 0.
+    "curriculum": 0.9,
+    "distillation": 200,
+    "fine_tuning": 60,
+    "population_based_training": 60,  # That of the trial that began with a useless rate.
+    "mappo": -70,  # Random play scores -77.
+    "league": 0.4,  # Random play scores 0.
     "centralized_critic": 0.8,  # Random play scores 0.11.
 }
 

@@ -89,7 +89,7 @@ def test_every_public_name_and_method_has_a_docstring():
     for path in public_names():
         module, _, name = path.rpartition(".")
         found = getattr(importlib.import_module(module), name)
-        if module == "rollflow.policies.ops" or not callable(found):
+        if not callable(found):
             continue
         if not found.__doc__:
             missing.append(path)

@@ -27,7 +27,11 @@ def dataflow(
 
 
 class A2CTrainer(Trainer):
-    """Trains A2C: one gradient step on each batch of synchronous samples."""
+    """Trains advantage actor-critic (A2C), the simplest on-policy baseline.
+
+    It takes any action space. Its plan samples a batch from all workers, takes one gradient step on
+    it, and sends the new weights back.
+    """
 
     default_policy = A2CPolicy
     config_sections = (CuriosityKey,)

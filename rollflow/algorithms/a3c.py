@@ -19,7 +19,11 @@ def dataflow(
 
 
 class A3CTrainer(Trainer):
-    """Trains A3C: applies each worker's gradients as they come, and sends it the weights."""
+    """Trains asynchronous advantage actor-critic (A3C), in which workers compute the gradients.
+
+    It takes any action space. Its plan applies each worker's gradient as it arrives, and sends the
+    new weights to that worker alone.
+    """
 
     default_policy = A2CPolicy
     learns_from_fragments = True

@@ -80,7 +80,11 @@ def dataflow(
 
 
 class ApexTrainer(Trainer):
-    """Trains Ape-X: DQN with many workers, replay actors and a learner thread."""
+    """Trains Ape-X, which is DQN with many workers and a distributed replay buffer.
+
+    It takes Discrete actions. In its plan, workers fill replay actors without waiting, while a
+    thread learns from prioritised batches that those actors draw.
+    """
 
     default_policy = DQNPolicy
     config_sections = (AsyncConfig, ReplayConfig, UpdatesConfig, ApexConfig)

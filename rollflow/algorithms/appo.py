@@ -23,7 +23,11 @@ def dataflow(
 
 
 class APPOTrainer(impala.IMPALATrainer):
-    """Trains APPO: IMPALA with PPO's clipped loss, and several epochs on each batch."""
+    """Trains asynchronous PPO (APPO), which is IMPALA with PPO's clipped loss.
+
+    It takes any action space. In its plan, workers sample without waiting, while a thread runs
+    several epochs on each batch of their fragments.
+    """
 
     default_policy = APPOPolicy
     default_config: ClassVar[Config] = {

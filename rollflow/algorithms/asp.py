@@ -52,7 +52,11 @@ def dataflow(
 
 
 class ASPTrainer(Trainer):
-    """Trains ASP: each worker learns alone, and shares the changes that are significant."""
+    """Trains actor-critic workers by approximate synchronous parallel (ASP) updates.
+
+    It takes any action space. In its plan, each worker learns on its own weights and sends only its
+    significant changes, which the driver applies and passes on to the other workers.
+    """
 
     default_policy = A2CPolicy
     learns_from_fragments = True

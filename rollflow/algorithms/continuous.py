@@ -82,9 +82,10 @@ def dataflow(
 
 
 class ContinuousTrainer(Trainer):
-    """Trains without pause from a replay actor. Each `train()` ends at a publication.
+    """Trains a policy that gives a `td_error` and has `update_target`, without pausing to sample.
 
-    It suits any policy that gives a `td_error` and has `update_target`. By default that is DQN's.
+    The default policy is DQN's, which takes Discrete actions. The plan fills a replay actor and
+    learns from it concurrently. Each `train()` ends when the plan publishes the weights.
     """
 
     default_policy: ClassVar[type[Policy]] = DQNPolicy

@@ -65,7 +65,11 @@ def _with_episode_cost(result: dict[str, Any]) -> dict[str, Any]:
 
 
 class CPPOTrainer(Trainer):
-    """Trains constrained PPO, which keeps an episode's mean cost under `cost_limit`."""
+    """Trains constrained PPO, which keeps an episode's mean cost under `cost_limit`.
+
+    It takes any action space, and needs `info["cost"]` from every step. Its plan samples a batch,
+    updates the Lagrange multiplier, balances cost against reward, and runs PPO's epochs.
+    """
 
     default_policy = CPPOPolicy
     config_sections = (EpochsConfig, ShufflingConfig, ConstraintConfig, CuriosityKey)

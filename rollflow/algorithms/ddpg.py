@@ -17,7 +17,11 @@ def dataflow(
 
 
 class DDPGTrainer(td3.TD3Trainer):
-    """Trains DDPG, for bounded continuous actions, from a replay buffer in this process."""
+    """Trains DDPG, which is TD3 with one critic, no delay and no noise on the target's action.
+
+    It takes a bounded Box of actions. Its plan stores each step in a replay buffer, and then
+    updates the critic, the actor and the target networks on a replayed batch.
+    """
 
     default_config: ClassVar[Config] = {
         "twin_q": False,

@@ -51,7 +51,11 @@ def dataflow(
 
 
 class DDPPOTrainer(Trainer):
-    """Trains DD-PPO: each worker runs the epochs on its own samples, with gradients averaged."""
+    """Trains decentralised distributed PPO (DD-PPO), which has no central learner.
+
+    It takes any action space, and runs on PyTorch only. In its plan, each worker runs PPO's epochs
+    on its own samples, and the workers average every gradient by all-reduce.
+    """
 
     default_policy = PPOPolicy
     default_config: ClassVar[Config] = {"num_workers": 2}

@@ -64,7 +64,11 @@ def dataflow(
 
 
 class DQNTrainer(Trainer):
-    """Trains DQN, for discrete actions, from a replay buffer in this process."""
+    """Trains deep Q-learning (DQN), by default double, dueling, prioritised and 3-step.
+
+    It takes Discrete actions. Its plan alternates between storing new steps in a local replay
+    buffer and learning from a replayed batch, and refreshes the target network at intervals.
+    """
 
     default_policy: ClassVar[type[Policy]] = DQNPolicy
     config_sections: ClassVar[Sections] = (ReplayConfig, UpdatesConfig)

@@ -59,7 +59,11 @@ def dataflow(
 
 
 class EASGDTrainer(Trainer):
-    """Trains EASGD: each worker learns alone, and is averaged with the driver's weights."""
+    """Trains actor-critic workers by elastic averaging SGD (EASGD).
+
+    It takes any action space. In its plan, each worker learns on its own weights. At intervals,
+    those weights and the driver's move towards each other.
+    """
 
     default_policy = A2CPolicy
     learns_from_fragments = True

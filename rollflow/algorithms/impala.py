@@ -24,7 +24,6 @@ from rollflow.execution import (
     Enqueue,
     LearnerThread,
     MultiGPULearnerThread,
-    OnPolicies,
     ParallelRollouts,
     SelectExperiences,
     StandardMetricsReporting,
@@ -88,12 +87,11 @@ def _rollouts(
     in_flight = config["max_requests_in_flight_per_worker"]
     if not config["num_aggregation_workers"]:
         return ParallelRollouts(workers, mode="async", num_async=in_flight)
-    return (
-        AggregatedRollouts(workers, config["num_aggregation_workers"], num_async=in_flight)
-        .for_each(SelectExperiences(list(OnPolicies(workers, policies).chosen())))
-        .combine(ConcatBatches(config["train_batch_size"], count_steps_by(config)))
-        .gather_async(in_flight)
-    )
+    fragments = AggregatedRollouts(workers, config["num_aggregation_workers"], num_async=in_flight)
+    if policies is not None:  # Which ones are trained may change, and only the driver knows that.
+        fragments = fragments.for_each(SelectExperiences(policies))
+    batches = fragments.combine(ConcatBatches(config["train_batch_size"], count_steps_by(config)))
+    return batches.gather_async(in_flight)
 
 
 def _learner_thread(
@@ -107,7 +105,11 @@ def _learner_thread(
 
 
 class IMPALATrainer(Trainer):
-    """Trains IMPALA: a thread learns from fragments as the workers deliver them."""
+    """Trains IMPALA, an asynchronous actor-critic that corrects for policy lag with V-trace.
+
+    It takes any action space. In its plan, workers sample without waiting, while a thread takes one
+    gradient step on each batch of their fragments.
+    """
 
     default_policy: ClassVar[type[Policy]] = IMPALAPolicy
     config_sections: ClassVar[Sections] = (AsyncConfig, LearnerThreadConfig, CuriosityKey)

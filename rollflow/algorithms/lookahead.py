@@ -21,7 +21,11 @@ def dataflow(
 
 
 class LookaheadTrainer(continuous.ContinuousTrainer):
-    """Trains `LookaheadPolicy` on the plan of `ContinuousTrainer`."""
+    """Trains an agent that looks one step ahead with a learned forward model before it acts.
+
+    It takes Discrete actions, and observes a Box of floats or a grid of classes. It runs the plan
+    of `ContinuousTrainer`, which fills a replay actor and learns from it concurrently.
+    """
 
     default_policy = LookaheadPolicy
     default_config: ClassVar[Config] = {"epsilon_timesteps": 4000}

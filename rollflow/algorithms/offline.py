@@ -67,19 +67,31 @@ class _OfflineTrainer(Trainer):
 
 
 class BCTrainer(_OfflineTrainer):
-    """Trains a policy to take the logged actions."""
+    """Trains a policy to take the logged actions, by behaviour cloning (BC).
+
+    It takes any action space. Its plan streams the dataset that `input` names through a replay
+    buffer, and takes a gradient step on each replayed batch.
+    """
 
     default_policy: ClassVar[type[Policy]] = BCPolicy
 
 
 class MARWILTrainer(_OfflineTrainer):
-    """Trains a policy to take those logged actions after which returns were high."""
+    """Trains MARWIL, which clones logged actions with more weight on those of high advantage.
+
+    It takes any action space. Its plan streams the dataset that `input` names through a replay
+    buffer, and takes a gradient step on each replayed batch.
+    """
 
     default_policy: ClassVar[type[Policy]] = MARWILPolicy
 
 
 class CQLTrainer(_OfflineTrainer):
-    """Trains CQL, for bounded continuous actions, on logged data."""
+    """Trains conservative Q-learning (CQL): SAC with a penalty on the value of unlogged actions.
+
+    It takes a bounded Box of actions. Its plan streams the dataset that `input` names through a
+    replay buffer, learns from replayed batches, and updates the target networks.
+    """
 
     default_policy: ClassVar[type[Policy]] = CQLPolicy
     config_sections: ClassVar[Sections] = (ReplayConfig, UpdatesConfig)
@@ -87,7 +99,11 @@ class CQLTrainer(_OfflineTrainer):
 
 
 class DiscreteCQLTrainer(_OfflineTrainer):
-    """Trains CQL, for discrete actions, on logged data."""
+    """Trains conservative Q-learning (CQL): DQN with a penalty on the value of unlogged actions.
+
+    It takes Discrete actions. Its plan streams the dataset that `input` names through a replay
+    buffer, learns from replayed batches, and updates the target network.
+    """
 
     default_policy: ClassVar[type[Policy]] = DiscreteCQLPolicy
     config_sections: ClassVar[Sections] = (ReplayConfig, UpdatesConfig)
@@ -95,7 +111,11 @@ class DiscreteCQLTrainer(_OfflineTrainer):
 
 
 class IQLTrainer(_OfflineTrainer):
-    """Trains IQL, for any actions, on logged data."""
+    """Trains implicit Q-learning (IQL), which values the better logged actions and clones them.
+
+    It takes any action space, but no model with a memory. Its plan streams the dataset that `input`
+    names through a replay buffer, learns from replayed batches, and updates the target networks.
+    """
 
     default_policy: ClassVar[type[Policy]] = IQLPolicy
     config_sections: ClassVar[Sections] = (ReplayConfig, UpdatesConfig)

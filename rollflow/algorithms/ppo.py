@@ -35,7 +35,11 @@ def dataflow(
 
 
 class PPOTrainer(Trainer):
-    """Trains PPO: epochs of clipped updates on each batch of synchronous samples."""
+    """Trains proximal policy optimisation (PPO), an on-policy method with a clipped objective.
+
+    It takes any action space. Its plan samples a batch from all workers, standardises the
+    advantages, runs `num_sgd_iter` epochs of minibatch updates, and adapts the KL penalty.
+    """
 
     default_policy = PPOPolicy
     config_sections = (EpochsConfig, ShufflingConfig, CuriosityKey)

@@ -19,7 +19,11 @@ def dataflow(
 
 
 class SACTrainer(dqn.DQNTrainer):
-    """Trains SAC, for bounded continuous actions, from a replay buffer in this process."""
+    """Trains soft actor-critic (SAC), with twin critics and a tuned temperature.
+
+    It takes a bounded Box of actions. Its plan stores each step in a local replay buffer, learns
+    from a replayed batch, and then makes a soft update of the target networks.
+    """
 
     default_policy: ClassVar[type[Policy]] = SACPolicy
     default_config: ClassVar[Config] = {

@@ -58,7 +58,7 @@ class TD3Policy(ReplayPolicy):
         """The squared error from a target whose next action has a little noise."""
         config, targets, critics = self.config, self.target_tensors(), self.critics
         actions = dist_class(self.next_outputs(model, batch, targets)[0]).unit_sample()
-        noise = config["target_noise"] * ops.normal_like(actions, None)
+        noise = config["target_noise"] * ops.normal_like(actions)
         noise = ops.clip(noise, -config["target_noise_clip"], config["target_noise_clip"])
         next_q = critics.after(targets, model, batch).lowest(ops.clip(actions + noise, -1.0, 1.0))
         wanted = bootstrapped(batch, config["gamma"], next_q)
@@ -98,7 +98,11 @@ def dataflow(
 
 
 class TD3Trainer(SACTrainer):
-    """Trains TD3, for bounded continuous actions, from a replay buffer in this process."""
+    """Trains twin delayed DDPG (TD3), which has a deterministic actor and two critics.
+
+    It takes a bounded Box of actions. Its plan updates the critics from replay after each step, and
+    the actor and the target networks after every `policy_delay` of those updates.
+    """
 
     default_policy = TD3Policy
     config_sections = (*SACTrainer.config_sections, DelayConfig)

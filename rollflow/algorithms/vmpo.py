@@ -29,7 +29,11 @@ def dataflow(
 
 
 class VMPOTrainer(Trainer):
-    """Trains V-MPO: epochs of updates on each batch of synchronous samples."""
+    """Trains V-MPO, which fits the policy to its better actions within a trust region.
+
+    It takes any action space. Its plan samples a batch from all workers, runs `num_sgd_iter` epochs
+    of minibatch updates, and then sends the new weights back.
+    """
 
     default_policy = VMPOPolicy
     config_sections = (EpochsConfig, ShufflingConfig, CuriosityKey)

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from rollflow.cli.progress import say
-from rollflow.cli.results import as_json_data
 from rollflow.cli.video import recording, settings_for_drawing
 from rollflow.core.errors import ConfigError, check_count
 from rollflow.core.notices import warn_once
 from rollflow.core.trust import Trust, Unloadable, imports_limited_to
 from rollflow.envs.creation import env_creator_for
+from rollflow.results.files import as_json_data
 from rollflow.training.checkpoints.encoding import Decoder
 from rollflow.training.checkpoints.files import CheckpointFiles, read_checkpoint
 from rollflow.training.checkpoints.policies import read_policy
@@ -39,6 +39,7 @@ def evaluate_checkpoint(
         ids, part = list(files.manifest["policies"]), files.part("config")
         policies = {name: read_policy(files, name, None, changes) for name in ids}
         config = {**policies[ids[0]].config, **_run_config(part, env)}
+        config["evaluation_seed"] = config.get("evaluation_seed") if seed is None else seed
         if mapping or part.data["config"].get("multiagent"):
             needed = mapping or (_saved_mapping(part) if len(ids) > 1 else None)
             config["multiagent"] = {"policy_mapping_fn": needed}

@@ -8,11 +8,14 @@ from rollflow.core.trust import Trust
 from rollflow.policies import Policy
 from rollflow.policies.exporting import export_onnx
 from rollflow.training.checkpoints.files import CheckpointFiles, read_checkpoint
+from rollflow.training.checkpoints.kept import best_checkpoint
 from rollflow.training.checkpoints.policies import read_policy
 from rollflow.training.exports import refuse_export_through
 
 
-def export_checkpoint(folder: str, trust: Trust, out: Path | None, policy_id: str | None) -> None:
+def export_checkpoint(
+    folder: str, trust: Trust, out: Path | None, policy_id: str | None, best: bool
+) -> None:
     """Writes one policy of a checkpoint as ONNX, and prints its inputs and outputs."""
 
     def read(files: CheckpointFiles) -> Policy:
@@ -26,7 +29,8 @@ def export_checkpoint(folder: str, trust: Trust, out: Path | None, policy_id: st
             raise ConfigError("For a checkpoint at an address, name the file with --out.")
         return read_policy(files, policy_id or ids[0], None, {})
 
-    policy, local = read_checkpoint(folder, trust, read), Path(folder)
+    policy = read_checkpoint(best_checkpoint(folder) if best else folder, trust, read)
+    local = Path(folder)
     out = out or (local if local.is_dir() else local.parent) / "policy.onnx"
     signature = export_onnx(policy, out)
     say(f"Wrote {out}")

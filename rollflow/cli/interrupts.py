@@ -5,9 +5,9 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Self
+from typing import Any, Self
 
 from rollflow.core import interruption
 from rollflow.core.interruption import CutShort
@@ -38,11 +38,7 @@ class Interrupts:
         self._is_overdue, self._has_ended = threading.Event(), threading.Event()
 
     def __enter__(self) -> Self:
-        # `nohup` asks for its signal to be ignored.
-        wanted = [
-            n for n in _SIGNALS if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN
-        ]
-        self._before = {number: signal.signal(number, self._handle) for number in wanted}
+        self._before = handle_endings(self._handle)
         self._before[_NUDGE] = signal.signal(_NUDGE, self._cut_short)
         return self
 
@@ -73,10 +69,10 @@ class Interrupts:
         if not self.deferring or self._presses > 2:
             raise KeyboardInterrupt
         if is_first:
-            _tell("Stopping after this iteration. Press Ctrl-C again to save and stop at once.")
+            tell("Stopping after this iteration. Press Ctrl-C again to save and stop at once.")
             threading.Thread(target=self._nudge, args=[self._grace_s(number)], daemon=True).start()
         elif number == signal.SIGINT:
-            _tell("Saving. Press Ctrl-C again to stop without saving.")
+            tell("Saving. Press Ctrl-C again to stop without saving.")
             self._is_overdue.set()
 
     def _grace_s(self, number: int) -> float:
@@ -106,7 +102,15 @@ class Interrupts:
             raise CutShort
 
 
-def _tell(text: str) -> None:
+def handle_endings(handler: Callable[[int, FrameType | None], None]) -> dict[int, Any]:
+    """Sets the handler of the signals that end a run, and returns the handlers that they had."""
+    # `nohup` asks for its signal to be ignored.
+    wanted = [n for n in _SIGNALS if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]
+    return {number: signal.signal(number, handler) for number in wanted}
+
+
+def tell(text: str) -> None:
+    """Prints from a signal handler."""
     # Not `print`, which cannot be entered while the interrupted code is inside it.
     with contextlib.suppress(OSError):
         os.write(2, f"\n{text}\n".encode())

@@ -17,8 +17,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from rollflow.cli.results import numbers
 from rollflow.core.notices import logger, printable
+from rollflow.results.files import numbers
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 50
@@ -64,9 +64,7 @@ def progress_display(
 ) -> Iterator[Callable[[Any], None]]:
     """Shows a run's progress towards its `goals`. Gives a function to call with each result."""
     if plain or not sys.stdout.isatty() or (console := Console()).is_dumb_terminal:
-        yield lambda result: say(
-            "  ".join(f"{k} {v}" for k, v in _headline(numbers(result)).items())
-        )
+        yield lambda result: say(progress_line(result))
         return
     panel = _LivePanel(printable(title), goals)
     with Live(panel.render({}), console=console, refresh_per_second=4) as live:
@@ -82,6 +80,11 @@ def progress_display(
             yield lambda result: live.update(panel.render(numbers(result)))
         finally:
             sys.breakpointhook = enter_debugger
+
+
+def progress_line(result: Mapping[str, Any]) -> str:
+    """Returns a result's main figures as one line."""
+    return "  ".join(f"{name} {text}" for name, text in _headline(numbers(result)).items())
 
 
 def _headline(values: Mapping[str, float]) -> dict[str, str]:

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import itertools
 import json
-import math
 import os
 import re
 import time
@@ -17,15 +16,16 @@ from tensorboardX.proto.event_pb2 import Event
 
 from rollflow.cli.documents import format_yaml
 from rollflow.cli.experiments import Experiment
-from rollflow.cli.results import PARAMS, RESULTS, as_json_data, numbers
 from rollflow.core.errors import ConfigError
 from rollflow.core.files import os_errors_explained, write_file
+from rollflow.results.files import PARAMS, RESULTS, as_json_data, finite_numbers, step_of
 from rollflow.training.checkpoints.files import FOLDER_IN_A_RUN, MANIFEST
 
 DEFAULT_PARENT = Path("runs")
 SUPERSEDED = "result.superseded.json"
 EXPERIMENT = "run.yaml"
-_NAMES_IN_A_RUN = (RESULTS, PARAMS, EXPERIMENT, FOLDER_IN_A_RUN, MANIFEST)
+SWEEP = "sweep.yaml"
+_NAMES_IN_A_RUN = (RESULTS, PARAMS, EXPERIMENT, SWEEP, FOLDER_IN_A_RUN, MANIFEST)
 # File systems take 255 bytes, and a default folder's name also has the time.
 _LONGEST_NAME_BYTES = 220
 
@@ -34,6 +34,14 @@ def folder_name(experiment_name: str) -> str:
     """Returns a name for the experiment's folder, which cannot act as a path."""
     name = re.sub(r"[^\w.-]+", "_", experiment_name).strip(".")[:100]
     return name.encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore") or "run"
+
+
+def experiment_folders(experiments: list[Experiment], out: Path) -> list[Path]:
+    """Returns `out` for a single experiment, and for several a folder inside it for each."""
+    names = [folder_name(experiment.name) for experiment in experiments]
+    if len({name.lower() for name in names}) < len(names):
+        raise ConfigError(f"Two experiments would share a folder. Rename one: {', '.join(names)}.")
+    return [out] if len(names) == 1 else [out / name for name in names]
 
 
 def new_default_folder(experiment_name: str) -> Path:
@@ -73,7 +81,9 @@ def _holds_run(path: Path) -> bool:
 
 
 def saved_experiment(path: Path) -> Path:
-    """Returns the experiment file of the run in this folder."""
+    """Returns the experiment file of the run or the sweep in this folder."""
+    if (path / SWEEP).is_file():
+        return path / SWEEP
     if not (path / EXPERIMENT).is_file():
         raise ConfigError(f"{path} holds no run to resume: it has no {EXPERIMENT}.")
     return path / EXPERIMENT
@@ -104,6 +114,7 @@ class RunFolder:
     def begin(self, experiment: Experiment, config: Mapping[str, Any], iteration: int) -> Any:
         """Readies the files for the results after `iteration`, and returns that one's, if any."""
         params = as_json_data({"run": experiment.run, "stop": experiment.stop, "config": config})
+        params |= {"name": experiment.name} if experiment.is_named() else {}
         if iteration and (earlier := self._earlier_configs(params["config"], iteration)):
             params["earlier"] = earlier
         write_file(self.path / EXPERIMENT, format_yaml(experiment.as_document()).encode())
@@ -114,7 +125,7 @@ class RunFolder:
         self._events = EventsWriter(prefix, f".{os.getpid()}.{iteration}")
         if last is not None:
             # Tells TensorBoard to forget what was logged after the checkpoint.
-            self._write_event(_step(last) + 1, session_log={"status": "START"})
+            self._write_event(step_of(last) + 1, session_log={"status": "START"})
         return last
 
     def _earlier_configs(self, config: Mapping[str, Any], iteration: int) -> dict[str, Any]:
@@ -154,9 +165,8 @@ class RunFolder:
         finally:
             if line:  # Interrupted, or the disk is full. Half a line would spoil the file.
                 self._results.truncate(start)
-        finite = {tag: float(v) for tag, v in numbers(result).items() if math.isfinite(v)}
-        values = [{"tag": tag, "simple_value": value} for tag, value in finite.items()]
-        self._write_event(_step(result), summary={"value": values})
+        values = [{"tag": tag, "simple_value": v} for tag, v in finite_numbers(result).items()]
+        self._write_event(step_of(result), summary={"value": values})
 
     def _write_event(self, step: int, **fields: Any) -> None:
         self._events.write_event(Event(wall_time=time.time(), step=step, **fields))
@@ -166,7 +176,3 @@ class RunFolder:
         self._results.close()
         if self._events is not None:
             self._events.close()
-
-
-def _step(result: Mapping[str, Any]) -> int:
-    return int(result.get("timesteps_total", result["training_iteration"]))

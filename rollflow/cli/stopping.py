@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from rollflow.cli.results import flattened, numbers
 from rollflow.core.errors import ConfigError, brief, suggest
 from rollflow.core.notices import warn_once
+from rollflow.results.files import flattened, numbers, reached_goal
 from rollflow.training.result_keys import awaited_groups
 
 _STANDARD_KEYS = (
@@ -57,10 +57,12 @@ _RESULTS_TO_WAIT = 100
 class StopCriteria:
     """Met when any result key reaches its value. A key that can never come is refused."""
 
-    def __init__(self, criteria: Mapping[str, Any], has_own_keys: bool) -> None:
+    def __init__(
+        self, criteria: Mapping[str, Any], has_own_keys: bool, kind: str = "stop key"
+    ) -> None:
         """`has_own_keys` says that a user's trainer or callbacks may add any key to a result."""
         self.goals = {key: _as_goal(key, value) for key, value in flattened(criteria).items()}
-        self._has_own_keys = has_own_keys
+        self._has_own_keys, self._kind = has_own_keys, kind
         self._seen: set[str] = set()
         self._results = 0
         for key in self.goals:
@@ -68,13 +70,12 @@ class StopCriteria:
             if not known and not has_own_keys:
                 # Today's RLlib says "return", and nests the key.
                 meant = key.removeprefix("env_runners/").replace("return", "reward")
-                raise ConfigError(f"Unknown stop key {key!r}. {suggest(meant, _STANDARD_KEYS)}")
+                raise ConfigError(f"Unknown {kind} {key!r}. {suggest(meant, _STANDARD_KEYS)}")
 
     def reached_by(self, result: Mapping[str, Any]) -> str | None:
         """Returns a description of a goal that this result has reached, or None."""
-        values = numbers(result)
-        reached = (key for key, goal in self.goals.items() if values.get(key, math.nan) >= goal)
-        return next((f"{key} reached {self.goals[key]:,.10g}" for key in reached), None)
+        key = reached_goal(self.goals, result)
+        return key and f"{key} reached {self.goals[key]:,.10g}"
 
     def met_by(self, result: Mapping[str, Any], trained: list[str]) -> str | None:
         """Returns the reason to stop, or None. `trained` are the ids of the policies that learn."""
@@ -84,8 +85,10 @@ class StopCriteria:
         self._results += 1
         for key in self.goals.keys() - self._seen:
             if not self._may_come(key, awaited_groups(result, trained)):
-                raise ConfigError(f"No result has the stop key {key!r}. {suggest(key, self._seen)}")
-            warn_once(f"No result has had the stop key {key!r} so far.")
+                raise ConfigError(
+                    f"No result has the {self._kind} {key!r}. {suggest(key, self._seen)}"
+                )
+            warn_once(f"No result has had the {self._kind} {key!r} so far.")
         return "the plan reported done" if result.get("done") else None
 
     def _may_come(self, key: str, awaited: tuple[str, ...]) -> bool:

@@ -19,6 +19,15 @@ def is_address(place: str | PurePath) -> bool:
     return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", str(place)))
 
 
+def folder_made(place: str | None) -> Path | None:
+    """Returns the folder at a path, which it makes if need be. None gives None."""
+    if place is None:
+        return None
+    with os_errors_explained("write to", path := Path(place)):
+        path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
 @contextlib.contextmanager
 def _drafted(path: Path, mode: int) -> Iterator[Path]:
     """Gives a new, empty file beside `path`, which takes its place if the block ends well."""

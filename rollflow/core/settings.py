@@ -123,6 +123,25 @@ def merged(base: Config, changes: Config) -> dict[str, Any]:
     return result
 
 
+def is_same(first: Any, second: Any) -> bool:
+    """Compares two config values, which may be nested or hold arrays."""
+    if first is second:
+        return True
+    if isinstance(first, dict) and isinstance(second, dict):
+        return not changed_keys(first, second)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(is_same, first, second))
+    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
+        return np.array_equal(first, second)
+    equal = first == second  # For a tensor or a table this is no bool.
+    return isinstance(equal, bool | np.bool_) and bool(equal)
+
+
+def changed_keys(old: Config, new: Config) -> list[str]:
+    """Returns the top-level keys that were added, removed or changed."""
+    return [k for k in {**old, **new} if not (k in old and k in new and is_same(old[k], new[k]))]
+
+
 def _own_copy(value: Any) -> Any:
     if type(value) is dict:
         return merged(value, {})

@@ -65,8 +65,8 @@ _PLAIN_DATA = {
     "tensorflow.python.framework.ops": "convert_to_tensor",
     "torch": "Size bfloat16 bool device float16 float32 float64 int8 int16 int32 int64 uint8",
     "torch._utils": "_rebuild_parameter _rebuild_tensor_v2",
+    "rollflow.workers": "AgainstOpponents PolicySpec",
     "rollflow.rllib.spaces": "_rebuilt",
-    "rollflow.workers": "PolicySpec",
 }
 # Functions that an object may hold. They only compute, and loading never calls them.
 _PURE_FUNCTIONS = {

@@ -12,9 +12,15 @@ from rollflow.tensors.ops import Tensor
 
 
 class Distribution:
-    """The base class of action distributions. It takes a model's outputs, [rows, inputs].
+    """The base class of action distributions.
 
-    `logp`, `entropy` and `kl` give one number per row. Actions are in the space's own terms.
+    `inputs` are a model's outputs, `[rows, inputs]`, and `model` is the model that gave them.
+    `logp`, `entropy` and `kl` return `[rows]`. Actions have the space's structure, with a first
+    axis for the rows.
+
+    A subclass defines `required_model_output_shape`, `sample` and `logp`. PPO also calls `entropy`
+    and `kl`, and evaluation calls `deterministic_sample`. Give the class as
+    `model.custom_action_dist` or, if it is written with `ops`, as a policy's `distribution`.
     """
 
     space: Any = None

@@ -81,7 +81,7 @@ class Deterministic(ArrayDistribution):
         return _size_within_bounds("A deterministic actor", action_space)
 
     def unit_sample(self) -> Tensor:
-        """Returns the action as flat numbers from -1 to 1, which gradients pass through."""
+        """Returns the actions as `[rows, size]`, from -1 to 1. Gradients pass through them."""
         return ops.tanh(self.inputs)
 
     def deterministic_sample(self) -> Tensor:
@@ -122,7 +122,10 @@ class SquashedGaussian(DiagGaussian):
         return self._logp_before_tanh(0.5 * ops.log((1 + unit) / (1 - unit)))
 
     def unit_sample_and_logp(self, rng: np.random.Generator | None = None) -> tuple[Tensor, Tensor]:
-        """Returns a flat action in [-1, 1] that gradients pass through, and its log density."""
+        """Draws actions from -1 to 1, as `[rows, size]`, and returns them and their log densities.
+
+        The densities are `[rows]`. The draw is reparameterised, so gradients pass through both.
+        """
         drawn = self.mean + self.std * ops.normal_like(self.mean, rng)
         return ops.tanh(drawn), self._logp_before_tanh(drawn)
 

@@ -8,6 +8,7 @@ from gymnasium import Space, spaces
 from gymnasium.spaces import Box
 
 from rollflow.core.errors import ConfigError
+from rollflow.envs.global_state import needed, state_space_of, without_state
 from rollflow.envs.multi_agent import AgentEnv, AgentID, declared_agents
 from rollflow.envs.spaces import ACTION_MASK, SpaceLayout, as_gymnasium_space, has_action_mask
 from rollflow.envs.wrappers import flat_mask, mask_space
@@ -28,6 +29,12 @@ class AgentSpacesInfo(NamedTuple):
     agents: dict[AgentID, AgentSpaces]
     masks_in_info: bool
     acting_at_once: int
+    state: Space | str = "this one starts its own episodes"
+    """The space of the environment's `state()`, or why it has none."""
+
+    def state_space(self) -> Space:
+        """Returns the state's space, or raises `ConfigError` if there is none."""
+        return needed(self.state)
 
 
 def inspect_agents(adapted: AgentEnv, seed: int | None) -> AgentSpacesInfo:
@@ -35,7 +42,7 @@ def inspect_agents(adapted: AgentEnv, seed: int | None) -> AgentSpacesInfo:
     env, turn = adapted.env, adapted.reset(seed)
     agents = {agent: spaces_of(env, agent) for agent in [*declared_agents(env), *turn.obs]}
     masked = any(mask_in(info) is not None for info in turn.infos.values())
-    return AgentSpacesInfo(agents, masked, len(turn.obs))
+    return AgentSpacesInfo(agents, masked, len(turn.obs), state_space_of(env))
 
 
 def spaces_of(env: Any, agent: AgentID) -> AgentSpaces:
@@ -93,6 +100,7 @@ def fits(own: Space | None, wanted: Space) -> bool:
     """Returns whether an agent's space has the layout that a policy wants. Bounds may differ."""
     if own is None or own is wanted:
         return True
+    own, wanted = without_state(own), without_state(wanted)
     if has_action_mask(wanted) and not has_action_mask(own):
         wanted = getattr(wanted, "spaces", {}).get(_unmasked_key(wanted), wanted)
     return _outline(own) == _outline(wanted)

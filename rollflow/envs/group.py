@@ -15,6 +15,10 @@ class EnvGroup:
     """What `model.policy_obs` should be, if some observations are for a critic alone."""
     copies_infos = False
     """Set this before infos are kept, since an environment may reuse what is in them."""
+    is_seeded_when_made = False
+    """Whether a reset ignores its seed."""
+    stepping: int | None = None
+    """The member that was called last, if they are called one after another."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self._made = list(envs)

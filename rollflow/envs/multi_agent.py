@@ -31,6 +31,8 @@ class MultiAgentEnv:
     action_space: Space | None = None
     observation_spaces: Mapping[Any, Space] | None = None
     action_spaces: Mapping[Any, Space] | None = None
+    state_space: Space | None = None
+    """The space of `state()`. It is needed only if that is not one array of numbers."""
 
     def reset(
         self, *, seed: int | None = None, options: Any = None
@@ -44,6 +46,10 @@ class MultiAgentEnv:
         `"__all__"` in `terminateds` or `truncateds` says whether the episode is over.
         """
         raise NotImplementedError(f"{type(self).__name__} must define step.")
+
+    def state(self) -> Any:
+        """Returns the whole state after the last reset or step, for `critic_sees_state`."""
+        raise NotImplementedError(f"{type(self).__name__} does not define state().")
 
     def close(self) -> None:
         """Releases what the environment holds."""

@@ -58,6 +58,7 @@ class SerialEnvs(EnvGroup):
     def reset(self, seed: int | None) -> Leaves:
         obs = self.observations.empty(self.num_envs)
         for index, env in enumerate(self._envs):
+            self.stepping = index
             self._store(obs, index, _first_obs(env, derive_seed(seed, "env", index)))
         return obs
 
@@ -74,6 +75,7 @@ class SerialEnvs(EnvGroup):
         rewards, terminateds, truncateds, infos = [], [False] * count, [False] * count, []
         last = {}
         for index, env in enumerate(self._envs):
+            self.stepping = index
             result = env.step(each_action[index])
             if len(result) != 5:
                 raise ConfigError(
@@ -147,6 +149,7 @@ class NativeEnvs(EnvGroup):
         self.actions = SpaceLayout(self.conventions.spaces[1], "actions")
         self.loses_rows, self.policy_obs = self.conventions.loses_rows, self.conventions.policy_obs
         self.is_pure = getattr(env, "steps_purely", None) is True
+        self.is_seeded_when_made = hasattr(env, "async_reset")  # EnvPool's.
         self.device: str | None = None
         """Where its tensors are, if its last reset gave tensors."""
         self.needs_the_host: str | None = None
@@ -157,8 +160,7 @@ class NativeEnvs(EnvGroup):
 
     def reset(self, seed: int | None) -> Leaves:
         self.awaits_reset[:] = False
-        is_envpool = hasattr(self.env, "async_reset")  # It is seeded when it is made.
-        obs, infos = self.env.reset(seed=None if is_envpool else seed)
+        obs, infos = self.env.reset(seed=None if self.is_seeded_when_made else seed)
         self._reset_keys = set().union(*self._rows(copied(infos)))
         given = self.observations.flatten(obs)
         self.device = str(given[0].device) if all(map(is_tensor, given)) else None

@@ -41,6 +41,7 @@ from rollflow.execution.cost_ops import (
     UpdateCostMultiplier,
 )
 from rollflow.execution.curiosity_ops import Curiosity
+from rollflow.execution.curriculum import UpdateTask
 from rollflow.execution.dataset_ops import ReadDataset, WriteDataset
 from rollflow.execution.intensity import TrainingIntensity
 from rollflow.execution.learner_thread import LearnerThread, MultiGPULearnerThread
@@ -84,6 +85,7 @@ from rollflow.execution.rollout_ops import (
     steps_in_flight,
     synchronous_parallel_sample,
 )
+from rollflow.execution.self_play import ChooseOpponents, SnapshotOnWinRate, WinRates
 from rollflow.execution.train_ops import (
     ApplyGradients,
     AverageGradients,
@@ -128,6 +130,7 @@ __all__ = [
     "AverageGradients",
     "BalanceCostAndReward",
     "BroadcastUpdateLearnerWeights",
+    "ChooseOpponents",
     "CollectMetrics",
     "ComputeAdvantages",
     "ComputeGradients",
@@ -161,6 +164,7 @@ __all__ = [
     "SelectExperiences",
     "ShufflingConfig",
     "SimpleReplayBuffer",
+    "SnapshotOnWinRate",
     "StandardMetricsReporting",
     "StandardizeFields",
     "StoreToReplayBuffer",
@@ -172,8 +176,10 @@ __all__ = [
     "UpdateKL",
     "UpdatePriorities",
     "UpdateTargetNetwork",
+    "UpdateTask",
     "UpdateWorkerWeights",
     "UpdatesConfig",
+    "WinRates",
     "WriteDataset",
     "_check_sample_batch_type",
     "_get_global_vars",

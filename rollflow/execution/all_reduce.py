@@ -157,7 +157,7 @@ class CollectFromPeers(OnPolicies):
                     "All-reducing goes through torch.distributed, so it needs a GradientPolicy "
                     "with framework='torch'."
                 )
-        self.names = list(self.chosen())
+        self.names = list(self.chosen_for_good("AllReduceTraining", exactly=True))
         self._joined = False
         self._restart_counts = self._current_restart_counts()
         self._versions = self._local_versions()

@@ -5,11 +5,12 @@ from typing import Any
 
 from rollflow.batches import Batch, SampleBatch, per_policy
 from rollflow.batches.sample_batch import check_sample_batch_type
-from rollflow.core.errors import ConfigError, check_names, describe, suggest
+from rollflow.core.errors import check_names, describe
 from rollflow.core.notices import warn_once
 from rollflow.dataflow.metrics import MetricsContext, current_metrics
 from rollflow.learning.statistics import LEARNER_STATS_KEY as LEARNER_STATS_KEY
 from rollflow.workers import WorkerSet
+from rollflow.workers.policy_specs import check_is_known
 
 Info = dict[str, Any]
 """An update's statistics, by policy id."""
@@ -146,8 +147,17 @@ class OnPolicies:
                 f"{type(self).__name__} is given no policies. For all that are trained, pass None."
             )
         for name in self.policies or ():
-            if name not in (known := workers.local_worker().policy_map):
-                raise ConfigError(f"Unknown policy {name!r}. {suggest(name, known)}")
+            check_is_known(name, workers.local_worker().policy_map)
+            workers.named_by_operators.add(name)
+
+    def chosen_for_good(self, user: str | None = None, exactly: bool = False) -> dict[str, Any]:
+        """Like `chosen`, for an operator that is set up for each policy, and so can take no more.
+
+        With `exactly`, it can do with no fewer either. `user` names it in the refusal.
+        """
+        if self.policies is None:
+            self.workers.limit_training(user or type(self).__name__, self.chosen(), exactly)
+        return self.chosen()
 
     def chosen(self) -> dict[str, Any]:
         """Returns the local policies that it works on, by id."""
@@ -159,3 +169,10 @@ class OnPolicies:
     def _send_weights(self, policies: Collection[str], to: Sequence[Any] | None = None) -> None:
         with get_shared_metrics().timers[WORKER_UPDATE_TIMER]:
             self.workers.sync_weights(list(policies), get_global_vars(), to)
+
+
+def check_is_a_result(operator: str, item: Any, after: str = "episodes_total") -> None:
+    """Raises unless `item` is a result with the key `after`, which an earlier stage adds."""
+    if not isinstance(item, dict) or after not in item:
+        earlier = "WinRates" if after == "league" else "StandardMetricsReporting"
+        raise TypeError(f"{operator} takes results, so put it after {earlier}.")

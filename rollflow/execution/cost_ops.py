@@ -79,7 +79,7 @@ class PIDController:
 class _OnConstrained(OnPolicies):
     def __init__(self, workers: WorkerSet, policies: Collection[str] | None) -> None:
         super().__init__(workers, policies)
-        for name, policy in self.chosen().items():
+        for name, policy in self.chosen_for_good().items():
             if COST_MULTIPLIER not in policy.hyper:
                 raise ConfigError(
                     f"{type(self).__name__} needs a CPPOPolicy, but {name!r} is a "

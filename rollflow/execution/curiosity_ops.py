@@ -40,7 +40,7 @@ class Curiosity(OnPolicies):
         module, self.settings = read_curiosity({"type": type, **settings})
         self.state_key = f"Curiosity({module.__name__})"
         self.modules = {}
-        for name, policy in self.chosen().items():
+        for name, policy in self.chosen_for_good().items():
             if self.settings["dual"] != isinstance(policy, DualPPOPolicy):
                 raise ConfigError(
                     f"The dual mode and DualPPOPolicy go together, but 'dual' is "

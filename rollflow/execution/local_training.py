@@ -53,7 +53,7 @@ def LocalTrainOneStep(
     elif per_tensor or decaying:
         raise ConfigError("per_tensor and decaying need a significance_threshold.")
     train = TrainLocally(
-        list(OnPolicies(workers, policies).chosen()),
+        list(OnPolicies(workers, policies).chosen_for_good("LocalTrainOneStep", exactly=True)),
         check_count("num_sgd_iter", num_sgd_iter),
         check_count("sgd_minibatch_size", sgd_minibatch_size, least=0),
         check_names("standardize_fields", standardize_fields),

@@ -15,6 +15,7 @@ from rollflow.dataflow import LocalIterator, MetricsContext
 from rollflow.dataflow.answer_order import current_order
 from rollflow.execution.common import (
     AGENT_STEPS_SAMPLED_COUNTER,
+    LEARNER_INFO,
     STEPS_SAMPLED_COUNTER,
     STEPS_TRAINED_COUNTER,
     STEPS_TRAINED_THIS_ITER_COUNTER,
@@ -108,12 +109,20 @@ class CollectMetrics:
             "timers": _timers(metrics),
             "info": _info(metrics),
         }
+        self._drop_untrained(result["info"])
         # A key stays when no recent episode has it, since Tune refuses a result without its metric.
         custom = dict.fromkeys(self._custom_keys, math.nan) | result["custom_metrics"]
         result["custom_metrics"], self._custom_keys = custom, list(custom)
         self._steps_reported = steps
         _start_iteration(metrics)
         return result
+
+    def _drop_untrained(self, info: dict[str, Any]) -> None:
+        """Removes the last statistics of policies that a change of the league has stopped."""
+        local = self.workers.local_worker()
+        if LEARNER_INFO in info and hasattr(local, "league") and local.league.is_changed:
+            trained = {*local.policies_to_train, *self.workers.named_by_operators}
+            info[LEARNER_INFO] = {k: v for k, v in info[LEARNER_INFO].items() if k in trained}
 
     def get_state(self) -> dict[str, Any]:
         """Returns the recent episodes and the totals."""

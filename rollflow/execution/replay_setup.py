@@ -94,7 +94,7 @@ def _check_policies(policies: Mapping[str, Any], targets_follow_each_batch: bool
 def _buffer_settings(
     workers: WorkerSet, config: Config, policies: Collection[str] | None
 ) -> dict[str, Any]:
-    chosen = OnPolicies(workers, policies).chosen()
+    chosen = OnPolicies(workers, policies).chosen_for_good("The replay buffer")
     config = {**config, **ReplayConfig.read(config)}
     _check_policies(chosen, config.get("target_network_update_freq") == 0)
     row_bytes = (least_observation_bytes(p.observation_layout.leaves) for p in chosen.values())
@@ -130,7 +130,10 @@ def _hindsight(workers: WorkerSet, config: Config, policies: Mapping[str, Any]) 
 
 
 def target_updates(
-    workers: WorkerSet, config: Config, policies: Collection[str] | None, by_steps_trained: bool
+    workers: WorkerSet,
+    config: Config,
+    policies: Collection[str] | None = None,
+    by_steps_trained: bool = False,
 ) -> UpdateTargetNetwork:
     """Returns the `UpdateTargetNetwork` that a trainer's config describes."""
     settings = UpdatesConfig.read(config)

@@ -121,7 +121,8 @@ class _RecordGradients:
         (gradients, info, count, versions), metrics = item, get_shared_metrics()
         busy_s, self._given_at = self._asked_at - self._given_at, time.perf_counter()
         metrics.timers[GRAD_WAIT_TIMER].push(idle_s := self._given_at - self._asked_at)
-        lags = [self._policies[name].weights_version - versions[name] for name in gradients]
+        present = filter(self._policies.__contains__, gradients)
+        lags = [self._policies[name].weights_version - versions[name] for name in present]
         answered = metrics.scheduler.num_answered()
         self._stats.add(idle_s, busy_s, answered, [(lag, lag) for lag in lags])
         metrics.info.update(self._stats.summary())

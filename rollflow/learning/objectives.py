@@ -38,6 +38,14 @@ class Objective(NamedTuple):
     """One of the framework's, or None for the built-in one, which compiles."""
 
 
+def check_prefixes(prefixes: Collection[str], weights: Collection[str], owner: str) -> None:
+    """Raises `ConfigError` for a prefix with which no weight's name begins."""
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in weights):
+            hint = suggest(prefix, {name.rpartition(".")[0] + "." for name in weights})
+            raise ConfigError(f"{owner} {prefix!r}, but no weight's name begins with that. {hint}")
+
+
 def selectors(
     objectives: Sequence[Objective], weights: Collection[str]
 ) -> list[Callable[[str], bool]]:
@@ -47,10 +55,7 @@ def selectors(
         raise ConfigError(f"Each objective needs a name of its own, but they are {names}.")
     each = [(one.weights,) if isinstance(one.weights, str) else one.weights for one in objectives]
     named = tuple(prefix for prefixes in each for prefix in prefixes or ())
-    for prefix in named:
-        if not any(name.startswith(prefix) for name in weights):
-            hint = suggest(prefix, {name.partition(".")[0] + "." for name in weights})
-            raise ConfigError(f"No weight's name begins with an objective's {prefix!r}. {hint}")
+    check_prefixes(named, weights, "An objective has")
 
     def selector(own: Sequence[str] | None) -> Callable[[str], bool]:
         if own is None:

@@ -54,11 +54,13 @@ class ModelBuffers:
         """Whether `update` could change anything."""
         return self._moves_attributes or self._backend.state.has_buffers(self._model)
 
-    def update(self, forward: Callable[[], Any]) -> None:
-        """Moves the running statistics, by running `forward` in training mode."""
+    def update(self, forward: Callable[[], Any], frozen: tuple[str, ...] = ()) -> None:
+        """Runs `forward` in training mode, which moves the statistics not under `frozen`."""
         before = self._all()
         with self._backend.state.training_mode(self._model):
             forward()
+        if kept := {name: value for name, value in before.items() if name.startswith(frozen)}:
+            self.set(kept)
         self._moved |= _differing(before, self._all())
         self.ever_moved |= self._moved.keys()
 

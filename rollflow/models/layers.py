@@ -159,8 +159,12 @@ class Encoding:
 class SideNetwork:
     """A network shaped like the default one, for a policy to add to its model, such as a critic.
 
-    It maps observations, and a vector of `extra_inputs` if it takes one, to `outputs` numbers. Its
-    weights' names begin with `name`. Call it as `network(policy.tensors(), obs, *extra)`.
+    Make it in `add_parts`, with `policy.observation_layout` as `observations` and
+    `policy.config["model"]` as `model_config`. Then pass its `initial_weights` to
+    `policy.add_weights`. Their names begin with `name`.
+
+    In a loss, `network(policy.tensors(), batch["obs"])` returns `[rows, outputs]`. With
+    `extra_inputs`, it takes a third argument of the shape `[rows, extra_inputs]`.
     """
 
     def __init__(

@@ -15,6 +15,7 @@ from rollflow.core.errors import ConfigError
 from rollflow.core.nests import Nest
 from rollflow.core.settings import Config
 from rollflow.distributions.composite import input_size
+from rollflow.envs.global_state import ENV_STATE
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.models import features
 from rollflow.models.layers import (
@@ -48,6 +49,17 @@ def resolve_model_config(model: Config, observations: SpaceLayout) -> dict[str, 
     }
     chosen = {key: value for key, value in automatic.items() if model[key] == "auto"}
     return {**model, **chosen, "conv_filters": filters}
+
+
+def for_a_critic_with_state(model: Config, space: Any) -> dict[str, Any]:
+    """`model`, with a trunk for the policy that reads all of an observation but the state."""
+    if model["vf_share_layers"] is True or ENV_STATE in (model["policy_obs"] or ()):
+        raise ConfigError(
+            "With 'critic_sees_state', the actor must not see the state. So leave out "
+            f"'model.vf_share_layers', and {ENV_STATE!r} from 'model.policy_obs'."
+        )
+    own = model["policy_obs"] or [key for key in space.spaces if key != ENV_STATE]
+    return {**model, "policy_obs": own, "vf_share_layers": False}
 
 
 def _hidden_from_the_policy(observations: SpaceLayout, keys: Sequence[str] | None) -> list[int]:

@@ -19,7 +19,7 @@ from rollflow.models.features import image_shape
 from rollflow.tensors import ops
 
 PREFIX = "normalizer."
-_RETURNS = "returns"
+RETURNS = "returns"
 _OWN_RETURNS = "own returns"
 _SMALLEST_VARIANCE = 1e-6
 _LARGEST_OBSERVATION = 10.0
@@ -86,13 +86,16 @@ class Normalizers:
                     f"'observation_filter' has nothing to work on in {observations.space}: "
                     "pixels are scaled and categories are one-hot already. Use 'NoFilter'."
                 )
+        self._is_frozen = config.get("freeze_filter", False)
+        if self._is_frozen and not self._filtered:
+            raise ConfigError("'freeze_filter' needs an 'observation_filter'.")
         if config["normalize_rewards"]:
-            self.moments[_RETURNS] = Moments.none(())
+            self.moments[RETURNS] = Moments.none(())
         self._refresh()
 
     @property
     def scales_rewards(self) -> bool:
-        return _RETURNS in self.moments
+        return RETURNS in self.moments
 
     def _refresh(self) -> None:
         filtered = (self.moments[name] for name in self._filtered)
@@ -111,7 +114,7 @@ class Normalizers:
         return self._layout.unflatten(leaves)
 
     def record_observations(self, obs: Nest) -> None:
-        for name, index in self._filtered.items():
+        for name, index in () if self._is_frozen else self._filtered.items():
             self._record(name, self._layout.flatten(obs)[index])
 
     def scale_rewards(self, rewards: Array, discounted_returns: np.ndarray) -> Array:
@@ -119,8 +122,8 @@ class Normalizers:
 
         Until some have been merged, that of all that this copy has seen is used.
         """
-        self._record(_RETURNS, discounted_returns)
-        if not (moments := self.moments[_RETURNS]).rows:
+        self._record(RETURNS, discounted_returns)
+        if not (moments := self.moments[RETURNS]).rows:
             self._record(_OWN_RETURNS, discounted_returns)
             moments = self._pending[_OWN_RETURNS]
         # Returns that have not varied yet say nothing about scale.
@@ -137,7 +140,7 @@ class Normalizers:
     def take_pending(self) -> dict[str, Moments]:
         """Returns the moments of what was recorded since the last call."""
         pending, self._pending = self._pending, {}
-        if (own := pending.pop(_OWN_RETURNS, None)) and not self.moments[_RETURNS].rows:
+        if (own := pending.pop(_OWN_RETURNS, None)) and not self.moments[RETURNS].rows:
             self._pending[_OWN_RETURNS] = own
         return pending
 
@@ -149,7 +152,8 @@ class Normalizers:
 
     def merge(self, pending: Mapping[str, Moments]) -> None:
         for name, moments in pending.items():
-            self.moments[name] = self.moments[name].merged(moments)
+            if not (self._is_frozen and name in self._filtered):
+                self.moments[name] = self.moments[name].merged(moments)
         self._refresh()
 
     def get_weights(self) -> dict[str, np.ndarray]:

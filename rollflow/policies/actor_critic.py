@@ -27,6 +27,10 @@ class ActorCriticConfig(Section):
     `grad_clip` apart from the policy's."""
     vf_weights: list[str] = Field(default_factory=lambda: ["value."])
     """With `vf_lr`: how the names of the value's weights begin."""
+    critic_sees_state: bool = False
+    """Gives the value function, and not the actor, the
+    [`state()`](multi-agent.md#a-critic-that-sees-the-whole-state) of an environment with many
+    agents."""
 
 
 class VTraceConfig(Section):

@@ -1,5 +1,6 @@
 """The config keys that policies read."""
 
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -67,6 +68,20 @@ class PolicyConfig(Section):
     """Added to the denominator of RMSProp's step."""
     grad_clip: Positive | None = 0.5
     """The largest norm of the whole gradient."""
+    init_checkpoint: str | None = None
+    """A checkpoint whose weights and filter a new run [starts from](fine-tuning.md), where their
+    shapes fit."""
+    init_policy_id: str | None = None
+    """Which of its policies to take. By default the one with the same id, or the only one."""
+    frozen_weights: list[str] = Field(default_factory=list)
+    """How the names of the weights begin that training is to leave as they are."""
+    freeze_filter: bool = False
+    """Keeps the moments of `observation_filter` as they are."""
+
+    @field_validator("init_checkpoint", mode="before")
+    @classmethod
+    def _a_path_as_text(cls, place: Any) -> Any:
+        return os.fspath(place) if isinstance(place, os.PathLike) else place
 
     @field_validator("framework", mode="before")
     @classmethod

@@ -18,7 +18,11 @@ from rollflow.tensors.ops import Tensor
 
 
 class QFunction(NamedTuple):
-    """The critics at some rows. It takes unit actions: flat, from -1 to 1, and one-hot choices."""
+    """The critics at a minibatch's observations, as `Critics.at` and `Critics.after` return them.
+
+    Its methods take unit actions, `[rows, size]`: flat, from -1 to 1, and with choices one-hot. A
+    critic's values are `[rows]`. Gradients reach both the actions and the weights.
+    """
 
     networks: list[SideNetwork]
     weights: Weights
@@ -27,7 +31,7 @@ class QFunction(NamedTuple):
     """What the critics remember at each row, if they have a memory."""
 
     def each(self, unit_actions: Tensor) -> list[Tensor]:
-        """Returns each critic's value of one action for each row."""
+        """Returns a list with each critic's values of these actions."""
         extra = ops.concat([unit_actions, *self.memory])
         return [network(self.weights, self.obs, extra)[:, 0] for network in self.networks]
 
@@ -53,8 +57,9 @@ class QFunction(NamedTuple):
 class Critics:
     """Adds `count` networks for Q(observation, action) to a policy. Make it in `add_parts`.
 
-    They are shaped like the default network, and their weights' names begin with `critics.`. If
-    the policy has a memory, they share one of their own.
+    `rng` is the generator that `add_parts` gets. The networks are shaped like the default one, and
+    their weights' names begin with `critics.<index>.`. If the policy has a memory, they share one
+    of their own.
     """
 
     def __init__(self, policy: Any, rng: np.random.Generator, count: int = 2) -> None:
@@ -71,7 +76,7 @@ class Critics:
             policy.add_weights(part.initial_weights(rng))
 
     def unit_actions(self, batch: Mapping[str, Any]) -> Tensor:
-        """Returns a batch's actions as the critics take them."""
+        """Returns a batch's actions as `[rows, size]`, from -1 to 1 and with choices one-hot."""
         parts, layout = [], self._actions
         taken = layout.flatten(batch[SampleBatch.ACTIONS])
         for leaf, affine, value in zip(layout.leaves, self._maps, taken, strict=True):
@@ -84,7 +89,11 @@ class Critics:
         return ops.concat(parts)
 
     def at(self, weights: Weights, model: Any, batch: Mapping[str, Any]) -> QFunction:
-        """In a loss: the critics at each row's `obs`, by these weights."""
+        """In a loss: returns the critics at each row's `obs`.
+
+        `weights` is `policy.tensors()`, or `policy.target_tensors()` for the target critics. Pass
+        on the loss's own `model` and `batch`.
+        """
         memory = [model.rows_of(self._unrolled(weights, model))] if self._memory else []
         return QFunction(self._networks, weights, batch[SampleBatch.OBS], memory)
 

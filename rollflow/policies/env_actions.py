@@ -9,7 +9,8 @@ from typing import Any
 from rollflow.batches import SampleBatch
 from rollflow.batches.columns import non_finite_rows
 from rollflow.core.errors import NonFiniteError
-from rollflow.core.nests import Nest
+from rollflow.core.nests import Nest, leaves
+from rollflow.envs.global_state import with_blank_state
 from rollflow.envs.spaces import SpaceLayout, has_action_mask
 from rollflow.models.features import check_something_is_legal
 
@@ -38,6 +39,9 @@ def for_the_environment(method: Callable[..., Any]) -> Callable[..., Any]:
         policy: Any, obs: Nest, state: Any = None, explore: bool | None = None, **more: Any
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
         observations, layout = policy.observation_layout, policy.action_layout
+        if policy.sees_state:
+            rows = len(obs) if isinstance(obs, list) else len(leaves(obs)[0])
+            obs = with_blank_state(obs, observations.space, rows)
         given = observations.cast(observations.flatten(obs))
         observations.check_categories(given)
         _check_finite("The observation", observations, given)
@@ -62,7 +66,7 @@ def for_the_environment(method: Callable[..., Any]) -> Callable[..., Any]:
     return compute_actions
 
 
-def _check_finite(what: str, layout: SpaceLayout, leaves: list[Any]) -> None:
-    for name, leaf in zip(layout.names, leaves, strict=True):
+def _check_finite(what: str, layout: SpaceLayout, arrays: list[Any]) -> None:
+    for name, leaf in zip(layout.names, arrays, strict=True):
         if len(rows := non_finite_rows(leaf)):
             raise NonFiniteError(f"{what} has a NaN or an infinity in {name!r}, at row {rows[0]}.")

@@ -24,7 +24,10 @@ Chosen = tuple[Nest, dict[str, Any]]
 
 
 class Exploration:
-    """The base of the rules that `make_exploration` returns. A rule lasts for one fragment."""
+    """The base of the rules that `make_exploration` returns. A subclass defines `choose`.
+
+    A rule lasts for one fragment, so keep anything that must last longer on `self.policy`.
+    """
 
     key: Hashable = None
     """Equal for two rules that choose alike. With None, it works on NumPy's arrays only."""
@@ -33,9 +36,11 @@ class Exploration:
         self.policy = policy
 
     def choose(self, obs: Nest, outputs: Array, rng: Any) -> Chosen:
-        """Returns the actions for raw observations and the model's outputs, and columns to store.
+        """Returns `(actions, columns)` for raw observations and the model's outputs.
 
-        `rng` is a NumPy generator, or None if the policy is not to explore.
+        `outputs` is `[rows, num_outputs]`. `rng` is a NumPy generator, or None if the policy is not
+        to explore. The actions are raw: they are rescaled for the environment afterwards. `columns`
+        is a dictionary of further arrays to store in the batch, and may be empty.
         """
         raise NotImplementedError(f"{type(self).__name__} must define choose.")
 

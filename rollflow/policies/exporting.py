@@ -17,6 +17,7 @@ from rollflow.core.errors import ConfigError
 from rollflow.core.files import replacing
 from rollflow.core.imports import import_extra
 from rollflow.core.nests import Arrays, Nest, map_leaves
+from rollflow.envs.global_state import ENV_STATE
 from rollflow.envs.spaces import ACTION_MASK
 from rollflow.learning.minibatches import tensor_dtype
 from rollflow.learning.placement import ON_THE_CPU
@@ -47,7 +48,8 @@ def export_onnx(policy: Policy, path: str | os.PathLike[str]) -> list[str]:
             f"rollflow.backends.{traced_copy.config['framework']}.onnx"
         )
         step = _Greedy(traced_copy, exporter.constant, exporter.cast)
-        model = exporter.traced_as_onnx(traced_copy.model, step, _examples(policy, _ROWS_TRACED))
+        examples = _as_inputs(policy, _examples(policy, _ROWS_TRACED))
+        model = exporter.traced_as_onnx(traced_copy.model, step, examples)
         initial = {name: part.tolist() for name, part in _named_state(policy).items()}
         model.metadata_props.add(key="initial_state", value=json.dumps(initial))
         draft.write_bytes(model.SerializeToString())
@@ -84,6 +86,17 @@ def _named_state(policy: GradientPolicy) -> Arrays:
     return dict(zip(names, state, strict=True))
 
 
+def _state_leaves(policy: GradientPolicy) -> dict[str, Any]:
+    """The leaves of an observation that only a critic reads, by name. An export has none."""
+    layout = policy.observation_layout
+    each = zip(layout.names, layout.paths, layout.leaves, strict=True)
+    return {name: leaf for name, path, leaf in each if path[:1] == (ENV_STATE,)}
+
+
+def _as_inputs(policy: GradientPolicy, examples: Arrays) -> Arrays:
+    return {name: rows for name, rows in examples.items() if name not in _state_leaves(policy)}
+
+
 class _Greedy:
     """One step of a policy, from tensors by name to tensors by name."""
 
@@ -99,6 +112,11 @@ class _Greedy:
         as_tensor, cast = self._as_tensor, self._cast
         policy, memory = self._policy, self._policy.model_runner.recurrence
         observations, layout = policy.observation_layout, policy.action_layout
+        for name, leaf in _state_leaves(policy).items():
+            first = cast(next(iter(given.values())), np.float32)
+            zeros = 0 * first[(slice(None), *[0] * (len(first.shape) - 1))]
+            blank = as_tensor(np.zeros((1, *leaf.shape), np.float32) + getattr(leaf, "start", 0))
+            given = {**given, name: zeros[(..., *[None] * len(leaf.shape))] + blank}
         # As when the policy acts, integers are widened, and the filter computes in doubles.
         wide = [
             np.float64 if name in policy.normalizers.moments else tensor_dtype(dtype)
@@ -114,6 +132,8 @@ class _Greedy:
             state = [given[name] for name in _named_state(policy)]
             inputs, values, *after = run_step(policy.model, memory.split(obs, state))
         outputs = policy.greedy_outputs(obs, inputs, values)
+        if policy.sees_state:
+            outputs.pop("values", None)
         actions = layout.flatten(outputs.pop(SampleBatch.ACTIONS))
         if memory and SampleBatch.PREV_ACTIONS in memory.input_columns:
             after += actions  # As they were before clipping, which is what the policy remembers.
@@ -170,10 +190,12 @@ def _check(policy: GradientPolicy, session: Any, given: Arrays) -> None:
         wanted["values"] = policy.compute_values(obs, state or None)
     if hasattr(policy, "compute_q_values"):
         wanted["q_values"] = policy.compute_q_values(obs, *[state] if state else [])
+    if policy.sees_state:  # The critic's memory depends on the state.
+        wanted = {name: x for name, x in wanted.items() if not name.startswith("state_out_")}
     names = [name for name in names if name in wanted]
     maps = zip(layout.names, policy.action_scaling.maps, strict=True)
     scales = {name: affine[1] for name, affine in maps if affine}
-    for name, found in zip(names, session.run(names, given), strict=True):
+    for name, found in zip(names, session.run(names, _as_inputs(policy, given)), strict=True):
         tolerance = 1e-3 * scales.get(name, 1)
         same = found.shape == wanted[name].shape and np.isclose(
             found, wanted[name], 1e-3, tolerance

@@ -21,6 +21,7 @@ from rollflow.core.settings import Config, Sections
 from rollflow.distributions.base import Distribution
 from rollflow.distributions.composite import distribution_for, input_size
 from rollflow.distributions.custom import custom_distribution, for_space
+from rollflow.envs.global_state import ENV_STATE
 from rollflow.envs.spaces import SpaceLayout
 from rollflow.learning.hyper import pure
 from rollflow.learning.objectives import Objective
@@ -31,7 +32,7 @@ from rollflow.models import features
 from rollflow.models.calls import run_once
 from rollflow.models.config import widest_key
 from rollflow.models.custom import custom_model
-from rollflow.models.network import Network, resolve_model_config
+from rollflow.models.network import Network, for_a_critic_with_state, resolve_model_config
 from rollflow.models.recurrent_network import MEMORY_KEYS, RecurrentNetwork, RecurrentQNetwork
 from rollflow.policies.acting import (
     ActionSampler,
@@ -60,9 +61,17 @@ _BYTES_PER_WEIGHT = 4 * 8
 class GradientPolicy(Policy):
     """A policy that trains a model on the `loss`, or the `objectives`, that a subclass defines.
 
-    It builds three parts and passes its work on to them: `model_runner` runs the model, `learner`
-    trains it, and an exploration rule turns its outputs into actions. Batches hold raw
-    observations, and the model sees normalised ones.
+    It takes the arguments of `Policy`. Batches hold raw observations, and the model sees normalised
+    ones. A subclass may also override these methods:
+
+    - `postprocess_fragment`, `derived_columns` or `compute_late_columns`, to add columns.
+    - `make_model`, or `add_parts` for further weights such as critics.
+    - `make_exploration`, to choose actions in another way.
+    - `make_optimizer` or `weight_groups`, to change how the weights are stepped.
+
+    `model` is the network, `dist_class` makes its action distribution, and `num_outputs` is the
+    number of that distribution's inputs. `hyper` holds `lr` and the `hyper_keys` as scalar tensors.
+    A loss reads `hyper[name]`. Other code reads `hyper.value(name)`, and may assign a number.
     """
 
     uses_normalizers = True
@@ -87,6 +96,8 @@ class GradientPolicy(Policy):
     ) -> None:
         super().__init__(observation_space, action_space, config)
         settings, seed = self.config["model"], self.config["seed"]
+        if self.sees_state:
+            settings = for_a_critic_with_state(settings, self.observation_space)
         self.config["model"] = resolve_model_config(settings, self.observation_layout)
         self.dist_class, self.num_outputs = self._make_distribution()
         features.check_action_mask(self.observation_layout, self.action_layout, self._choices())
@@ -166,13 +177,17 @@ class GradientPolicy(Policy):
         self.model = self.model_runner.model
         if not self.model_runner.is_default:
             self.model_runner.inspect_custom_model(self.action_space, self.num_outputs)
+            if self.sees_state:
+                self.model_runner.check_ignores(ENV_STATE)
         if self.needs_critic and not hasattr(self.model, "value_function"):
             raise ConfigError(
                 f"{type(self).__name__} has a critic, so {type(self.model).__name__} needs a "
                 "value_function() method."
             )
         self.buffers = self.model_runner.buffers
-        self._statistics = RunningStatistics(self.model_runner)
+        self._statistics = RunningStatistics(
+            self.model_runner, tuple(self.config["frozen_weights"])
+        )
 
     def _make_learner(self) -> None:
         runner, config = self.model_runner, self.config
@@ -222,18 +237,28 @@ class GradientPolicy(Policy):
         return self.backend.DefaultModel(network, network.initial_weights(rng))
 
     def add_parts(self, rng: np.random.Generator) -> None:
-        """Called after the model is made and before the optimizer, to `add_weights` from `rng`."""
+        """Override it to add weights, such as `Critics`, a `TargetNetwork` or any by `add_weights`.
+
+        It is called after the model is made and before the optimizer is. Draw initial weights from
+        the seeded generator `rng`.
+        """
 
     def make_optimizer(self) -> Any:
         """Returns an optimizer of the backend's, or None for the built-in one, which compiles."""
         return None
 
     def objectives(self) -> Sequence[Objective]:
-        """Returns losses that are stepped apart, in place of `loss`. By default there are none."""
+        """Override it to return a list of `Objective`s, which take the place of `loss`.
+
+        It is called once, after `add_parts`. By default there are none.
+        """
         return ()
 
     def make_exploration(self) -> Exploration:
-        """Returns the rule that chooses a fragment's actions from the model's outputs."""
+        """Returns the rule that chooses actions from the model's outputs.
+
+        It is called for each fragment. The default rule draws from the action distribution.
+        """
         return DistributionExploration(self)
 
     def weight_groups(self) -> Sequence[WeightGroup]:
@@ -246,7 +271,16 @@ class GradientPolicy(Policy):
     def loss(
         self, model: Any, dist_class: Callable[..., Distribution], batch: Mapping[str, Any], /
     ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
-        """Returns a scalar that is a mean over the minibatch's rows, and optionally statistics."""
+        """Override it to return a scalar that is a mean over rows, or `(scalar, statistics)`.
+
+        `batch` maps column names to a minibatch's tensors, with normalised observations.
+        `model(batch)` returns `(dist_inputs, state)`, and `model.value_function()` then returns the
+        values. `dist_class(dist_inputs, model)` makes the action distribution.
+
+        `statistics` maps names to tensors, whose means are reported. A name that begins with `min_`
+        or `max_` reports the extreme, and `td_error` stays per row. Mark the method `@pure` so that
+        it may be compiled.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define loss.")
 
     @pure
@@ -261,17 +295,28 @@ class GradientPolicy(Policy):
     def compute_late_columns(
         self, batch: SampleBatch, dist_inputs: np.ndarray, values: np.ndarray | None
     ) -> dict[str, np.ndarray]:
-        """Returns the `late_columns`, given the outputs for `batch` of the current weights."""
+        """Override it to return the `late_columns` by name, just before an update.
+
+        `dist_inputs` and `values` are the current model's outputs for the whole `batch`, as arrays.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define compute_late_columns.")
 
     def extra_action_out(
         self, input_dict: Mapping[str, Any], state: list[Any], model: Any, action_dist: Any
     ) -> dict[str, Tensor]:
-        """Returns more columns, from the model as it stands after choosing these actions."""
+        """Override it to return more columns by name, as tensors with one entry for each row.
+
+        It is called just after `model` has run on `input_dict`, which holds `obs`. `action_dist` is
+        the distribution from which the actions were drawn.
+        """
         return {}
 
     def greedy_outputs(self, obs: Nest, inputs: Tensor, values: Any) -> dict[str, Nest]:
-        """Returns what an exported policy gives, from normalised `obs` and the model's outputs."""
+        """Returns an exported policy's outputs by name, with raw actions under `actions`.
+
+        It gets normalised `obs` and the model's outputs, as tensors. Override it if you override
+        `compute_actions`.
+        """
         actions = self.dist_class(inputs, self.model).deterministic_sample()
         outputs = {SampleBatch.ACTIONS: actions, SampleBatch.ACTION_DIST_INPUTS: inputs}
         return outputs if values is None else {**outputs, "values": values}
@@ -481,7 +526,11 @@ class GradientPolicy(Policy):
     def compute_gradients(
         self, batch: SampleBatch, objective: str | None = None
     ) -> tuple[Arrays, dict[str, Any]]:
-        """Returns the unclipped gradient of each trained weight, by name, and an `info`."""
+        """Returns the unclipped gradient of each trained weight, by name, and an `info`.
+
+        The gradients are NumPy arrays, and no step is taken. `info["learner_stats"]` holds the
+        statistics. With `objective`, only the loss and the weights of that objective count.
+        """
         count = self.load_batch_into_buffer(batch, _OWN_BUFFER)
         with self._stepping(objective):
             gradients, info = self.learner.gradients(_OWN_BUFFER)
@@ -500,11 +549,14 @@ class GradientPolicy(Policy):
     # Weights and state.
 
     def add_weights(self, weights: Mapping[str, np.ndarray], trained: bool = True) -> None:
-        """Makes these arrays weights of the model. A loss reads them from `tensors()`."""
+        """Makes these arrays weights of the model, under their names. Call it in `add_parts`.
+
+        A loss reads them from `tensors()`. Unless they are `trained`, no optimizer moves them.
+        """
         self.model_runner.add_weights(weights, trained)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Returns the weights that `add_weights` added, by name."""
+        """In a loss: returns the weights that `add_weights` added, as tensors by name."""
         return self.model_runner.tensors()
 
     @locked

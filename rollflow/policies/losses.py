@@ -7,7 +7,7 @@ from typing import Any
 from rollflow.core.errors import ConfigError, describe, suggest
 from rollflow.learning.hyper import is_pure
 from rollflow.learning.learner import Learner
-from rollflow.learning.objectives import Learners, Objective, selectors
+from rollflow.learning.objectives import Learners, Objective, check_prefixes, selectors
 from rollflow.learning.sequences import SequenceModel
 from rollflow.learning.statistics import LossAndStatistics, flat_statistics
 from rollflow.learning.weight_groups import check_groups
@@ -55,6 +55,10 @@ def why_untraceable(policy: Any, objective: Objective) -> str | None:
     return policy.buffers.attributes.untraceable if policy.buffers else None
 
 
+def _is_trained(selects: Callable[[str], bool], frozen: tuple[str, ...], name: str) -> bool:
+    return selects(name) and not name.startswith(frozen)
+
+
 def make_learner(
     policy: Any, objectives: list[Objective], hyper_now: Callable[[], Any], late_columns: Any
 ) -> Learner | Learners:
@@ -63,8 +67,12 @@ def make_learner(
     groups, weights = policy.weight_groups(), list(backend.weights.shapes(policy.model))
     has_own_optimizer = any(one.optimizer is not None for one in objectives)
     check_groups(groups, weights, policy.hyper, has_own_optimizer)
-    learners = {}
-    for one, trains in zip(objectives, selectors(objectives, weights), strict=True):
+    learners, frozen = {}, tuple(config["frozen_weights"])
+    check_prefixes(frozen, weights, "'frozen_weights' has")
+    for one, selects in zip(objectives, selectors(objectives, weights), strict=True):
+        trains = functools.partial(_is_trained, selects, frozen)
+        if frozen and not any(map(trains, weights)):
+            raise ConfigError(f"'frozen_weights' leaves {_owner(policy, one)} nothing to train.")
         loss = functools.partial(run_loss, policy, one), why_untraceable(policy, one)
         stepping = one.optimizer, groups, trains, one.lr if one.lr in policy.hyper else "lr"
         updater = backend.make_updater(policy.model, *loss, policy.hyper, config, *stepping)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -108,6 +109,24 @@ class ModelRunner:
                 self.model, self.backend, self._trial, _TRIAL_ROWS, self._is_random
             )
             self.buffers = ModelBuffers(self.model, self.backend, attributes, self._trial)
+
+    def check_ignores(self, key: str) -> None:
+        """Raises if a user's model's outputs depend on this key of the observations."""
+        layout, outputs = self._observations, []
+        for number in range(2):
+            given = []
+            for path, leaf in zip(layout.paths, map(deepcopy, layout.leaves), strict=True):
+                leaf.seed(number if path[0] == key else 0)
+                given.append(np.array([leaf.sample() for _ in range(_TRIAL_ROWS)]))
+            with global_generators_kept():
+                generator = self.backend.get_random_state()
+                outputs.append(self.forward(layout.unflatten(given))[0])
+                self.backend.set_random_state(generator)
+        if not np.array_equal(outputs[0], outputs[1], equal_nan=True):
+            raise ConfigError(
+                f"The outputs of {type(self.model).__name__} depend on obs[{key!r}], which only "
+                "its value_function may read."
+            )
 
     def allow_tracing(self, threads: int | None) -> None:
         """Lets the backend trace the model from now on. It must have all its weights."""
@@ -238,11 +257,11 @@ class ModelRunner:
 
     def copy_of_model(self) -> Any:
         """Another model with the same weights and attributes."""
-        copy = self._new_model()
-        self.backend.weights.write(copy, self.backend.weights.read(self.model))
+        other = self._new_model()
+        self.backend.weights.write(other, self.backend.weights.read(self.model))
         if self.buffers:
-            self._attributes_of(copy).set(self.buffers.attributes.get())
-        return copy
+            self._attributes_of(other).set(self.buffers.attributes.get())
+        return other
 
     def _new_model(self) -> Any:
         other = ModelRunner(*self._arguments, self._placement)

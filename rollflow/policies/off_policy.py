@@ -39,7 +39,12 @@ class OffPolicyConfig(Section):
 
 
 def bootstrapped(batch: Mapping[str, Any], gamma: float, next_values: Tensor) -> Tensor:
-    """Returns each row's n-step target, with no gradient. Only termination drops the bootstrap."""
+    """Returns each row's n-step target, as `[rows]`, with no gradient.
+
+    The target is `rewards + gamma ** n * next_values`, where `n` is the number of steps that the
+    row spans. `next_values` is `[rows]`, and holds the values at `new_obs`. Only a termination
+    drops the next value, so a time limit keeps it.
+    """
     rewards = batch[SampleBatch.REWARDS]
     check_one_per_row(rewards=rewards, next_values=next_values)
     return ops.stop_gradient(rewards + discounts(batch, gamma) * next_values)
@@ -52,7 +57,7 @@ def discounts(batch: Mapping[str, Any], gamma: float) -> Tensor:
 
 
 def weighted_mean(batch: Mapping[str, Any], losses: Tensor) -> Tensor:
-    """Averages the losses, by the batch's importance weights if it has any."""
+    """Returns the mean of `losses`, `[rows]`, by the batch's importance weights if it has any."""
     return ops.mean(batch[WEIGHTS] * losses if WEIGHTS in batch else losses)
 
 
@@ -66,8 +71,9 @@ class _Copies(dict[str, Tensor]):
 class TargetNetwork:
     """Copies of a policy's weights, named `target.<name>`, that follow them slowly.
 
-    Make it in `add_parts`. It copies the weights that are there by then, or those whose names
-    begin with one of `prefixes`.
+    Make it in `add_parts`, and store it as `policy.target_network`. It copies the weights that are
+    there by then, or those whose names begin with one of `prefixes`. The copies are saved and sent
+    with the other weights, and no gradient moves them.
     """
 
     def __init__(self, policy: GradientPolicy, prefixes: Sequence[str] = ("",)) -> None:
@@ -94,7 +100,10 @@ class TargetNetwork:
 class ReplayPolicy(GradientPolicy):
     """The base of policies that learn from a replay buffer, with a memory or without.
 
-    If `add_parts` sets `target_network`, `update_target` moves it by the config's `tau`.
+    A subclass makes its `Critics` and its `TargetNetwork` in `add_parts`, and defines `loss` or
+    `objectives`. A loss that returns the statistic `td_error`, as `[rows]`, sets the replay
+    priorities. If `add_parts` sets `target_network`, `update_target` moves it by the config's
+    `tau`.
     """
 
     config_sections: ClassVar[Sections] = (PolicyConfig, OffPolicyConfig)
@@ -112,7 +121,11 @@ class ReplayPolicy(GradientPolicy):
     def outputs(
         self, model: Any, batch: Mapping[str, Any], weights: Weights | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """In a loss: the outputs and values at `obs`, with `weights` in place of the model's."""
+        """In a loss: returns the model's `(dist_inputs, values)` at each row's `obs`.
+
+        Pass on the loss's own `model` and `batch`. `weights`, such as `target_tensors()`, take the
+        place of the model's. `values` is `[rows]`, or None if the model gives none.
+        """
         if isinstance(model, SequenceModel):
             padded = model.padded_outputs(self.backend.weights.run_with, weights)
             return _both(model.rows_of, padded)

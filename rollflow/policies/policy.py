@@ -17,6 +17,7 @@ from rollflow.core.locks import CopyableLock
 from rollflow.core.nests import Arrays, Nest, leaves, map_leaves
 from rollflow.core.seeding import derive_seed
 from rollflow.core.settings import Config, Sections, merged
+from rollflow.envs.global_state import has_state, with_blank_state
 from rollflow.envs.spaces import SpaceLayout, as_gymnasium_space
 from rollflow.learning.hyper import Hyper
 from rollflow.learning.minibatches import minibatch_rows
@@ -33,10 +34,17 @@ from rollflow.policies.env_actions import for_the_environment, raw_actions_from
 
 
 class Policy:
-    """The base class of all policies. It takes an observation space, an action space and a config.
+    """The base class of all policies.
+
+    It takes a Gymnasium observation space and action space, and a config whose missing keys get
+    their defaults. It keeps them as `observation_space`, `action_space` and `config`. `rng` is its
+    seeded NumPy generator, and `global_timestep` is the number of steps that the run has sampled.
 
     A subclass needs only `compute_actions`. To learn, it adds `learn_on_batch`, `get_weights` and
     `set_weights`. For a model that is trained on a loss, subclass `GradientPolicy` instead.
+
+    To declare config keys or change defaults, set the class attribute `default_config` to a
+    dictionary. To have keys checked, add a `Section` to `config_sections`.
     """
 
     config_sections: ClassVar[Sections] = (PolicyConfig,)
@@ -51,6 +59,8 @@ class Policy:
     summed_infos: tuple[str, ...] = ()
     """Keys of `info` that it learns from. It gets an `infos` column, whatever `extra_columns` says,
     and what those keys hold between an agent's turns is added up, as rewards are."""
+    sees_state = False
+    """Whether its observations hold the environment's state, for its critic."""
     preprocessor: Any = None
     """With many agents: an object whose `transform` turns an agent's observation into a value of
     `observation_space`."""
@@ -76,6 +86,9 @@ class Policy:
             self._refuse_misplaced_keys(config or {})
         for section in self.all_sections():
             self.config.update(section.read(self.config))
+        self.sees_state = has_state(self.observation_space)
+        if self.wants_state(self.config) and not self.sees_state:
+            raise ConfigError("'critic_sees_state' is for an environment with many agents.")
         rescales = self.rescales_actions and self.config["normalize_actions"]
         self.action_scaling = ActionScaling(self.action_layout, rescales)
         self.normalizers = Normalizers(self.observation_layout, self.config)
@@ -125,14 +138,24 @@ class Policy:
         """Returns every section whose config keys this policy reads."""
         return cls.config_sections
 
+    @classmethod
+    def wants_state(cls, config: Config) -> bool:
+        """Returns whether the config sets `critic_sees_state`, and this class has that key."""
+        key = "critic_sees_state"
+        return bool(config.get(key)) and any(key in s.fields_by_key() for s in cls.all_sections())
+
     @for_the_environment
     def compute_actions(
         self, obs: Nest, state: Sequence[Any] | None = None, explore: bool | None = None
     ) -> tuple[Nest, list[Any], dict[str, Any]]:
         """Returns `(actions, state, extras)` for a batch of observations.
 
-        Each extra becomes a column. A subclass defines it on raw actions. Its callers get them
-        rescaled and clipped, ready for the environment. They may leave `explore` to the config.
+        `obs` and `actions` have the structure of their spaces, with a first axis for the rows.
+        `state` is a list of arrays, which is empty without a memory. `extras` is a dictionary of
+        arrays with one entry for each row, and each of them becomes a column.
+
+        A subclass defines it on raw actions. Its callers get them rescaled and clipped, ready for
+        the environment. They may leave `explore` to the config.
         """
         raise NotImplementedError(f"{type(self).__name__} must define compute_actions.")
 
@@ -169,6 +192,7 @@ class Policy:
 
         `prev_reward` is the last step's reward, for a model with `lstm_use_prev_reward`.
         """
+        obs = with_blank_state(obs, self.observation_space) if self.sees_state else obs
         batched = self.observation_layout.unflatten(self.observation_layout.stack([obs]))
         if remembers := bool(self.get_initial_state()):
             if state is None:
@@ -198,7 +222,10 @@ class Policy:
         return False
 
     def postprocess_fragment(self, batch: SampleBatch) -> SampleBatch:
-        """Returns a whole fragment with more columns. It may hold many trajectories."""
+        """Returns a whole fragment with more columns. Override it to add your own.
+
+        A worker calls it on what it has just sampled, which may hold many trajectories.
+        """
         return batch
 
     def postprocess_trajectory(
@@ -208,7 +235,12 @@ class Policy:
         return self.postprocess_fragment(batch)
 
     def learn_on_batch(self, batch: SampleBatch) -> dict[str, Any]:
-        """Takes one update on the whole batch, and returns statistics by name."""
+        """Takes one update on the whole batch, and returns statistics by name.
+
+        A `GradientPolicy` returns an `info`: a dictionary with `learner_stats`, `custom_metrics`
+        and, if the loss gives it, `td_error`. Its `objective` limits the update to the one so
+        named.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define learn_on_batch to train.")
 
     def objective_names(self) -> list[str]:

@@ -14,8 +14,8 @@ class RunningStatistics:
     Waiting for the last update means that every minibatch is seen as it was sampled.
     """
 
-    def __init__(self, runner: ModelRunner) -> None:
-        self._runner = runner
+    def __init__(self, runner: ModelRunner, frozen: tuple[str, ...]) -> None:
+        self._runner, self._frozen = runner, frozen
         self._is_deferring = False
         self.pending: tuple[SampleBatch, int] | None = None
         """A batch that they have yet to see, and the size of its minibatches."""
@@ -46,9 +46,10 @@ class RunningStatistics:
         if not buffers or self._is_deferring or batch.count < 2 or not buffers.may_move():
             return
         if runner.recurrence:
-            buffers.update(lambda: runner.outputs(batch))
+            buffers.update(lambda: runner.outputs(batch), self._frozen)
             return
         run, obs = runner.eager_function(), runner.normalize(batch[SampleBatch.OBS])
         # Neighbouring rows are alike, so each part takes its rows from all over the batch.
         parts = max(batch.count // max(minibatch_size, 2), 1)
-        buffers.update(lambda: [run(take_rows(obs, slice(i, None, parts))) for i in range(parts)])
+        each = [slice(first, None, parts) for first in range(parts)]
+        buffers.update(lambda: [run(take_rows(obs, rows)) for rows in each], self._frozen)

@@ -12,11 +12,18 @@ __all__ = ["TorchModel"]
 
 
 class TorchModel(nn.Module):
-    """A base for your own model.
+    """A base for your own PyTorch model. Give the subclass as `model.custom_model`.
 
-    Define `forward(batch)`, which returns `(dist_inputs, state)`, and for a critic
-    `value_function()`, which returns the values of the last `forward` with the shape [rows].
-    `batch["obs"]` has the space's structure; `batch["obs_flat"]` is [rows, `obs_flat_size`].
+    The constructor gets the two spaces, the number of inputs that the action distribution takes,
+    and the config's `model`. Its further parameters are filled from `model.custom_model_config`.
+
+    Define `forward(batch)`, which returns `(dist_inputs, state)`. `dist_inputs` is
+    `[rows, num_outputs]`, and `state` is `[]` without a memory. `batch["obs"]` has the space's
+    structure, and `batch["obs_flat"]` is `[rows, obs_flat_size]`. For a critic, define
+    `value_function()`, which returns the values of the last `forward` as `[rows]`.
+
+    For a memory, define `get_initial_state()`, which returns a list of arrays for one sequence, and
+    `forward(batch, state, seq_lens)`.
     """
 
     def __init__(

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from rollflow.cli.documents import read_document
-from rollflow.cli.results import flattened
 from rollflow.core.errors import ConfigError, describe, suggest
 from rollflow.core.settings import Config, merged
+from rollflow.results.files import flattened
 from rollflow.rllib.trainers import get_trainer_class
 
 OF_TUNE = """

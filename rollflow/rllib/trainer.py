@@ -198,6 +198,39 @@ class Trainer(training.Trainer):
         return arguments | {"env_creator": Creator(theirs, env or arguments["env_creator"])}
 
     @classmethod
+    def _complete_spec(cls, config: Config, given: Config, name: str, spec: Any) -> Any:
+        theirs = as_rllib(config)
+        theirs["multiagent"]["policies"] = {name: spec}
+        return policy_specs(theirs, cls._blank().get_default_policy_class(theirs), cls.translate)[
+            name
+        ]
+
+    def add_policy(
+        self,
+        policy_id: str,
+        policy_cls: Any = None,
+        *,
+        evaluation_workers: bool = True,
+        **options: Any,
+    ) -> Any:
+        """Adds a policy to the run, and by default to a `custom_eval_function`'s workers."""
+        if evaluation_workers and isinstance(self.evaluation_workers, WorkerSet):
+            own: dict[str, Any] = {**options, "policies_to_train": None}
+            usual = self.get_default_policy_class(as_rllib(self.config))
+            self.evaluation_workers.add_policy(policy_id, policy_cls or usual, **own)
+        return super().add_policy(policy_id, policy_cls, **options)
+
+    def remove_policy(
+        self, policy_id: str = DEFAULT_POLICY_ID, *, evaluation_workers: bool = True, **options: Any
+    ) -> None:
+        """Removes a policy from the run, and from those workers too."""
+        super().remove_policy(policy_id, **options)
+        if evaluation_workers and isinstance(self.evaluation_workers, WorkerSet):
+            self.evaluation_workers.remove_policy(
+                policy_id, **options | {"policies_to_train": None}
+            )
+
+    @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> Any:
         config = merged(cls._defaults(), config)
         request = super().default_resource_request(

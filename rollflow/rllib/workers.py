@@ -26,7 +26,7 @@ from rollflow.sampling.episodes import EpisodeSummary, FinishedEpisodes
 from rollflow.sampling.postprocessing import overrides_trajectory
 from rollflow.workers.calls import call_all
 from rollflow.workers.policy_setup import WORKER_WIDE_KEYS, Specs
-from rollflow.workers.policy_specs import as_specs
+from rollflow.workers.policy_specs import as_ids, as_specs
 
 _CONFIG_KEYS = {
     "num_envs": "num_envs_per_worker",
@@ -206,10 +206,20 @@ class RolloutWorker(workers.RolloutWorker):
         """Its environments, as callbacks get them."""
         return BaseEnv(self)
 
-    def foreach_env(self, fn: Callable[[Any], Any]) -> list[Any]:
-        """Returns `fn(env)` for each environment, as the user's creator made it."""
-        members = self._sampler.envs.members
-        return [fn(env) for member in members for env in users_envs(member)]
+    def _members(self) -> list[Any]:
+        """Returns each environment as the user's creator made it."""
+        return [env for member in super()._members() for env in users_envs(member)]
+
+    def set_policy_mapping_fn(self, policy_mapping_fn: Any = None) -> None:
+        """Sets this worker's mapping, unless that is None."""
+        self.policy_mapping_fn = policy_mapping_fn or self.policy_mapping_fn
+
+    def set_is_policy_to_train(self, is_policy_to_train: Collection[str] | None = None) -> None:
+        """Sets the ids of the policies that this worker trains, unless that is None."""
+        if is_policy_to_train is not None:
+            self.policies_to_train = as_ids("policies_to_train", is_policy_to_train)
+
+    set_policies_to_train = set_is_policy_to_train
 
     def foreach_env_with_context(self, func: Callable[[Any, EnvContext], Any]) -> list[Any]:
         """Returns `func(env, env_context)` for each environment."""

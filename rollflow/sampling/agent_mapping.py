@@ -1,9 +1,11 @@
 """Mapping agents to policies, and reading their observations in those policies' layouts."""
 
+from collections.abc import Callable
 from typing import Any
 
 from rollflow.core.errors import ConfigError
 from rollflow.envs import agent_spaces
+from rollflow.envs.global_state import beside_state
 from rollflow.envs.multi_agent import AgentEnvs, AgentID
 from rollflow.envs.spaces import has_action_mask
 from rollflow.envs.vector import Leaves, copied
@@ -47,8 +49,8 @@ class AgentPolicyMapper:
         policy = self.worker.policy_map[agent.policy_id]
         return copied(info) if info and wants_infos(policy, policy.config) else {}
 
-    def read_obs(self, agent: Agent, obs: Any, info: Any) -> Leaves:
-        """Returns a copy of an agent's observation as one row, with any mask from its info."""
+    def read_obs(self, agent: Agent, obs: Any, info: Any, state: Callable[[], Any]) -> Leaves:
+        """Returns a copy of an agent's observation as one row, with any mask and `state()`."""
         policy = self.worker.policy_map[agent.policy_id]
         layout = policy.observation_layout
         if policy.preprocessor:
@@ -60,6 +62,8 @@ class AgentPolicyMapper:
                 f"The info of {agent.agent_id!r} has an 'action_mask', but policy "
                 f"{agent.policy_id!r} has no room for one. Give a mask in reset's infos too."
             )
+        if policy.sees_state:
+            obs = beside_state(obs, state())
         try:
             return layout.stack([obs])
         except ConfigError as error:

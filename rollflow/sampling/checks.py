@@ -1,17 +1,21 @@
 """Checks of what policies and environments give a collector."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from rollflow.batches import SampleBatch
 from rollflow.batches.columns import non_finite_rows
-from rollflow.core.errors import NonFiniteError
+from rollflow.core.errors import NonFiniteError, brief
 from rollflow.core.nests import Nest
 from rollflow.envs.spaces import SpaceLayout, has_action_mask
 from rollflow.envs.vector import Leaves
 from rollflow.models.features import check_something_is_legal
 from rollflow.policies import GradientPolicy, Policy
+
+IN_AN_ENVIRONMENT = "Raised by the environment"
+"""How the note begins that an environment's error is given."""
 
 
 def check_finite(
@@ -23,6 +27,11 @@ def check_finite(
             raise NonFiniteError(
                 f"{source} gave a NaN or an infinity in {name!r} ({place_of(rows[0])})."
             )
+
+
+def step_context(episode_id: int, step: int, action: Any, info: Any) -> str:
+    """Returns the words that tell a user at which step of an environment something went wrong."""
+    return f"step {step} of episode {episode_id}, action {brief(action)}, last info {brief(info)}"
 
 
 def check_legal(observations: SpaceLayout, actions: SpaceLayout, extras: Mapping) -> None:

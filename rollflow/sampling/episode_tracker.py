@@ -39,6 +39,12 @@ class EpisodeTracker:
     def current_lengths(self) -> np.ndarray:
         return self._lengths
 
+    def position(self, env: int, dones: np.ndarray, valid: np.ndarray) -> tuple[int, int]:
+        """Returns the episode id and step, from 1, that follow these steps of a new fragment."""
+        ends = np.flatnonzero(dones)
+        steps = valid[ends[-1] + 1 :].sum() if len(ends) else self._lengths[env] + valid.sum()
+        return int(self.current_ids()[env]) + len(self._numbers) * len(ends), int(steps) + 1
+
     def advance(
         self,
         rewards: np.ndarray,

@@ -143,7 +143,7 @@ class ExternalCollector(MultiAgentCollector):
                 given = [(waiting[i][0].logged or {})[agent.agent_id] for i, (_, agent) in members]
                 raw = policy.action_scaling.unscaled(policy.action_layout.stack(given))
                 logged = policy.action_layout.unflatten(raw)
-            chosen = self._policies[name].compute_actions([ref for _, ref in members], logged)
+            chosen = self._rows_of(name).compute_actions([ref for _, ref in members], logged)
             for (index, (_, agent)), action in zip(members, chosen, strict=True):
                 actions[index][agent.agent_id] = action
         return actions
@@ -153,7 +153,9 @@ class ExternalCollector(MultiAgentCollector):
 
     def take_rows(self, whole_episodes: bool) -> tuple[Batch, Owners]:
         batch, owners = super().take_rows(whole_episodes)
-        if self._env.has_many_agents or list(self._policies) != [DEFAULT_POLICY_ID]:
+        if self._env.has_many_agents or self._worker.policy_mapping.policy_ids != [
+            DEFAULT_POLICY_ID
+        ]:
             return batch, owners
         rows = per_policy(batch).get(DEFAULT_POLICY_ID, SampleBatch())
         rows.pop(SampleBatch.AGENT_INDEX, None)

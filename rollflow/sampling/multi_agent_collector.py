@@ -1,7 +1,6 @@
 """Collecting rows from environments with many agents, with one call of each policy a step."""
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from typing import Any
 
 from rollflow.batches import Batch, MultiAgentBatch
@@ -11,6 +10,7 @@ from rollflow.envs.multi_agent import AgentEnvs, AgentID
 from rollflow.sampling.agent_mapping import AgentPolicyMapper
 from rollflow.sampling.agents import AgentRef
 from rollflow.sampling.callbacks import call_episode_hook
+from rollflow.sampling.checks import IN_AN_ENVIRONMENT
 from rollflow.sampling.episode_tracker import EpisodeTracker
 from rollflow.sampling.episodes import MultiAgentEpisode
 from rollflow.sampling.multi_agent_episode import EpisodeCollector
@@ -36,12 +36,28 @@ class MultiAgentCollector:
         self._mapper = AgentPolicyMapper(envs, worker, copies=follows_episodes)
         self._running: list[EpisodeCollector] = []
         self._ended: list[EpisodeCollector] = []
+        self._policies: dict[str, PolicyCollector] = {}
 
-    @cached_property
-    def _policies(self) -> dict[str, PolicyCollector]:
-        """Made on first use, since a worker builds its policies after its environments."""
-        policies, index = self._worker.policy_map, self._worker.worker_index
-        return {name: PolicyCollector(policy, index) for name, policy in policies.items()}
+    def _rows_of(self, name: str) -> PolicyCollector:
+        """Returns a policy's collector, which is made when the policy first acts."""
+        policy = self._worker.policy_map[name]
+        if name not in self._policies:
+            self._policies[name] = PolicyCollector(policy, self._worker.worker_index)
+        return self._policies[name]
+
+    def policies_in_use(self) -> set[str]:
+        """Returns the ids of the policies that play in the episodes under way."""
+        return {name for collector in self._running for name in collector.policy_ids}
+
+    def follow_policies(self) -> None:
+        """Lets go of the policies that the worker has dropped, and takes up any it has replaced."""
+        policies, in_use = self._worker.policy_map, self.policies_in_use()
+        for name, old in list(self._policies.items()):
+            if not (name in policies or (name in in_use and policies.has(name))):
+                del self._policies[name]
+            elif old.policy is not policies[name]:
+                del self._policies[name]
+                self._rows_of(name).set_table(old.get_table())
 
     def clear(self) -> None:
         """Drops the episodes under way."""
@@ -86,7 +102,11 @@ class MultiAgentCollector:
         for index, actions in enumerate(self._compute_actions()):
             collector = self._running[index]
             collector.episode.last_action.update(self._mapper.copy(actions))
-            turn = envs.each[index].step(actions)
+            try:
+                turn = envs.each[index].step(actions)
+            except Exception as error:
+                error.add_note(f"{IN_AN_ENVIRONMENT} ({collector.place(steps_ahead=1)})")
+                raise
             collector.episode.length += 1
             collector.unsent_steps += 1
             collector.update_episode(turn)
@@ -107,14 +127,16 @@ class MultiAgentCollector:
         # In the order of the observations, which some environments rely on.
         actions = [dict.fromkeys(agent.agent_id for agent in c.acting) for c in self._running]
         for name, agents in waiting.items():
-            chosen = self._policies[name].compute_actions(agents)
+            chosen = self._rows_of(name).compute_actions(agents)
             for (episode, agent), action in zip(agents, chosen, strict=True):
                 actions[episode.env_index][agent.agent_id] = action
         return actions
 
     def _agents_with_rows(self, collectors: list[EpisodeCollector]) -> dict[str, list[AgentRef]]:
         """Returns each policy's agents that have closed rows, by environment and then time."""
-        found: dict[str, list[AgentRef]] = {name: [] for name in self._policies}
+        # Not in the order in which they first acted, which a restore would change.
+        names = *self._worker.policy_map, *sorted(self._policies)
+        found: dict[str, list[AgentRef]] = {name: [] for name in names if name in self._policies}
         for collector in sorted(collectors, key=lambda one: one.episode.env_index):
             for agent in collector.agents:
                 if agent.closed_rows:
@@ -155,10 +177,14 @@ class MultiAgentCollector:
             },
         }
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: Mapping[str, Any]) -> str | None:
+        """Restores `state`. Returns the reason, if its episodes cannot go on."""
         self._running = [EpisodeCollector.from_state(self._mapper, one) for one in state["running"]]
-        for name, policy in self._policies.items():
-            policy.set_table(state["tables"].get(name, {}))
+        self._policies, policies = {}, self._worker.policy_map
+        for name in filter(policies.has, state["tables"]):
+            (policy := self._rows_of(name)).set_table(state["tables"][name])
             # An older state has one return for all of a policy's agents, which suits none of them.
             saved = state.get("agents_returns", {}).get(name, ())
             policy.scaler.returns = {(env, agent): value for env, agent, value in saved}
+        gone = sorted(name for name in self.policies_in_use() if not policies.has(name))
+        return f"the policy {gone[0]!r} played in them" if gone else None

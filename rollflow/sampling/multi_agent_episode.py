@@ -3,13 +3,14 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rollflow.core.errors import ConfigError, NonFiniteError
 from rollflow.envs.multi_agent import AgentID, Ending, Turn
 from rollflow.sampling.agent_mapping import AgentPolicyMapper
 from rollflow.sampling.agents import Agent
+from rollflow.sampling.checks import step_context
 from rollflow.sampling.episode_ends import close_last_row
 from rollflow.sampling.episodes import EpisodeSummary, MultiAgentEpisode
 from rollflow.sampling.rewards import as_reward
@@ -34,6 +35,26 @@ class EpisodeCollector:
         self._next_index = len(mapper.indices)
         self._by_policy: dict[str, list[float]] = {}
         """The summed return of each policy's agents, and their number."""
+        self._state: Any = None
+
+    @property
+    def policy_ids(self) -> Collection[str]:
+        """The policies that its agents have been mapped to."""
+        return self._by_policy.keys()
+
+    def place(self, *agent: AgentID, steps_ahead: int = 0) -> str:
+        """Describes the episode's latest step, and any agent that it concerns, for an error."""
+        episode, worker = self.episode, self._mapper.worker.worker_index
+        at = episode.episode_id, episode.length + steps_ahead
+        parts = [f"worker {worker}, environment {episode.env_index}"]
+        parts += [f"agent {one!r}" for one in agent]
+        return ", ".join([*parts, step_context(*at, episode.last_action, episode.last_info)])
+
+    def _env_state(self) -> Any:
+        """Returns the environment's state, which is asked for once in a turn."""
+        if self._state is None:
+            self._state = self._mapper.envs.members[self.episode.env_index].state()
+        return self._state
 
     def _role_of(self, agent: AgentID) -> tuple[int, str]:
         if agent not in self._roles:
@@ -66,7 +87,7 @@ class EpisodeCollector:
 
     def update_agents(self, turn: Turn) -> None:
         """Credits a turn's rewards, ends the agents that left, and finds those that act next."""
-        mapper = self._mapper
+        mapper, self._state = self._mapper, None
         for agent_id, reward in turn.rewards.items():
             self._credit(agent_id, as_reward(reward), agent_id in turn.obs)
         for agent_id, info in turn.infos.items() if self.episode.length else ():
@@ -80,7 +101,9 @@ class EpisodeCollector:
         self.acting = [self._present.get(a) or self._join(a) for a in turn.obs]
         for agent in self.acting:
             obs, info = turn.obs[agent.agent_id], turn.infos.get(agent.agent_id)
-            agent.observe(mapper.read_obs(agent, obs, info), mapper.read_info(agent, info))
+            agent.observe(
+                mapper.read_obs(agent, obs, info, self._env_state), mapper.read_info(agent, info)
+            )
         while len(self._departed) > mapper.most_departed:
             self._forget(next(iter(self._departed)))
 
@@ -89,9 +112,7 @@ class EpisodeCollector:
         episode = self.episode
         if not math.isfinite(reward):
             raise NonFiniteError(
-                "The environment gave a NaN or an infinity in 'rewards' (worker "
-                f"{self._mapper.worker.worker_index}, environment {episode.env_index}, "
-                f"agent {agent_id!r})."
+                f"The environment gave a NaN or an infinity in 'rewards' ({self.place(agent_id)})."
             )
         agent = self._present.get(agent_id)
         if agent is None and not (reward or acts_next):
@@ -124,7 +145,8 @@ class EpisodeCollector:
         if (agent := self._present.pop(agent_id, None)) is None:
             return
         if agent.is_open:
-            obs = None if ending.obs is None else self._mapper.read_obs(agent, ending.obs, info)
+            if (obs := ending.obs) is not None:
+                obs = self._mapper.read_obs(agent, obs, info, self._env_state)
             info = self._mapper.read_info(agent, info)
             agent.ending = ending.terminated, ending.truncated, obs, info
         else:  # It never moved, so no action of its own earned what it was given.

@@ -16,7 +16,13 @@ from rollflow.envs.vector import Leaves
 from rollflow.learning.sequences import stacked_states
 from rollflow.policies import Policy
 from rollflow.sampling.agents import Agent, AgentRef
-from rollflow.sampling.checks import cast_actions, check_finite, check_legal, is_scripted
+from rollflow.sampling.checks import (
+    cast_actions,
+    check_finite,
+    check_legal,
+    is_scripted,
+    step_context,
+)
 from rollflow.sampling.columns import (
     ENV_REWARDS,
     complete_policy_columns,
@@ -36,7 +42,7 @@ class PolicyCollector:
     """
 
     def __init__(self, policy: Policy, worker_index: int) -> None:
-        self._policy, self._worker_index = policy, worker_index
+        self.policy, self._worker_index = policy, worker_index
         self._initial = tuple(np.asarray(part) for part in policy.get_initial_state())
         self._is_scripted = is_scripted(policy)
         self.scaler = RewardScaler()
@@ -59,14 +65,14 @@ class PolicyCollector:
         return dict(self._fragments[0])
 
     def obs_bytes(self) -> int:
-        return self._size * self._policy.observation_layout.bytes_per_row()
+        return self._size * self.policy.observation_layout.bytes_per_row()
 
     def compute_actions(self, refs: Sequence[AgentRef], logged: Nest = None) -> Sequence[Any]:
         """Calls the policy once, opens a row for each agent, and returns the agents' actions.
 
         `logged` are raw actions that have been taken already, in place of the policy's own.
         """
-        policy, count = self._policy, len(refs)
+        policy, count = self.policy, len(refs)
         observations, layout = policy.observation_layout, policy.action_layout
         if self._actor is None:
             self._actor = policy.action_sampler(policy.config["explore"])
@@ -96,25 +102,27 @@ class PolicyCollector:
         return [layout.row(clipped, index) for index in range(count)]
 
     def _latest_obs(self, refs: Sequence[AgentRef]) -> Leaves:
-        obs, names = _joined([a.obs for _, a in refs]), self._policy.observation_layout.names
+        obs, names = _joined([a.obs for _, a in refs]), self.policy.observation_layout.names
         check_finite("The environment", names, obs, functools.partial(self._place, refs))
         return obs
 
     def _place(self, refs: Sequence[AgentRef], row: int) -> str:
         episode, agent = refs[row]
         env, agent_id = episode.env_index, agent.agent_id
-        return f"worker {self._worker_index}, environment {env}, agent {agent_id!r}"
+        last = episode.last_action.get(agent_id), episode.last_info.get(agent_id)
+        context = step_context(episode.episode_id, episode.length, *last)
+        return f"worker {self._worker_index}, environment {env}, agent {agent_id!r}, {context}"
 
     def _states_of(self, agents: Sequence[Agent]) -> list[np.ndarray]:
         shapes = shapes_of(self._initial)
         own = [a.memory if shapes_of(a.memory) == shapes else self._initial for a in agents]
-        return self._policy.state_with_rewards(stacked_states(own), [a.last_reward for a in agents])
+        return self.policy.state_with_rewards(stacked_states(own), [a.last_reward for a in agents])
 
     def _recurrent_step(
         self, obs: Nest, agents: Sequence[Agent], logged: Nest
     ) -> tuple[Nest, Any, Extras]:
         """Acts, and returns every row's state too, since any row may come to begin a sequence."""
-        policy, before = self._policy, self._states_of(agents)
+        policy, before = self.policy, self._states_of(agents)
         column = np.fromiter((state_at(before, row) for row in range(len(agents))), object)
         actions, after, extras = policy.compute_raw_actions(obs, before, policy.config["explore"])
         if logged is not None:
@@ -126,7 +134,7 @@ class PolicyCollector:
     def finish_fragment(self, refs: Sequence[AgentRef]) -> None:
         """Completes the fragment's rows, and the rewards of these agents' newly closed rows."""
         if self._calls:
-            policy, (obs, actions, extras) = self._policy, zip(*self._calls, strict=True)
+            policy, (obs, actions, extras) = self.policy, zip(*self._calls, strict=True)
             layouts = policy.observation_layout, policy.action_layout
             columns = {
                 SampleBatch.OBS: policy.observation_layout.unflatten(_joined(obs)),
@@ -146,16 +154,16 @@ class PolicyCollector:
             own = agent.rewards[len(agent.scaled_rewards) : agent.closed_rows]
             runs.append(((episode.env_index, agent.agent_id), len(own)))
             new += own
-        rewards = clipped_rewards(np.array(new), self._policy.config)
-        if new and self._policy.normalizers.scales_rewards:
-            rewards = self.scaler.scale(self._policy, rewards, runs)
+        rewards = clipped_rewards(np.array(new), self.policy.config)
+        if new and self.policy.normalizers.scales_rewards:
+            rewards = self.scaler.scale(self.policy, rewards, runs)
         remaining = iter(rewards.tolist())
         for (_, agent), (_, length) in zip(refs, runs, strict=True):
             agent.scaled_rewards += itertools.islice(remaining, length)
 
     def batch_of(self, refs: Sequence[AgentRef]) -> SampleBatch:
         """Returns these agents' closed rows, with one segment for each agent."""
-        policy, agents = self._policy, [agent for _, agent in refs]
+        policy, agents = self.policy, [agent for _, agent in refs]
         lengths = np.array([agent.closed_rows for agent in agents])
         last_rows = np.cumsum(lengths) - 1
         rows = np.array([row for agent in agents for row in agent.rows[: agent.closed_rows]])
@@ -185,7 +193,7 @@ class PolicyCollector:
     ) -> Extras:
         """Returns the states where sequences begin, and after segments that do not terminate."""
         steps = np.concatenate([np.arange(agent.closed_rows) for agent in agents])
-        before[steps % self._policy.config["model"]["max_seq_len"] > 0] = None
+        before[steps % self.policy.config["model"]["max_seq_len"] > 0] = None
         after, now = np.full(len(before), None), self._states_of(agents)
         for index, (agent, last) in enumerate(zip(agents, last_rows, strict=True)):
             if agent.is_open:

@@ -78,6 +78,11 @@ class Sampler:
             collector.clear()
             raise
 
+    def restart(self, seed: int | None) -> None:
+        """Has the next batch start new episodes, from a reset with this seed."""
+        self.collector.clear()
+        self._next_seed = seed
+
     def _steps(self) -> Iterator[int]:
         """Counts a fragment's steps. Raises `CutShort` between two, if the run is interrupted."""
         for step in range(self._length):

@@ -14,7 +14,7 @@ from rollflow.envs.vector import NativeEnvs
 from rollflow.models.features import check_something_is_legal, choice_sizes, masked_logits
 from rollflow.policies import Policy
 from rollflow.policies.acting import TensorActor
-from rollflow.sampling.checks import check_finite
+from rollflow.sampling.checks import check_finite, step_context
 from rollflow.sampling.columns import wants_infos
 from rollflow.sampling.episode_ends import end_columns
 from rollflow.sampling.recurrent_state import sequence_starts, state_to_go_on_from, states_at
@@ -77,7 +77,7 @@ class TensorCollector(VectorCollector):
         dones = outcomes.terminateds | outcomes.truncateds
         valid = self._envs.steps_with_rows(dones)
         if (faults := outcomes.faults & valid).any():
-            self._raise_for_the_first(faults, grids)
+            self._raise_for_the_first(faults, grids, dones, valid)
         if outcomes.lacks_last_obs.any():
             self._envs.conventions.check_may_lack_last_obs()
         flags = grids[SampleBatch.TERMINATEDS], grids[SampleBatch.TRUNCATEDS]
@@ -106,22 +106,25 @@ class TensorCollector(VectorCollector):
             policy.normalizers.record_observations(batch[SampleBatch.OBS])
         return batch
 
-    def _raise_for_the_first(self, faults: np.ndarray, grids: dict[str, Nest]) -> None:
+    def _raise_for_the_first(
+        self, faults: np.ndarray, grids: dict[str, Nest], dones: np.ndarray, valid: np.ndarray
+    ) -> None:
         """Checks the earliest faulty step on the host, since later faults may follow from it."""
         step, env = np.argwhere(faults.T)[0].tolist()
         row = map_leaves(lambda grid: to_numpy(grid[env, step : step + 1]), grids)
         observations, actions = self._envs.observations, self._envs.actions
+        at = self._episodes.position(env, dones[env, :step], valid[env, :step])
+        action = actions.row(actions.flatten(row[SampleBatch.ACTIONS]), 0)
+        place = f"{self._place(env)}, {step_context(*at, action, None)}"
         for source, layout, name in (
             ("The environment", observations, SampleBatch.OBS),
             ("The policy", actions, SampleBatch.ACTIONS),
             ("The environment", observations, SampleBatch.NEXT_OBS),
         ):
-            check_finite(
-                source, layout.names, layout.flatten(row[name]), lambda _: self._place(env)
-            )
+            check_finite(source, layout.names, layout.flatten(row[name]), lambda _: place)
             layout.check_categories(layout.flatten(row[name]))
         if has_action_mask(observations.space):
             logits = np.zeros((1, sum(choice_sizes(actions))), np.float32)
             check_something_is_legal(masked_logits(logits, row[SampleBatch.OBS]), actions)
         rewards = [row[SampleBatch.REWARDS]]
-        check_finite("The environment", [SampleBatch.REWARDS], rewards, lambda _: self._place(env))
+        check_finite("The environment", [SampleBatch.REWARDS], rewards, lambda _: place)

@@ -1,5 +1,7 @@
 """Collecting rows from environments with one agent each, with one policy call a step."""
 
+import functools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,10 +9,17 @@ import numpy as np
 
 from rollflow.batches import SampleBatch
 from rollflow.core.arrays import Array, as_type, to_numpy
+from rollflow.core.errors import brief
 from rollflow.core.nests import Nest, map_leaves
-from rollflow.envs.vector import Envs, Leaves
+from rollflow.envs.vector import Envs, Leaves, Steps
 from rollflow.policies import Policy
-from rollflow.sampling.checks import check_finite, check_legal, is_scripted
+from rollflow.sampling.checks import (
+    IN_AN_ENVIRONMENT,
+    check_finite,
+    check_legal,
+    is_scripted,
+    step_context,
+)
 from rollflow.sampling.columns import (
     ENV_REWARDS,
     complete_policy_columns,
@@ -50,6 +59,7 @@ class VectorCollector:
         self._memory: list[np.ndarray] | None = None
         self._previous: dict[str, Nest] = {}
         self._held: list[SampleBatch] = []
+        self._last_steps: Steps | None = None
 
     @property
     def is_running(self) -> bool:
@@ -57,7 +67,12 @@ class VectorCollector:
 
     def reset(self, seed: int | None) -> None:
         """Starts an episode in each environment."""
-        self._obs = self._envs.reset(seed)
+        try:
+            self._obs = self._envs.reset(seed)
+        except Exception as error:
+            where = self._place(self._envs.stepping or 0)
+            error.add_note(f"{IN_AN_ENVIRONMENT} ({where}, at its first reset)")
+            raise
         check_finite("The environment", self._envs.observations.names, self._obs, self._place)
         if self.observer is not None:
             self.observer.start_all(self._episodes.current_ids(), self._obs)
@@ -79,29 +94,56 @@ class VectorCollector:
             if scripted:
                 envs.actions.check_categories(chosen, binary=True)
             rescaled = policy.action_scaling.rescaled(chosen)
-            steps = envs.step(envs.actions.clipped(rescaled), observer is None)
+            sent = envs.actions.clipped(rescaled)
+            try:
+                steps = self._last_steps = envs.step(sent, observer is None)
+            except Exception as error:
+                where = self._step_place(fragment, step, sent, envs.stepping)
+                error.add_note(f"{IN_AN_ENVIRONMENT} ({where})")
+                raise
             fragment.store_outcome(step, steps)
+            rewards = fragment.rewards[:, step]
+            # On every step, so that a simulator is never sent a NaN action in return.
+            is_sound = math.isfinite(rewards.dot(rewards))
+            for index in self._floats:
+                is_sound &= np.count_nonzero(np.isfinite(steps.obs[index])) == steps.obs[index].size
+            if not is_sound:
+                place = functools.partial(self._step_place, fragment, step, sent)
+                check_finite("The policy", envs.actions.names, chosen, place)
+                names = *envs.observations.names, SampleBatch.REWARDS
+                check_finite("The environment", names, [*steps.obs, rewards], place)
             if recurrent is not None:
                 recurrent.observe(steps)
             if observer is not None:
-                observer.observe(envs.actions.clipped(rescaled), steps, fragment.rewards[:, step])
+                observer.observe(envs.actions.clipped(rescaled), steps, rewards)
             obs = steps.obs
-            # Checked on every step, so that a simulator is never sent a NaN action in return.
-            for index in self._floats:
-                if np.count_nonzero(np.isfinite(obs[index])) < obs[index].size:
-                    check_finite("The policy", envs.actions.names, chosen, self._place)
-                    check_finite("The environment", envs.observations.names, obs, self._place)
         self._obs, self._memory = obs, recurrent.state if recurrent else None
         self._held.append(self._as_batch(fragment, policy, None if recurrent else actor))
 
     def _place(self, env: int) -> str:
         return f"worker {self._worker.worker_index}, environment {env}"
 
+    def _step_place(self, fragment: Fragment, step: int, actions: Leaves, env: int | None) -> str:
+        """Describes a fragment's step in one environment, or with None in all of a vector's."""
+        dones, valid = fragment.ends.columns()[SampleBatch.DONES], fragment.ends.valid
+        last, envs = self._last_steps, self._envs
+        infos = envs.infos_by_env(last) if last else [None] * envs.num_envs
+        indices = range(envs.num_envs) if env is None else [env]
+        at = [self._episodes.position(i, dones[i, :step], valid[i, :step]) for i in indices]
+        if env is not None:
+            context = step_context(*at[0], envs.actions.row(actions, env), infos[env])
+            return f"{self._place(env)}, {context}"
+        episodes, steps = map(brief, map(list, zip(*at, strict=True)))
+        return (
+            f"worker {self._worker.worker_index}, a vector at steps {steps} of episodes "
+            f"{episodes}, actions {brief(envs.actions.unflatten(actions))}, "
+            f"last infos {brief(infos)}"
+        )
+
     def _as_batch(self, fragment: Fragment, policy: Policy, actor: Any) -> SampleBatch:
         observations, actions, ends = self._envs.observations, self._envs.actions, fragment.ends
         final_envs, final_obs = ends.final_obs(self._obs)
         check_finite("The policy", actions.names, fragment.actions, self._place)
-        check_finite("The environment", [SampleBatch.REWARDS], [fragment.rewards], self._place)
         check_finite(
             "The environment", observations.names, final_obs, lambda i: self._place(final_envs[i])
         )

@@ -99,7 +99,7 @@ def split(x: ndarray, n: int) -> list[ndarray]:
 
 
 def unstack(x: ndarray, axis: int) -> list[ndarray]:
-    return [x[(slice(None),) * axis + (index,)] for index in range(x.shape[axis])]
+    return [x[(slice(None),) * (axis % x.ndim) + (index,)] for index in range(x.shape[axis])]
 
 
 def pad_last(x: ndarray, count: int) -> ndarray:

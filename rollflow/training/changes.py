@@ -4,34 +4,14 @@ import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
-
 from rollflow.core.errors import ConfigError
-from rollflow.core.settings import Config, merged
+from rollflow.core.settings import Config, changed_keys, is_same, merged
 from rollflow.workers import RolloutWorker
+from rollflow.workers.league import League
 from rollflow.workers.policy_edits import plain_settings
 from rollflow.workers.policy_specs import read_multiagent
 
 _MISSING = object()
-
-
-def is_same(first: Any, second: Any) -> bool:
-    """Compares two config values, which may be nested or hold arrays."""
-    if first is second:
-        return True
-    if isinstance(first, dict) and isinstance(second, dict):
-        return not changed_keys(first, second)
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(is_same, first, second))
-    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
-        return np.array_equal(first, second)
-    equal = first == second  # For a tensor or a table this is no bool.
-    return isinstance(equal, bool | np.bool_) and bool(equal)
-
-
-def changed_keys(old: Config, new: Config) -> list[str]:
-    """Returns the top-level keys that were added, removed or changed."""
-    return [k for k in {**old, **new} if not is_same(old.get(k, _MISSING), new.get(k, _MISSING))]
 
 
 class AssignmentTracker:
@@ -62,6 +42,7 @@ class AssignmentTracker:
                 and key not in (*leaving_out, *policy.hyper)
             }
             for name, policy in self._worker.policy_map.items()
+            if name in self._policy_settings
         }
 
     def _worker_settings(self) -> dict[str, Any]:
@@ -77,7 +58,8 @@ class AssignmentTracker:
         assigned = {key: config.pop(key, _MISSING) for key in keys}
         config.update(merged({key: self.applied[key] for key in keys if key in self.applied}, {}))
         now = self._worker_settings()
-        for key in changed_keys(self._multiagent, now):
+        # Once a run has changed its league, such assignments are changes of that.
+        for key in () if self._worker.league.is_changed else changed_keys(self._multiagent, now):
             setattr(self._worker, key, merged(self._multiagent, {})[key])
             multiagent = assigned.get("multiagent", self.applied["multiagent"])
             assigned["multiagent"] = {**(multiagent or {}), key: now[key]}
@@ -88,7 +70,8 @@ class AssignmentTracker:
 
     def _check_policies(self) -> None:
         for (name, key), value in self._scalars.items():
-            policy = self._worker.policy_map[name]
+            if (policy := self._worker.policy_map.get(name)) is None:
+                continue
             if (given := policy.config.get(key)) not in (value, policy.hyper.value(key)):
                 policy.config[key] = value
                 raise ConfigError(
@@ -118,9 +101,14 @@ def check_can_change(old: Config, new: Config, changes: Config) -> None:
     if before.keys() != after.keys():
         raise ConfigError(
             f"A running trainer cannot go from the policies {sorted(before)} to {sorted(after)}. "
-            "List them all from the start and change 'policy_mapping_fn' and 'policies_to_train', "
-            "or make a new trainer and give it this one's get_weights()."
+            "Call add_policy or remove_policy."
         )
+
+
+def yielding_to(league: League, old: Config, new: Config) -> League:
+    """Returns the league without those of its settings that a new config has changed."""
+    keys = changed_keys(read_multiagent(old), read_multiagent(new))
+    return league._replace(**{key: None for key in keys if key in League._fields})  # type: ignore[arg-type]
 
 
 def check_plan_is_kept(unsaved: Collection[str]) -> None:

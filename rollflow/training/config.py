@@ -73,6 +73,9 @@ class RunConfig(Section):
     """The fewest steps that are learned from at once. With replay, the rows of an update."""
     rollout_fragment_length: Count | Auto = "auto"
     """Steps per environment in one `sample()`. `auto` makes one round fill a batch."""
+    run_folder: Place | None = None
+    """Where [callbacks](best-policy.md#the-runs-folder) may write. The command line sets it, and
+    under Tune it is the trial's folder."""
     checkpoint_trust: StrictBool | list[Any] = False
     """Further classes and modules that a restored checkpoint [may name](checkpoints.md#trust)."""
     record_order: Place | None = None

@@ -22,8 +22,8 @@ from rollflow.training.config import COMMON_SECTIONS, PARENTS, declared, resolve
 from rollflow.training.logged_data import check_data
 from rollflow.training.misplaced_settings import refuse_unread_attributes
 from rollflow.training.policies import keys_of, listed_classes, policy_specs
-from rollflow.training.setup import worker_arguments
-from rollflow.workers import RolloutWorker, WorkerSet
+from rollflow.training.setup import resolve_names, worker_arguments
+from rollflow.workers import PolicySpec, RolloutWorker, WorkerSet
 from rollflow.workers.global_worker import global_worker_kept
 from rollflow.workers.policy_specs import count_steps_by
 
@@ -139,7 +139,18 @@ class TrainerDefinition:
     @classmethod
     def _worker_arguments(cls, config: dict[str, Any], given: Config) -> dict[str, Any]:
         specs = policy_specs(config, given, cls._defaults(), cls._policy_class(given))
-        return worker_arguments(config, specs, cls.learns_from_fragments, cls.learns_from_replay)
+        classes: list[Any] = [spec.policy_class for spec in specs.values()]
+        replays = cls.learns_from_replay or all(one.learns_from_replay for one in classes)
+        return worker_arguments(config, specs, cls.learns_from_fragments, replays)
+
+    @classmethod
+    def _complete_spec(
+        cls, config: Config, given: Config, name: str, spec: PolicySpec
+    ) -> PolicySpec:
+        """Returns the spec of a policy that is added to a run, as if the config had listed it."""
+        listing = {**config, "multiagent": {"policies": {name: spec}}}
+        spec = policy_specs(listing, given, cls._defaults(), cls._policy_class(given))[name]
+        return spec._replace(config=resolve_names(spec.config or {}))
 
     @classmethod
     def with_defaults(cls, given: Config) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pydantic import Field, field_validator, model_validator
 
 from rollflow.core.errors import ConfigError, check_count
 from rollflow.core.seeding import derive_seed
-from rollflow.core.settings import Config, Count, CountOrZero, Section, WorkerCount, merged
+from rollflow.core.settings import Config, Count, CountOrZero, Section, Seed, WorkerCount, merged
 from rollflow.envs.agent_spaces import fits
 from rollflow.envs.creation import EnvContext, EnvCreator
 from rollflow.envs.external import ExternalEnv
@@ -20,7 +20,6 @@ from rollflow.execution.metric_ops import summarize_episodes
 from rollflow.learning.placement import ON_THE_CPU
 from rollflow.offline.config import DataConfig
 from rollflow.policies import Policy
-from rollflow.policies.policy import for_acting
 from rollflow.policies.randomness import generators_kept
 from rollflow.sampling import env_statistics
 from rollflow.sampling.callbacks import Hooks
@@ -30,11 +29,12 @@ from rollflow.training.evaluation_episodes import EpisodeCounter, Show, StopSamp
 from rollflow.workers import PolicySpec, RolloutWorker
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.global_worker import global_worker_kept
-from rollflow.workers.policy_setup import WORKER_WIDE_KEYS
+from rollflow.workers.league import PolicyCopy
 
 # Atari's customary limit. A greedy policy can loop for ever where there is no time limit.
 LONGEST_EPISODE = 108_000
 _STEPS_AT_A_TIME = 32
+EPISODE_LISTS = ("episode_rewards", "episode_lengths")
 
 
 class EvaluationConfig(Section):
@@ -44,8 +44,11 @@ class EvaluationConfig(Section):
     """Evaluates after every this many iterations."""
     evaluation_duration: Count = 10
     """Episodes per evaluation."""
+    evaluation_seed: Seed | None = None
+    """Makes every evaluation play from [the same starting states](best-policy.md)."""
     evaluation_config: dict[str, Any] = Field(default_factory=dict)
-    """Changes to `env_config` for evaluation, and `explore`, which is false there."""
+    """Changes to `env_config` for evaluation; `explore`, which is false there; and a `task` to keep
+    in place of the [curriculum's](curricula.md)."""
 
     evaluation_num_workers: WorkerCount = 0
     """Ray actors that share an evaluation's episodes. With 0, this process plays them."""
@@ -61,8 +64,8 @@ class EvaluationConfig(Section):
     @field_validator("evaluation_config")
     @classmethod
     def _only_what_can_differ(cls, changes: dict[str, Any]) -> dict[str, Any]:
-        if not changes.keys() <= {"env_config", "explore"}:
-            raise ValueError("should hold only 'env_config' and 'explore'")
+        if not changes.keys() <= {"env_config", "explore", "task"}:
+            raise ValueError("should hold only 'env_config', 'explore' and 'task'")
         SamplingConfig.read(changes, "evaluation_config.")
         return changes
 
@@ -87,7 +90,11 @@ class EvaluationTask:
     config: Config
     episodes: int
     statistics: Callable[[], list[Statistics | None]]
+    env_task: Any = None
+    snapshots: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     worker_class: type[RolloutWorker] = RolloutWorker
+    part: tuple[int, int] = (0, 1)
+    """With `evaluation_seed`: which share of the episodes it plays, and of how many shares."""
 
     @classmethod
     def of(
@@ -101,22 +108,35 @@ class EvaluationTask:
     ) -> "EvaluationTask":
         """Copies the policies as they are now. `config` is the run's."""
         episodes = check_count("The number of episodes", episodes)
-        config = merged({**config, "explore": False}, config.get("evaluation_config", {}))
+        changes = dict(config.get("evaluation_config", {}))
+        env_task, config = changes.pop("task", None), merged({**config, "explore": False}, changes)
+        seed = seed if config.get("evaluation_seed") is None else config["evaluation_seed"]
         config |= {"seed": seed, "batch_mode": "truncate_episodes", **ON_THE_CPU}
         config |= DataConfig.read({})
         # Each copy keeps its policy's model, with nothing of the trainer's merged into it.
         config.pop("model", None)
-        specs = {name: _spec_of(policy) for name, policy in policies.items()}
-        states = {name: _acting_state(policy) for name, policy in policies.items()}
-        return cls(specs, states, env, config, episodes, statistics)
+        mapping = (config.get("multiagent") or {}).get("policy_mapping_fn")
+        if mapping is None and len(policies) > 1:  # The others have been added, and do not play.
+            policies = dict([next(iter(policies.items()))])
+        config["multiagent"] = {"policy_mapping_fn": mapping}
+        copies = {name: PolicyCopy.of(policy) for name, policy in policies.items()}
+        specs, states = (
+            {n: getattr(one, key) for n, one in copies.items()} for key in ("spec", "state")
+        )
+        return cls(specs, states, env, config, episodes, statistics, env_task)
 
     def share(self, number: int, shares: int) -> "EvaluationTask":
         """Returns the part that evaluation worker `number`, from 0, plays of so many `shares`."""
         seed, index = self.config["seed"], self.config["num_workers"] + 1 + number
-        return dataclasses.replace(
+        own = dataclasses.replace(
             self,
             states=copy.deepcopy(self.states),  # What Ray delivers is read-only.
             env=functools.partial(_made_on_worker, self.env, index),
+        )
+        if self.config.get("evaluation_seed") is not None:
+            return dataclasses.replace(own, part=(number, shares))
+        return dataclasses.replace(
+            own,
             config={**self.config, "seed": derive_seed(seed, "share", number) if number else seed},
             episodes=len(range(number, self.episodes, shares)),
         )
@@ -138,6 +158,8 @@ class EvaluationTask:
         )
         try:
             on_step()
+            worker.change_league({"snapshots": self.snapshots})
+            worker.set_task(self.env_task)
             if isinstance(worker.foreach_env(lambda env: env)[0], ExternalEnv):
                 raise ConfigError(
                     "An ExternalEnv starts its own episodes, so it cannot be told to play some. "
@@ -146,16 +168,35 @@ class EvaluationTask:
             for name, spec in self.specs.items():
                 _check_fits(worker.env_spaces(), spec)
                 worker.get_policy(name).set_state(self.states[name])
-            counter.assign_episodes(self.episodes, worker.num_envs)
-            [made] = worker.made_envs
-            _freeze_statistics(made, self.statistics)
-            skip_idle_envs(made, counter)
-            while not counter.is_complete():
-                with contextlib.suppress(StopSampling):
-                    worker.sample()
+            played, made = [], None
+            for episodes in self._rounds(worker):
+                counter.assign_episodes(episodes, worker.num_envs)
+                if made is not worker.made_envs[0]:
+                    [made] = worker.made_envs
+                    _freeze_statistics(made, self.statistics)
+                    skip_idle_envs(made, counter)
+                while not counter.is_complete():
+                    with contextlib.suppress(StopSampling):
+                        worker.sample()
+                played += sorted(counter.played, key=lambda episode: episode.env_index)
         finally:
             worker.stop()
-        return Played(counter.played, counter.cut_short)
+        return Played(played, counter.cut_short)
+
+    def _rounds(self, worker: RolloutWorker) -> Iterator[int]:
+        """Yields how many episodes to play next.
+
+        With `evaluation_seed`, each episode has a seeded reset. Otherwise its start would depend on
+        the random numbers that the policy's earlier episodes had used up.
+        """
+        if self.config.get("evaluation_seed") is None:
+            yield self.episodes
+            return
+        size, (share, shares) = worker.num_envs, self.part
+        rounds = math.ceil(self.episodes / size)
+        for number in range(rounds * share // shares, rounds * (share + 1) // shares):
+            worker.reseed(number)
+            yield min(size, self.episodes - number * size)
 
 
 def _made_on_worker(creator: EnvCreator, index: int, context: EnvContext) -> Any:
@@ -184,7 +225,7 @@ def evaluate_policies(
     """Plays an `EvaluationTask` in this process, and returns a result's episode keys."""
     with state_kept(policies):
         played = EvaluationTask.of(policies, env, config, episodes, seed, statistics).play(show)
-    return summarize_evaluation([played], policies)
+    return summarize_evaluation([played], policies) | each_episode([played])
 
 
 def summarize_evaluation(shares: Sequence[Played], policy_ids: Collection[str]) -> dict[str, Any]:
@@ -193,6 +234,13 @@ def summarize_evaluation(shares: Sequence[Played], policy_ids: Collection[str]) 
     cut_short = sum(share.cut_short for share in shares)
     counts = {"episodes_this_iter": len(episodes), "episodes_cut_short": cut_short}
     return summarize_episodes(episodes, policy_ids) | counts
+
+
+def each_episode(shares: Sequence[Played]) -> dict[str, list[Any]]:
+    """Returns each episode's return and length, under the keys in `EPISODE_LISTS`."""
+    episodes = [episode for share in shares for episode in share.episodes]
+    lists = [float(one.reward) for one in episodes], [one.length for one in episodes]
+    return dict(zip(EPISODE_LISTS, lists, strict=True))
 
 
 def without_scores(latest: Mapping[str, Any]) -> dict[str, Any]:
@@ -224,20 +272,9 @@ def _freeze_statistics(env: Any, of_training: Callable[[], list[Statistics | Non
         env_statistics.freeze(tracker)
 
 
-def _spec_of(policy: Policy) -> PolicySpec:
-    shared = (*WORKER_WIDE_KEYS, *ON_THE_CPU, "seed", "explore", "worker_index", "multiagent")
-    own = {key: value for key, value in policy.config.items() if key not in shared}
-    return PolicySpec(type(policy), policy.observation_space, policy.action_space, own)
-
-
 def _check_fits(env_spaces: Mapping[str, Any], policy: PolicySpec) -> None:
     for key, theirs in env_spaces.items():
         if not fits(theirs, getattr(policy, key)):
             raise ConfigError(
                 f"The environment's {key} is {theirs}, but the policy's is {getattr(policy, key)}."
             )
-
-
-def _acting_state(policy: Policy) -> dict[str, Any]:
-    with policy.lock:
-        return copy.deepcopy(for_acting(policy.get_state()))

@@ -40,6 +40,7 @@ class EpisodeCounter(Callbacks):
 
     def assign_episodes(self, episodes: int, num_envs: int) -> None:
         """Divides the episodes among the environments as evenly as can be."""
+        self.played = []
         self.to_start = [len(range(index, episodes, num_envs)) for index in range(num_envs)]
 
     def is_complete(self) -> bool:

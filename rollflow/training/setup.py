@@ -17,6 +17,7 @@ from rollflow.envs.spaces import SpaceLayout
 from rollflow.envs.vector import Envs, NativeEnvs, open_envs
 from rollflow.models.custom import MODELS
 from rollflow.training.logged_data import env_creator_of, places_for_workers
+from rollflow.workers.opponents import check_opponents
 from rollflow.workers.policy_setup import Specs, with_agents_spaces
 from rollflow.workers.policy_specs import PolicyMapping, count_steps_by, read_multiagent
 from rollflow.workers.sampler_factory import inspect_and_close, specs_for_one_agent
@@ -40,31 +41,35 @@ def worker_arguments(
     """
     creator, multiagent = env_creator_of(config), read_multiagent(config)
     mapping = PolicyMapping(multiagent["policy_mapping_fn"], specs)
+    check_opponents(mapping.function, specs)
     envs, context = _open_one_env(creator, config, 1 if replays else _automatic_num_envs(config))
     if on_envs is not None:
         on_envs(envs)
     if isinstance(envs, AgentEnvs):
         seen = inspect_and_close(envs, context.seed)
-        specs, agents = with_agents_spaces(specs, seen, mapping), max(seen.acting_at_once, 1)
+        specs, agents = (
+            with_agents_spaces(specs, seen, mapping, config),
+            max(seen.acting_at_once, 1),
+        )
     else:
         envs.close()
         specs, agents = specs_for_one_agent(specs, envs, mapping, config), 1
     _set_num_envs(config, envs, context.num_envs)
     row_bytes = max(_bytes_per_row(*spec[1:3]) for spec in specs.values())
     _set_sizes(config, envs.loses_rows, row_bytes, agents, by_fragment or replays)
-    specs = {n: s._replace(config=_resolve_names(s.config or {})) for n, s in specs.items()}
+    specs = {n: s._replace(config=resolve_names(s.config or {})) for n, s in specs.items()}
     return {
         "env_creator": creator,
         "policy_spec": specs,
         "policy_mapping_fn": mapping.function,
-        "policy_config": _resolve_names(config) | places_for_workers(config),
+        "policy_config": resolve_names(config) | places_for_workers(config),
         "rollout_fragment_length": config["rollout_fragment_length"],
         "num_envs": config["num_envs_per_worker"],
         "spaces": (None, None),
     }
 
 
-def _resolve_names(config: Config) -> dict[str, Any]:
+def resolve_names(config: Config) -> dict[str, Any]:
     """Replaces registered names with their classes, since a worker has no registrations."""
     config = merged(config, {})
     model = config.get("model")

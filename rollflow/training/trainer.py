@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
+import functools
 import os
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from rollflow.batches import DEFAULT_POLICY_ID, SampleBatch
+from rollflow.batches import SampleBatch
 from rollflow.core.errors import ConfigError, describe
-from rollflow.core.files import PRIVATE
+from rollflow.core.files import PRIVATE, folder_made, is_address
 from rollflow.core.notices import warn_once
 from rollflow.core.ray_compat import TrainableFields
-from rollflow.core.seeding import derive_seed
-from rollflow.core.settings import Config, Sections, merged
+from rollflow.core.settings import Config, Sections, changed_keys, merged
 from rollflow.dataflow import LocalIterator, metrics_context
 from rollflow.policies import Policy
 from rollflow.training import changes, logged_data, replaying, tuning
@@ -26,15 +25,9 @@ from rollflow.training.checkpoints.descriptions import describe_config
 from rollflow.training.checkpoints.storage import LocalFolder, folder_at
 from rollflow.training.config import declared
 from rollflow.training.definition import TrainerDefinition
-from rollflow.training.evaluation import (
-    EvaluationTask,
-    Played,
-    state_kept,
-    summarize_evaluation,
-    without_scores,
-)
-from rollflow.training.evaluation_workers import EvaluationWorkers, RunningEvaluation
+from rollflow.training.evaluation_methods import EvaluationMethods, not_evaluated
 from rollflow.training.exports import export_trainer
+from rollflow.training.policy_methods import PolicyMethods
 from rollflow.training.result_keys import awaited_groups
 from rollflow.training.tune_results import for_tune
 from rollflow.workers import WorkerSet
@@ -43,7 +36,9 @@ from rollflow.workers import WorkerSet
 _ACTOR_KEYS = ("recreate_failed_workers", "num_gpus_per_worker")
 
 
-class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
+class Trainer(
+    TrainerDefinition, PolicyMethods, EvaluationMethods, TrainableFields, tuning.Trainable
+):
     """Starts workers, builds a plan on them, and gives one result for each `train()`.
 
     It takes a `config` dictionary, and optionally the `env` apart from it. Only Tune passes
@@ -60,13 +55,15 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
     """An operator that holds it need not save it."""
     _last_restored: Mapping[str, Any] | None = None
     """The manifest of the checkpoint that it last restored."""
-    evaluation_workers: EvaluationWorkers | None = None
+    first_task: Any = None
+    """The task that its plan began with, to which a checkpoint without a task returns it."""
 
     def __init__(self, config: Config | None = None, env: Any = None, storage: Any = None) -> None:
         if not isinstance(config, Mapping | None):
             raise ConfigError(f"A config is a dictionary, not {describe(config)}.")
         given = declared(config or {}) | ({} if env is None else {"env": env})
         self._under_tune = tuning.is_trial(given, storage)
+        self._trial_folder = tuning.local_folder(storage)
         self._starting_over = self._in_plan = False
         self._stopped, self._trust = True, False
         self._order = replaying.RunOrder()
@@ -92,14 +89,18 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             raise RuntimeError("This trainer is set up already. Use reset_config or reset.")
         self._start(config, reusing=None)
 
-    def _start(self, given: Config, reusing: WorkerSet | None) -> None:
-        """Builds the trainer from `given`, on new workers unless it is `reusing` some."""
+    def _start(self, given: Config, reusing: WorkerSet | None, is_new: bool = True) -> None:
+        """Builds the trainer from `given`, on new workers unless it is `reusing` some.
+
+        Unless the run `is_new`, its state is about to be set.
+        """
         self.config = self.resolve_config(given)
         self._given = merged(given, {})
         self.before_init()
         replaying.check_config(self.config)
         arguments = self._worker_arguments(self.config, given)
-        self._evaluation = _not_evaluated(arguments["policy_spec"])
+        arguments["policy_config"] |= self._folder_setting()
+        self._evaluation = not_evaluated(arguments["policy_spec"])
         self._env_creator = arguments["env_creator"]
         classes = [spec.policy_class for spec in arguments["policy_spec"].values()]
         self._builtin_keys = self._standard_keys(classes)
@@ -113,6 +114,11 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             reusing.rebuild(**arguments)
         try:
             logged_data.check_data(self.config, self.workers.local_worker().policy_map)
+            self.workers.complete_spec = functools.partial(
+                self._complete_spec, self.config, self._given
+            )
+            if is_new:
+                self._load_first_weights()
             with trainer_state.run_objects(self):
                 self.plan = self._build_plan(self.workers, self.config)
             self.workers.metrics = self.plan.shared_metrics.get()
@@ -120,17 +126,20 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             self._start_evaluation_workers()
             self._stopped = False
             self._run_after_init()
+            self.first_task = self.workers.task
         except BaseException:
             if reusing is None:
                 self._stop_actors()
             raise
 
-    def _start_evaluation_workers(self) -> None:
-        if (running := self.evaluation_workers) and not running.can_serve(self.config):
-            running.stop()
-            self.evaluation_workers = None
-        if self.config["evaluation_num_workers"] and not self.evaluation_workers:
-            self.evaluation_workers = EvaluationWorkers(self.config)
+    @property
+    def run_folder(self) -> Path | None:
+        """The run's folder: the config's `run_folder`, or else under Tune the trial's."""
+        return folder_made(self._folder_setting()["run_folder"])
+
+    def _folder_setting(self) -> dict[str, str | None]:
+        place = self.config.get("run_folder") or self._trial_folder or self.logdir
+        return {"run_folder": place and (place if is_address(place) else os.path.abspath(place))}
 
     def _stop_actors(self) -> None:
         self._order.close()
@@ -142,7 +151,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
     def _run_after_init(self) -> None:
         self._assignments = changes.AssignmentTracker(self.config, self.workers.local_worker())
         self.after_init()
-        for key in changes.changed_keys(self._assignments.applied, self.config):
+        for key in changed_keys(self._assignments.applied, self.config):
             if key in self._builtin_keys:
                 raise ConfigError(
                     f"after_init changes {key!r}, which the workers have read by then. "
@@ -153,7 +162,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Changes the keys in `new_config`, and returns True. All that it has learned is kept."""
         if self._starting_over:
-            self._restart(new_config)
+            self._restart(new_config, is_new=True)
             return True
         self._check_is_running()
         if self._in_plan:
@@ -161,12 +170,14 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         new_config = merged(new_config, {})  # It may be `self.config`.
         self._apply_assignments()
         self._change_to(merged(self._given, new_config), new_config)
+        self._override_league(new_config.get("multiagent") or {})
         return True
 
     def _apply_assignments(self) -> None:
         """Applies on every worker what was assigned to `config`, or to the local worker."""
         if self._in_plan:
             return
+        self.workers.follow_assignments()
         try:
             assigned = self._assignments.take(self.config)
         finally:
@@ -186,7 +197,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         if rest := {key: value for key, value in assigned.items() if key not in live}:
             before = self._assignments.applied
             self._change_to(merged({**self._given, **rest}, {}), rest)
-            for key in rest.keys() - changes.changed_keys(before, self.config):
+            for key in rest.keys() - changed_keys(before, self.config):
                 if rest[key] != "auto" and key != "multiagent":
                     raise ConfigError(f"{key!r} cannot be assigned, since this trainer sets it.")
 
@@ -194,7 +205,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         """Rebuilds the trainer from `given` with its state, or raises and changes nothing."""
         old, config = self._given, self.resolve_config(given)
         changes.check_can_change(running := self.resolve_config(old), config, asked)
-        if not (changed := changes.changed_keys(running, config)):
+        if not (changed := changed_keys(running, config)):
             self._given = merged(given, {})
             return
         self.check_config(given)
@@ -207,7 +218,10 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
                 changes.check_plan_is_kept(state["plan"]["unsaved"])
                 try:
                     self._restart(given)
-                    for notice in trainer_state.set_trainer_state(self, state, described):
+                    members = changes.yielding_to(state["members"], running, config)
+                    for notice in trainer_state.set_trainer_state(
+                        self, state | {"members": members}, described
+                    ):
                         warn_once(notice)
                 except Exception as error:
                     self._restart(old)
@@ -218,7 +232,9 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
                     raise ConfigError(f"The new {keys} does not suit this run. {error}") from error
         finally:
             workers.foreach_worker(lambda worker: worker.release())
-            self.workers.foreach_policy(lambda policy, name: policy.config.update(edits[name]))
+            self.workers.foreach_policy(
+                lambda policy, name: policy.config.update(edits.get(name, {}))
+            )
 
     def _can_reuse_actors(self, config: Config) -> bool:
         # Not `self.config`, which Tune has replaced by now.
@@ -227,12 +243,12 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
             config[key] == running[key] for key in _ACTOR_KEYS
         )
 
-    def _restart(self, given: Config) -> None:
+    def _restart(self, given: Config, is_new: bool = False) -> None:
         same_actors = self._can_reuse_actors(self.resolve_config(given))
         self.plan.close()
         if not same_actors:
             self.workers.stop()
-        self._start(given, self.workers if same_actors else None)
+        self._start(given, self.workers if same_actors else None, is_new)
 
     def _adopt_settings(self, settings: Config) -> None:
         """Rebuilds the trainer with settings that a checkpoint's weights depend on."""
@@ -244,14 +260,14 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         self.run_id = secrets.token_hex(8)
         self._order.close()
         if self._under_tune:
-            self._starting_over = True
+            self._starting_over, self._trial_folder = True, tuning.local_folder(storage)
             try:
                 super().reset(new_config, storage)
             finally:
                 self._starting_over = False
         else:
             self.check_config(new_config)
-            self._restart(declared(new_config))
+            self._restart(declared(new_config), is_new=True)
         self._reset_counters()
         return True
 
@@ -295,17 +311,6 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         timing = self._count_iteration(time.perf_counter() - started)
         return {"done": False, "training_iteration": self.iteration, **result, **timing}
 
-    def _evaluation_keys(self, is_due: bool, running: RunningEvaluation | None) -> dict[str, Any]:
-        """Returns a result's evaluation keys. Each result has them all, because Tune needs that."""
-        measured = without_scores(self._evaluation)
-        if is_due:
-            scores = self._summarize(running.result()) if running else self.evaluate()["evaluation"]
-            measured = merged(measured, scores)
-            total = self._evaluation["episodes_total"] + measured["episodes_this_iter"]
-            when = {"training_iteration": self.iteration - bool(running), "episodes_total": total}
-            self._evaluation = merged(measured, when)
-        return {"evaluation": measured, "latest_evaluation": merged(self._evaluation, {})}
-
     def step(self) -> dict[str, Any]:
         """Returns the plan's next result, without the keys and callbacks that `train` adds."""
         self._check_is_running()
@@ -330,38 +335,6 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
     def _check_is_running(self) -> None:
         if self._stopped:
             raise RuntimeError("This trainer has been stopped.")
-
-    def evaluate(self, episodes: int | None = None) -> dict[str, Any]:
-        """Plays `episodes`, or `evaluation_duration`, episodes without any effect on training.
-
-        Returns `{"evaluation": ...}` with the episode keys of a result.
-        """
-        self._apply_assignments()
-        if self.evaluation_workers is not None:
-            return {"evaluation": self._summarize(self._start_evaluation(episodes).result())}
-        policies = self.workers.local_worker().policy_map
-        with state_kept(policies):
-            played = self._evaluation_task(episodes, self._env_statistics).play()
-        return {"evaluation": self._summarize([played])}
-
-    def _evaluation_task(self, episodes: int | None, statistics: Any) -> EvaluationTask:
-        episodes = self.config["evaluation_duration"] if episodes is None else episodes
-        seed = derive_seed(self.config["seed"], "evaluation", self.iteration)
-        policies, creator = self.workers.local_worker().policy_map, self._env_creator
-        task = EvaluationTask.of(policies, creator, self.config, episodes, seed, statistics)
-        return dataclasses.replace(task, worker_class=self.worker_set_class.worker_class)
-
-    def _start_evaluation(self, episodes: int | None) -> RunningEvaluation:
-        assert self.evaluation_workers is not None
-        statistics = self._env_statistics()
-        return self.evaluation_workers.start(self._evaluation_task(episodes, lambda: statistics))
-
-    def _summarize(self, shares: Sequence[Played]) -> dict[str, Any]:
-        return summarize_evaluation(shares, self.workers.local_worker().policy_map)
-
-    def _env_statistics(self) -> list[Any]:
-        self._check_is_running()
-        return self.workers.foreach_worker(lambda worker: worker.env_statistics())
 
     def export_model(self, export_formats: Any, export_dir: Any = None) -> dict[str, str]:
         """Writes `"onnx"`, `"checkpoint"` or both under `export_dir`. Returns each one's folder."""
@@ -423,41 +396,7 @@ class Trainer(TrainerDefinition, TrainableFields, tuning.Trainable):
         """Restores what `get_own_state` gave."""
         self._set_counters(state)
         # An older checkpoint does not say which iteration its evaluation measured.
-        self._evaluation = _not_evaluated(()) | state["evaluation"]
-
-    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Policy:
-        """Returns the local worker's policy with this id."""
-        return self.workers.local_worker().get_policy(policy_id)
-
-    def compute_single_action(
-        self,
-        obs: Any,
-        explore: bool | None = None,
-        policy_id: str = DEFAULT_POLICY_ID,
-        *,
-        state: Any = None,
-        prev_reward: float | None = None,
-    ) -> Any:
-        """Returns the action for one observation, in the form that the environment takes.
-
-        `explore` defaults to the config's. A recurrent policy needs its `state`, and then this
-        returns `(action, state, extras)`.
-        """
-        policy = self.get_policy(policy_id)
-        if state is not None:
-            rewarded = {} if prev_reward is None else {"prev_reward": prev_reward}
-            return policy.compute_single_action(obs, state, explore, **rewarded)
-        return policy.compute_single_action(obs, explore=explore)[0]
-
-    def get_weights(self, policies: list[str] | None = None) -> dict[str, Any]:
-        """Returns the weights of `policies`, or of all, by policy id."""
-        return self.workers.local_worker().get_weights(policies)
-
-    def set_weights(self, weights: Mapping[str, Any]) -> None:
-        """Sets weights, given by policy id, on every worker."""
-        self.workers.local_worker().settle()
-        self.workers.local_worker().set_weights(weights)
-        self.workers.send_unmerged(list(weights))
+        self._evaluation = not_evaluated(()) | state["evaluation"]
 
     def stop(self) -> None:
         """Ends the workers. A second call does nothing."""
@@ -487,11 +426,6 @@ def _make_private(folder: Any) -> None:
     if isinstance(folder, LocalFolder) and folder.path.is_dir():
         for file in folder.path.iterdir():
             file.chmod(0o700 if file.is_dir() else PRIVATE)
-
-
-def _not_evaluated(policy_ids: Collection[str]) -> dict[str, Any]:
-    when = {"training_iteration": math.nan, "episodes_total": 0}
-    return summarize_evaluation([], policy_ids) | when
 
 
 def build_trainer(

@@ -55,6 +55,12 @@ def is_trial(config: Config, storage: Any) -> bool:
     return True
 
 
+def local_folder(storage: Any) -> str | None:
+    """Returns the folder of a trial's results, unless it is in remote storage."""
+    is_local = storage is not None and storage.storage_filesystem.type_name == "local"
+    return storage.trial_fs_path if is_local else None
+
+
 def is_restored_by_tune(checkpoint: Any) -> bool:
     """Whether it is one of the objects that `Trainable.restore` takes."""
     return not isinstance(checkpoint, str | PurePath | tune.Result)

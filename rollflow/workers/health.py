@@ -17,6 +17,7 @@ from rollflow.dataflow.answer_order import current_order
 from rollflow.dataflow.links import ActorLink, ActorRestarted
 from rollflow.dataflow.serialized import LARGEST_INLINE_BYTES
 from rollflow.dataflow.waiting import ActorCall, finished_refs
+from rollflow.sampling.checks import IN_AN_ENVIRONMENT
 from rollflow.workers.rollout_worker import WAS_SAMPLING
 
 # A new process has to import its framework, however short the timeout of a call is.
@@ -161,11 +162,13 @@ class RestartingLink(ActorLink):
             self._go_down(f"died: {_summary(error)}", error)
             return True
         cause = getattr(error, "cause", error)
-        was_sampling = any(str(n).endswith(WAS_SAMPLING) for n in getattr(cause, "__notes__", ()))
+        notes = [*map(str, getattr(cause, "__notes__", ()))]
+        was_sampling = any(note.endswith(WAS_SAMPLING) for note in notes)
         # A wrong setting would be as wrong after a restart.
         can_recover = was_sampling and not isinstance(cause, ConfigError)
         if can_recover and self.settings["recreate_failed_workers"]:
-            self._go_down(f"raised while sampling: {type(cause).__name__}: {cause}", error)
+            where = "".join(f". {note}" for note in notes if note.startswith(IN_AN_ENVIRONMENT))
+            self._go_down(f"raised while sampling: {type(cause).__name__}: {cause}{where}", error)
             return True
         return False
 

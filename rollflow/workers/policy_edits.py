@@ -55,11 +55,20 @@ class EditTracker:
         policies = getattr(local, "policy_map", {})
         self._configs = {name: plain_settings(policy) for name, policy in policies.items()}
 
+    def follow_league(self) -> None:
+        """Forgets the policies that have been removed, and starts to follow the added ones."""
+        policies = self._local.policy_map
+        self.sent = {name: sent for name, sent in self.sent.items() if name in policies}
+        self._settings = {name: own for name, own in self._settings.items() if name in policies}
+        self._configs = {n: self._configs.get(n) or plain_settings(p) for n, p in policies.items()}
+
     def accept_learned(self) -> None:
         """Counts as sent the weights that only the plan's updates have changed."""
         learned = []
         for name, sent in self.sent.items():
             policy = self._local.policy_map[name]
+            if name in self._local.league.added and not self._local.is_policy_to_train(name):
+                continue  # It may have been given the state of one that has learned.
             if policy.learned_version is None:  # Its plan may set what the workers have learned.
                 if is_trained(self._local, name):
                     learned.append(name)

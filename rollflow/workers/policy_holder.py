@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from rollflow.batches import DEFAULT_POLICY_ID, Batch, SampleBatch, per_policy
-from rollflow.core.errors import ConfigError, suggest
 from rollflow.core.shared_memory import Attachment
 from rollflow.dataflow.links import ActorRestarted
 from rollflow.dataflow.messages import MessageReceiver
@@ -15,6 +14,8 @@ from rollflow.policies import Policy
 from rollflow.sampling.callbacks import Hooks
 from rollflow.sampling.episodes import FinishedEpisodes
 from rollflow.workers.global_worker import forget_global_worker, set_global_worker
+from rollflow.workers.league import League
+from rollflow.workers.policy_specs import check_is_known
 from rollflow.workers.running_statistics import set_statistics
 from rollflow.workers.weights import PackedWeights, SharedWeights
 
@@ -39,6 +40,8 @@ class PolicyHolder(MessageReceiver):
     policies_to_train: list[str]
     hooks: Hooks
     worker_index: int
+    league = League()
+    task: Any = None
     _awaits_reinitialization = False
 
     def __init__(self) -> None:
@@ -113,14 +116,17 @@ class PolicyHolder(MessageReceiver):
 
     def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
         """Takes one optimizer step for each trained policy that `gradients` names."""
-        for name, policy in self._policies(gradients).items():
-            if self.is_policy_to_train(name):
-                policy.apply_gradients(gradients[name])
+        for name in self._trained_among(gradients):
+            self.policy_map[name].apply_gradients(gradients[name])
+
+    def _trained_among(self, names: Collection[str]) -> list[str]:
+        if not self.league.is_changed:  # Otherwise an unknown one may have been removed.
+            self._policies(names)
+        return list(filter(self.is_policy_to_train, names))
 
     def _trainable(self, samples: Batch) -> dict[str, SampleBatch]:
         batches = per_policy(samples)
-        trained = filter(self.is_policy_to_train, self._policies(batches))
-        return {name: batches[name] for name in trained if batches[name].count}
+        return {name: batches[name] for name in self._trained_among(batches) if batches[name].count}
 
     def get_weights(self, policies: Collection[str] | None = None) -> dict[str, Any]:
         """Returns the weights of these policies, or of all, by policy id."""
@@ -185,10 +191,7 @@ class PolicyHolder(MessageReceiver):
 
     def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Policy:
         """Returns the policy with this id. Raises `ConfigError` if there is none."""
-        if policy_id not in self.policy_map:
-            raise ConfigError(
-                f"Unknown policy {policy_id!r}. {suggest(policy_id, self.policy_map)}"
-            )
+        check_is_known(policy_id, self.policy_map)
         return self.policy_map[policy_id]
 
     def _policies(self, names: Collection[str] | None) -> dict[str, Policy]:

@@ -10,6 +10,7 @@ from rollflow.core.seeding import derive_seed, global_generators_kept
 from rollflow.core.settings import Config, merged
 from rollflow.envs.agent_spaces import AgentSpaces, AgentSpacesInfo, fits, with_mask
 from rollflow.envs.creation import is_atari
+from rollflow.envs.global_state import with_state, without_state
 from rollflow.envs.multi_agent import AgentID
 from rollflow.offline.output import changes_rewards
 from rollflow.policies import Policy
@@ -21,7 +22,11 @@ from rollflow.workers.policy_specs import PolicyMapping, PolicySpec, as_specs
 Specs = dict[str, PolicySpec]
 
 WORKER_WIDE_KEYS = ("env_config", "batch_mode", "callbacks")
-WITHOUT_NORMALIZERS = {"observation_filter": "NoFilter", "normalize_rewards": False}
+WITHOUT_NORMALIZERS = {
+    "observation_filter": "NoFilter",
+    "normalize_rewards": False,
+    "freeze_filter": False,
+}
 # A mapping may be random, or depend on the episode's id.
 _TRIAL_EPISODES = 32
 _WAYS_TO_LEARN = ("learn_on_batch", "learn_epochs", "compute_gradients")
@@ -40,15 +45,20 @@ def specs_from(policy_spec: Any, listed: Specs) -> Specs:
     return {n: s._replace(policy_class=s.policy_class or policy_spec) for n, s in listed.items()}
 
 
-def policy_configs(specs: Specs, shared: Config, env: Any) -> dict[str, dict[str, Any]]:
-    """Returns each policy's config: its class's defaults, then `shared`, then its spec's."""
+def policy_configs(
+    specs: Specs, shared: Config, env: Any, is_alone: bool = True
+) -> dict[str, dict[str, Any]]:
+    """Returns each policy's config: its class's defaults, then `shared`, then its spec's.
+
+    `is_alone` is false if the worker has other policies than these.
+    """
     configs, sampling = {}, SamplingConfig.read(shared)
     for name, spec in specs.items():
         own = spec.config or {}
         config = merged(spec.policy_class.get_default_config(), shared)
         if name != DEFAULT_POLICY_ID:
             config["seed"] = derive_seed(config.get("seed"), "policy", zlib.crc32(name.encode()))
-        if len(specs) > 1 and not spec.policy_class.uses_normalizers:
+        if (len(specs) > 1 or not is_alone) and not spec.policy_class.uses_normalizers:
             config |= WITHOUT_NORMALIZERS
         for key in WORKER_WIDE_KEYS:
             if own.get(key, sampling[key]) != sampling[key]:
@@ -64,12 +74,12 @@ def policy_configs(specs: Specs, shared: Config, env: Any) -> dict[str, dict[str
 
 def able_to_learn(policies: Mapping[str, Policy]) -> list[str]:
     """Returns the default `policies_to_train`, which leaves out scripted opponents."""
-    return [
-        name
-        for name, policy in policies.items()
-        if len(policies) == 1
-        or any(getattr(type(policy), m) is not getattr(Policy, m) for m in _WAYS_TO_LEARN)
-    ]
+    return [name for name, one in policies.items() if len(policies) == 1 or can_learn(type(one))]
+
+
+def can_learn(policy_class: Any) -> bool:
+    """Whether a class has any way of learning that `Policy` lacks."""
+    return any(getattr(policy_class, m) is not getattr(Policy, m) for m in _WAYS_TO_LEARN)
 
 
 def with_shared_spaces(specs: Specs, observation_space: Any, action_space: Any) -> Specs:
@@ -78,7 +88,17 @@ def with_shared_spaces(specs: Specs, observation_space: Any, action_space: Any) 
     return {name: _filled(name, spec, {"agent": shared}) for name, spec in specs.items()}
 
 
-def with_agents_spaces(specs: Specs, seen: AgentSpacesInfo, mapping: PolicyMapping) -> Specs:
+def fitted_to_state(spec: PolicySpec, state_space: Any) -> PolicySpec:
+    """Returns the spec with room for the state in its observations, or given None without."""
+    space = without_state(spec.observation_space)
+    return spec._replace(
+        observation_space=space if state_space is None else with_state(space, state_space)
+    )
+
+
+def with_agents_spaces(
+    specs: Specs, seen: AgentSpacesInfo, mapping: PolicyMapping, shared: Config
+) -> Specs:
     """Fills in each policy's spaces from its agents. Tries the mapping only if they differ."""
     played = dict.fromkeys(specs, seen.agents)
     first = next(iter(seen.agents.values()), None)
@@ -88,12 +108,14 @@ def with_agents_spaces(specs: Specs, seen: AgentSpacesInfo, mapping: PolicyMappi
     if lacks_spaces and any(s != first for s in seen.agents.values()):
         played = _agents_by_policy(seen, mapping)
     filled = {name: _filled(name, spec, played[name]) for name, spec in specs.items()}
-    if not seen.masks_in_info:
-        return filled
-    return {
-        name: spec._replace(observation_space=with_mask(*spec[1:3]))  # type: ignore[arg-type]
-        for name, spec in filled.items()
-    }
+    for name, spec in filled.items():
+        if seen.masks_in_info:
+            spec = spec._replace(observation_space=with_mask(*spec[1:3]))  # type: ignore[arg-type]
+        config = {**spec.policy_class.get_default_config(), **shared, **(spec.config or {})}
+        if spec.policy_class.wants_state(config):
+            spec = fitted_to_state(spec, seen.state_space())
+        filled[name] = spec
+    return filled
 
 
 def _agents_by_policy(

@@ -43,7 +43,7 @@ def read_multiagent(config: Config) -> dict[str, Any]:
     by = settings["count_steps_by"]
     check_choice("'multiagent.count_steps_by'", by, ("env_steps", "agent_steps"))
     if (trained := settings["policies_to_train"]) is not None:
-        settings["policies_to_train"] = _as_ids("'multiagent.policies_to_train'", trained)
+        settings["policies_to_train"] = as_ids("'multiagent.policies_to_train'", trained)
     return settings
 
 
@@ -52,7 +52,14 @@ def count_steps_by(config: Config) -> str:
     return (config.get("multiagent") or {}).get("count_steps_by", "env_steps")
 
 
-def _as_ids(name: str, ids: Any) -> list[str]:
+def check_is_known(policy_id: str, known: Collection[str]) -> None:
+    """Raises `ConfigError` unless a policy has this id."""
+    if policy_id not in known:
+        raise ConfigError(f"Unknown policy {policy_id!r}. {suggest(policy_id, known)}")
+
+
+def as_ids(name: str, ids: Any) -> list[str]:
+    """Returns the collection called `name` as a checked list of policy ids."""
     if not isinstance(ids, Collection):
         raise ConfigError(f"{name} must hold policy ids, not {describe(ids)}.")
     for policy_id in check_names(name, ids):
@@ -64,7 +71,7 @@ def _as_ids(name: str, ids: Any) -> list[str]:
 
 def as_specs(policies: Any) -> dict[str, PolicySpec]:
     """Returns `PolicySpec`s by id, from a collection of ids or any accepted form of specs."""
-    ids = _as_ids("'multiagent.policies'", policies)
+    ids = as_ids("'multiagent.policies'", policies)
     if not ids:
         raise ConfigError("There must be at least one policy.")
     return {i: _as_spec(i, policies[i] if isinstance(policies, Mapping) else None) for i in ids}
@@ -103,12 +110,15 @@ def _as_spec(policy_id: str, given: Any) -> PolicySpec:
 
 
 class PolicyMapping:
-    """Calls a `policy_mapping_fn` with the arguments that it takes, and checks its result."""
+    """Calls a `policy_mapping_fn` with the arguments that it takes, and checks its result.
 
-    def __init__(self, function: Any, policy_ids: Collection[str]) -> None:
+    Without a function, all agents get the only policy, or the one that was `lone` at the start.
+    """
+
+    def __init__(self, function: Any, policy_ids: Collection[str], lone: str | None = None) -> None:
         self.function = import_object(function) if isinstance(function, str) else function
         self.policy_ids = list(policy_ids)
-        if function is None and len(self.policy_ids) > 1:
+        if function is None and len(self.policy_ids) > 1 and self.policy_ids[0] != lone:
             raise ConfigError(
                 f"There are several policies ({', '.join(self.policy_ids)}), so a "
                 "'policy_mapping_fn' must say which one plays each agent."
@@ -123,7 +133,8 @@ class PolicyMapping:
             hint = suggest(name, self.policy_ids)
             raise ConfigError(
                 f"'policy_mapping_fn' maps the agent {agent!r} to the unknown policy {name!r}. "
-                f"The policies are {', '.join(map(repr, self.policy_ids))}."
+                f"The policies are {', '.join(map(repr, self.policy_ids[:20]))}"
+                + (", and more." if self.policy_ids[20:] else ".")
                 + (f" {hint}" if hint.startswith("Did") else "")
             )
         return str(name)

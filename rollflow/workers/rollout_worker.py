@@ -7,35 +7,49 @@ import copy
 import functools
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 from gymnasium import Space
 
 from rollflow.batches import DEFAULT_POLICY_ID
 from rollflow.core.errors import ConfigError, check_count, check_names
+from rollflow.core.files import folder_made
 from rollflow.core.ray_runtime import import_ray, start_ray, was_restarted
 from rollflow.core.seeding import derive_seed, seed_global_generators
 from rollflow.core.settings import Config, merged, refuse_unknown_keys
+from rollflow.envs.agent_spaces import AgentSpacesInfo
 from rollflow.envs.creation import EnvContext, env_creator_for
+from rollflow.envs.curriculum import give_task
+from rollflow.envs.external import ExternalEnvs
+from rollflow.envs.global_state import needed
 from rollflow.envs.multi_agent import AgentEnvs
+from rollflow.envs.vector import open_envs
 from rollflow.learning.placement import ON_THE_CPU, Placement
 from rollflow.offline.config import SAMPLER, DataConfig
 from rollflow.offline.logged_input import Input
 from rollflow.offline.output import Output
 from rollflow.policies import Policy
 from rollflow.policies.acting import RecordingFailed
-from rollflow.policies.randomness import get_global_generators, set_global_generators
+from rollflow.policies.randomness import (
+    generators_kept,
+    get_global_generators,
+    set_global_generators,
+)
 from rollflow.sampling import env_statistics
 from rollflow.sampling.callbacks import Hooks
 from rollflow.sampling.env_statistics import Statistics
 from rollflow.sampling.episodes import FinishedEpisodes
+from rollflow.sampling.multi_agent_collector import MultiAgentCollector
 from rollflow.sampling.postprocessing import works_per_trajectory
 from rollflow.sampling.sampler import Sampler
 from rollflow.workers import policy_setup, sampler_factory
 from rollflow.workers.config import SamplingConfig
 from rollflow.workers.kept_on_rebuild import Retained, RetainedEnvs
-from rollflow.workers.policy_holder import PolicyHolder
-from rollflow.workers.policy_specs import PolicyMapping, read_multiagent
+from rollflow.workers.league import League
+from rollflow.workers.league_member import LeagueMember
+from rollflow.workers.policy_map import PolicyMap
+from rollflow.workers.policy_specs import PolicyMapping, PolicySpec, read_multiagent
 
 T = TypeVar("T")
 
@@ -43,7 +57,7 @@ WAS_SAMPLING = "was sampling"
 _NOT_ATTRIBUTES = {"env_creator", "rollout_fragment_length", *SamplingConfig.fields_by_key()}
 
 
-class RolloutWorker(PolicyHolder):
+class RolloutWorker(LeagueMember):
     """Samples fragments of `rollout_fragment_length` steps from each of `num_envs` environments.
 
     `env_creator` is anything that `env` can be. `policy_config` is the policy's config, and also
@@ -101,23 +115,30 @@ class RolloutWorker(PolicyHolder):
         self._awaits_reinitialization = worker_index > 0 and was_restarted()
         self.hooks = self._retained.hooks or Hooks(self.config["callbacks"])
         self._classes = [spec.policy_class for spec in specs.values()]
-        for cls in self._classes:
-            works_per_trajectory(cls, self.hooks)  # Refuses a hook that would never run.
+        vars(self).pop("_agents", None)
+        self.league, self.task, self._envs_lack_task = League(), None, False
 
         seed_global_generators(derive_seed(self.seed, "globals", worker_index))
-        self.policy_map = {
-            name: self._retained.policy_for(name, spec, configs[name])
-            for name, spec in self._with_spaces(specs, spaces).items()
-        }
-        for policy in self.policy_map.values():
-            policy.is_saved = True
+        specs = self._with_spaces(specs, spaces, shared)
+        self.policy_map: PolicyMap = PolicyMap(specs, shared, env_creator)
+        for name, spec in specs.items():
+            self.policy_map[name] = self._make_policy(name, spec, configs[name])
         trained = policies_to_train
         if trained is None:
             trained = multiagent["policies_to_train"]
         if trained is None:
             trained = policy_setup.able_to_learn(self.policy_map)
         self.policies_to_train = list(self._policies(check_names("policies_to_train", trained)))
+        self._configured = self._settings = self._own_settings()
         self.become_global_worker()
+
+    def _make_policy(self, name: str, spec: PolicySpec, config: dict[str, Any]) -> Policy:
+        works_per_trajectory(spec.policy_class, self.hooks)  # Refuses a hook that would never run.
+        policy = self._retained.policy_for(name, spec, config)
+        policy.is_saved = True
+        if self.global_vars:
+            policy.on_global_var_update(self.global_vars)
+        return policy
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _NOT_ATTRIBUTES and type(self).__module__ == __name__:  # Not in a subclass.
@@ -127,15 +148,6 @@ class RolloutWorker(PolicyHolder):
             )
         super().__setattr__(name, value)
 
-    @property
-    def policy_mapping_fn(self) -> Any:
-        """Maps an agent to its policy. A new one applies to agents that join from then on."""
-        return self.policy_mapping.function
-
-    @policy_mapping_fn.setter
-    def policy_mapping_fn(self, function: Any) -> None:
-        self.policy_mapping = PolicyMapping(function, self.policy_map)
-
     @classmethod
     def as_remote(cls, **options: Any) -> Any:
         """Returns this class as a Ray actor class, with Ray's `options`. Starts Ray if need be."""
@@ -144,13 +156,13 @@ class RolloutWorker(PolicyHolder):
         return ray.remote(**options)(cls) if options else ray.remote(cls)
 
     def _with_spaces(
-        self, specs: policy_setup.Specs, spaces: tuple[Any, Any] | None
+        self, specs: policy_setup.Specs, spaces: tuple[Any, Any] | None, shared: Config
     ) -> policy_setup.Specs:
         if spaces is not None:
             return policy_setup.with_shared_spaces(specs, *spaces)
         if isinstance(envs := self._sampler.envs, AgentEnvs):
             seen = sampler_factory.inspect_a_copy(self._creator, self._context())
-            return policy_setup.with_agents_spaces(specs, seen, self.policy_mapping)
+            return policy_setup.with_agents_spaces(specs, seen, self.policy_mapping, shared)
         return sampler_factory.specs_for_one_agent(specs, envs, self.policy_mapping, self.config)
 
     def _context(self) -> EnvContext:
@@ -172,7 +184,7 @@ class RolloutWorker(PolicyHolder):
             self.made_envs.append(self._creator(context))
             return self.made_envs[-1]
 
-        kept = self._retained.envs
+        kept, self._envs_lack_task = self._retained.envs, True
         envs, self.made_envs = (
             (kept.envs, kept.made) if kept and kept.num_envs == self._num_envs else (None, [])
         )
@@ -200,6 +212,7 @@ class RolloutWorker(PolicyHolder):
         self.become_global_worker()
         try:
             self._check_took_weights()
+            self._give_task()
             with self.policies_locked():
                 reads = self.data_config["input"] != SAMPLER
                 return self._input.next() if reads else self._sample_envs()
@@ -208,6 +221,10 @@ class RolloutWorker(PolicyHolder):
         except Exception as error:
             error.add_note(f"While worker {self.worker_index} {WAS_SAMPLING}")
             raise
+        finally:
+            if self.league.is_changed:
+                self._drop_idle_policies()
+                self.policy_map.fragments += 1
 
     def _sample_envs(self) -> Any:
         if not self.data_config["output"]:
@@ -239,11 +256,25 @@ class RolloutWorker(PolicyHolder):
             self.stop()
         if arguments is not None:
             RolloutWorker.__init__(self, **arguments, worker_index=self.worker_index)
-        self._restart_count, self._awaits_reinitialization, self.scratch = restart_count, False, {}
-        seed_global_generators(derive_seed(self.seed, "globals", self.worker_index, restart_count))
-        for policy in self.policy_map.values():
-            policy.reseed(self.worker_index, restart_count)
+        self._awaits_reinitialization, self.scratch = False, {}
+        self.reseed(restart_count)
         self.become_global_worker()
+
+    def reseed(self, number: int) -> None:
+        """Starts new episodes, whose randomness depends only on its seed and this number."""
+        self._restart_count = self.policy_map.restart_count = number
+        seed_global_generators(derive_seed(self.seed, "globals", self.worker_index, number))
+        for policy in self.policy_map.values():
+            policy.reseed(self.worker_index, number)
+        if self._has_envs() and self._sampler.envs.is_seeded_when_made:
+            self._close_envs()
+        elif self._has_envs():
+            self._sampler.restart(self._context().seed)
+
+    @property
+    def run_folder(self) -> Path | None:
+        """The folder of the run that it belongs to, if that has one."""
+        return folder_made(self.config.get("run_folder"))
 
     def take_episodes(self) -> FinishedEpisodes:
         """Returns the episodes that have ended since the last call."""
@@ -253,7 +284,49 @@ class RolloutWorker(PolicyHolder):
 
     def foreach_env(self, fn: Callable[[Any], T]) -> list[T]:
         """Returns `fn(env)` for each environment, or once for a vector that has no parts."""
-        return [fn(env) for env in self._sampler.envs.members]
+        self._give_task()
+        return [fn(env) for env in self._members()]
+
+    def _members(self) -> list[Any]:
+        return self._sampler.envs.members
+
+    def set_task(self, task: Any) -> None:
+        """Has its environments given this task before they are next used."""
+        if task is None and self.task is not None and self._has_envs():
+            self._close_envs()  # Only new ones have no task.
+        self.task, self._envs_lack_task = task, True
+
+    def _give_task(self) -> None:
+        if self.task is not None and (self._envs_lack_task or not self._has_envs()):
+            for env in self._members():
+                give_task(env, self.task)
+            self._envs_lack_task = False
+
+    @cached_property
+    def _agents(self) -> AgentSpacesInfo | None:
+        """What an environment shows of its agents after a reset, or None if it has only one."""
+        if self._has_envs() and isinstance(envs := self._sampler.envs, ExternalEnvs):
+            return AgentSpacesInfo(dict.fromkeys(envs.declared_agents), False, 1)  # type: ignore[arg-type]
+        with generators_kept(self.policy_map.values()):
+            made = open_envs(self._creator, context := self._context(), only_first=True)
+            if isinstance(made, AgentEnvs):
+                return sampler_factory.inspect_and_close(made, context.seed)
+            made.close()
+        return None
+
+    @property
+    def agent_ids(self) -> list[Any] | None:
+        """The agents that are declared or there after a reset. None if there is only ever one."""
+        return None if self._agents is None else list(self._agents.agents)
+
+    @property
+    def state_space(self) -> Space:
+        """The space of the environment's `state()`."""
+        return needed(self._agents.state if self._agents else "this one has one agent")
+
+    def _collector_of_agents(self) -> MultiAgentCollector | None:
+        collector = self._sampler.collector if self._has_envs() else None
+        return collector if isinstance(collector, MultiAgentCollector) else None
 
     def env_statistics(self) -> Statistics | None:
         """Returns what wrappers such as `NormalizeObservation` have seen, or None with no envs."""
@@ -278,13 +351,16 @@ class RolloutWorker(PolicyHolder):
             "input": self._input.get_state() if "_input" in vars(self) else None,
             "output": self._output.get_state() if "_output" in vars(self) else None,
             "generators": get_global_generators(self.policy_map.values()),
+            "policy_map": self.policy_map.get_state(),
+            "envs_have_task": not self._envs_lack_task,
         }
 
     def set_learned_state(self, state: Mapping[str, Any]) -> list[str]:
         """Restores the policies' and callbacks' part of `get_state`. Returns any notices."""
         with self.policies_locked():
             for name, policy in self.policy_map.items():
-                policy.set_state(copy.deepcopy(state["policies"][name]))
+                if name in state["policies"]:
+                    policy.set_state(copy.deepcopy(state["policies"][name]))
         self.global_vars = dict(state["global_vars"])
         self._failed_update = None
         for thread in self.learner_threads:
@@ -295,7 +371,11 @@ class RolloutWorker(PolicyHolder):
         """Restores the rest of `get_state`. If episodes must start anew, returns the reason."""
         reason, sampler = None, copy.deepcopy(state["sampler"])
         if sampler is not None:
+            if "policy_map" in state:
+                self.policy_map.set_state(state["policy_map"], state["generators"] is not None)
             reason = self._sampler.set_state(sampler)
+            # Environments that go on hold their task, and setting it again might disturb them.
+            self._envs_lack_task = bool(reason) or not state.get("envs_have_task")
             if reason:
                 self.set_env_statistics(state.get("env_statistics") or {})
         elif self._has_envs():

@@ -35,8 +35,8 @@ def add_statistics(local: Any, statistics: Mapping[str, Any]) -> None:
     The moments stay pending until `merge_statistics`.
     """
     for name, (moments, buffers) in statistics.items():
-        policy = local.policy_map[name]
-        policy.lock.when_free(functools.partial(_add, policy, moments, buffers))
+        if (policy := local.policy_map.get(name)) is not None:  # It may have been removed.
+            policy.lock.when_free(functools.partial(_add, policy, moments, buffers))
 
 
 def _add(policy: Any, moments: Mapping[str, Any], buffers: Mapping[str, Any]) -> None:

@@ -24,6 +24,9 @@ from rollflow.workers.calls import call_all, results_of, tell
 from rollflow.workers.cluster import Bundle
 from rollflow.workers.config import RemoteConfig
 from rollflow.workers.health import RestartingLink
+from rollflow.workers.league import for_actors
+from rollflow.workers.league_changes import LeagueChanges
+from rollflow.workers.league_member import LeagueMember
 from rollflow.workers.policy_edits import EditTracker, apply_settings
 from rollflow.workers.rollout_worker import RolloutWorker
 from rollflow.workers.running_statistics import (
@@ -40,7 +43,7 @@ T = TypeVar("T")
 _LEAST_PATIENCE_S = 10.0
 
 
-class WorkerSet:
+class WorkerSet(LeagueChanges):
     """A local worker that learns, and remote workers that sample. With none, the local one does.
 
     A "remote" worker that is a plain object is called in this process, which suits tests.
@@ -64,6 +67,9 @@ class WorkerSet:
         self.metrics = MetricsContext()
         self.patience_s: float | None = None
         """How long a save waits for a silent worker. None goes by how long items have taken."""
+        self.episode_listeners: list[Callable[[list[EpisodeSummary]], None]] = []
+        """Functions that are given the episodes which `take_episodes` returns."""
+        self._start_league()
         for worker in remote_workers or ():
             self._add(worker)
 
@@ -302,6 +308,8 @@ class WorkerSet:
         self._collect_reports(chosen)
         each = [self._links.get(worker, worker).take_episodes() for worker in chosen]
         summaries = [summary for finished in each for summary in finished.latest]
+        for listener in self.episode_listeners:
+            listener(summaries)
         return FinishedEpisodes(sum(finished.total for finished in each), summaries)
 
     def foreach_worker(self, fn: Callable[[RolloutWorker], T]) -> list[T]:
@@ -354,7 +362,8 @@ class WorkerSet:
         self._edits.sent.clear()
         self._rebuilt_with.update(arguments)  # Ray would restart an actor with its first ones.
         self.foreach_worker(lambda worker: worker.rebuild(**arguments))
-        self._edits = EditTracker(self._local)
+        self._edits, self.episode_listeners = EditTracker(self._local), []
+        self._start_league()
         self.remote_config.update(RemoteConfig.read(self._local.config))
         self.sync_weights()
 
@@ -378,11 +387,15 @@ class WorkerSet:
 def _reinitialize(
     local: RolloutWorker, sync: WeightSync, arguments: dict[str, Any], actor: Any, restarts: int
 ) -> None:
-    """Resets an actor after a failure, and sends it the current weights.
+    """Resets an actor after a failure, and sends it the league, the task and the weights.
 
-    They are not recorded as sent, since the other workers may still lack a user's changes.
+    The weights are not recorded as sent, since the other workers may still lack a user's changes.
     """
     tell([actor], "reinitialize", restarts, arguments or None, key="reinitialize")
+    if isinstance(local, LeagueMember):
+        tell([actor], "change_league", for_actors(local.league._asdict()), True)
+    if local.task is not None:
+        tell([actor], "set_task", local.task, key="task")
     sync.send(sync.snapshot(), [actor], local.global_vars)
 
 

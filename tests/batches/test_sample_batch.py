@@ -170,3 +170,17 @@ def test_next_observations_are_those_of_the_rows_in_any_integer_type(rows, dtype
     columns = {"obs": np.arange(3.0), SampleBatch.SEGMENT_END: np.array([False, False, True])}
     batch = SampleBatch(columns, final_obs=np.array([3.0]))
     assert batch.next_obs_at(np.array(rows, dtype)).tolist() == [row + 1 for row in rows]
+
+
+def test_a_made_batch_has_several_episodes_that_end_as_asked():
+    endings = ["truncated", "cut", "terminated"]
+    batch = make_batch(episodes=[2, 1, 2], endings=endings, rewards=np.arange(5.0))
+    assert batch["obs"].ravel().tolist() == [0, 1, 0, 0, 1]
+    assert batch["new_obs"].ravel().tolist() == [1, 2, 1, 1, 2]
+    assert [np.flatnonzero(batch[name]).tolist() for name in ("truncateds", "terminateds")] == [
+        [1],
+        [4],
+    ]
+    assert [part["rewards"].tolist() for part in batch.split_by_episode()] == [[0, 1], [2], [3, 4]]
+    with pytest.raises(ValueError, match="3 rows, but the columns 2"):
+        make_batch(episodes=[3], rewards=[1, 2])

@@ -91,7 +91,7 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in rang
         (YAML.replace("stop", "stopp"), "Did you mean 'stop'"),
         (YAML.replace("run: PPO", "run:"), "No algorithm"),
         (YAML + "    env: Other-v0\n", "'env' is both"),
-        (YAML.replace("1e-4", "{grid_search: [1, 2]}"), "tune.run"),
+        (YAML + "  seeds: 0\n", "'seeds' must be a whole number"),
     ],
     ids=lambda value: repr(value)[:24],
 )

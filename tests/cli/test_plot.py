@@ -2,11 +2,11 @@ import json
 import re
 
 import pytest
-from typer.testing import CliRunner
 
-from rollflow.cli.commands import app
-from rollflow.cli.curves import band, find_runs, grouped
 from rollflow.cli.plot import draw
+from rollflow.results.curves import band
+from rollflow.results.runs import find_runs, grouped
+from tests.cli.commands import rollflow
 
 X, Y = "timesteps_total", "episode_reward_mean"
 
@@ -14,10 +14,6 @@ X, Y = "timesteps_total", "episode_reward_mean"
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def rollflow(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def write_run(folder, points, tail="", **config):
@@ -34,7 +30,7 @@ def test_seeds_share_a_band_over_the_stretch_that_all_cover(tmp_path):
     write_run(tmp_path / "c", [(10, 7), (20, 8), (20, 9)], seed=0, env="E", lr=2)
     groups = grouped(find_runs([tmp_path, tmp_path / "a"], [X, Y]))
     assert [(label, len(runs)) for label, runs in groups] == [("E, lr=1", 2), ("E, lr=2", 1)]
-    x, mean, low, high, _ = band(groups[0][1], X, Y)
+    x, mean, low, high, _ = band(groups[0][1], X, Y, kind="range")
     assert [list(row) for row in (x, mean, low, high)] == [
         [10, 20, 30],
         [2, 7, 12],

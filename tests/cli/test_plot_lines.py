@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rollflow.cli.curves import find_runs, grouped
+from rollflow.results.runs import find_runs, grouped
 from tests.cli.test_plot import Y, rollflow, write_run
 
 

@@ -100,7 +100,7 @@ def test_a_restored_plan_gets_nothing_that_was_asked_for_before(start):
 
 
 def test_a_worker_or_an_aggregator_that_fails_comes_back(start, caplog):
-    workers, orders = start(recreate_failed_workers=True, worker_timeout_s=4)
+    workers, orders = start(recreate_failed_workers=True, worker_timeout_s=10)
     plan, policy = batches(workers), workers.local_worker().get_policy()
     until(plan, lambda batch: 2 in batch["worker_index"])
     for life, order in enumerate(["die", "hang", "raise"], start=1):

@@ -74,3 +74,10 @@ def test_convolutions_agree_between_numpy_and_pytorch():
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=shape) for shape in [(2, 3, 9, 8), (4, 3, 3, 2), (4,)]]
     np.testing.assert_allclose(ops.conv2d(*arrays, 2), ops.conv2d(*map(torch.tensor, arrays), 2))
+
+
+def test_ops_take_keywords_defaults_and_negative_axes_in_numpy():
+    grid = np.arange(6.0).reshape(2, 3)
+    assert [part.tolist() for part in ops.unstack(grid, axis=-1)] == [[0, 3], [1, 4], [2, 5]]
+    assert ops.clip(grid, high=2, low=1).tolist() == [[1, 1, 2], [2, 2, 2]]
+    assert ops.normal_like(grid).shape == (2, 3)

@@ -9,12 +9,12 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from rollflow import ConfigError
+from rollflow import ConfigError, build_trainer
 from rollflow.algorithms import TD3Trainer, td3
 from rollflow.algorithms.td3 import TD3Policy
 from rollflow.dataflow import metrics_context
 from rollflow.execution import Every, TrainOneStep
-from rollflow.policies import GradientPolicy, Objective, PPOPolicy, ops, pure
+from rollflow.policies import DQNPolicy, GradientPolicy, Objective, PPOPolicy, ops, pure
 from rollflow.testing import make_batch
 from rollflow.workers import WorkerSet
 from tests.helpers import FRAMEWORKS, assert_same, flat, make_worker
@@ -135,7 +135,7 @@ def test_mistakes_are_named():
     with pytest.raises(ConfigError, match="two gradients"):
         chasing().compute_gradients(make_batch())
     for weights, rate, message in [
-        (["c."], "lr", "No weight's name begins with an objective's 'c.'"),
+        (["c."], "lr", "An objective has 'c.', but no weight's name begins with that"),
         (["a."], "a_lr", "'a_lr', is not in hyper_keys"),
         (["policy."], "lr", "does not depend on any of the weights that it trains"),
     ]:
@@ -180,3 +180,9 @@ def test_td3_is_under_100_lines_of_public_names():
             module = importlib.import_module(node.module)
             names = [alias.name for alias in node.names if alias.name != "dqn"]
             assert set(names) <= set(module.__all__)
+
+
+def test_a_trainer_of_ones_own_on_a_replay_policy_has_one_environment():
+    mine = build_trainer("Mine", default_policy=DQNPolicy, execution_plan=lambda w, c: iter(()))
+    with mine({"env": "CartPole-v1"}) as trainer:
+        assert trainer.config["num_envs_per_worker"] == 1

@@ -68,5 +68,5 @@ def test_an_endless_episode_does_not_hang(monkeypatch):
 
 
 def test_a_key_that_evaluation_would_ignore_is_refused():
-    with pytest.raises(ConfigError, match="only 'env_config' and 'explore'"):
+    with pytest.raises(ConfigError, match="only 'env_config', 'explore' and 'task'"):
         PPOTrainer({"evaluation_config": {"lr": 1}}, CountingEnv)

@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 from rollflow import Callbacks, ConfigError, load_policy
 from rollflow.algorithms import A2CTrainer, PPOTrainer
 from rollflow.cli.commands import app
-from rollflow.cli.curves import find_runs, grouped
 from rollflow.cli.stopping import StopCriteria
 from rollflow.envs import CountingEnv
+from rollflow.results.runs import find_runs, grouped
 from rollflow.training.result_keys import awaited_groups
 from rollflow.training.tune_results import for_tune
 from rollflow.training.tuning import settings_digest

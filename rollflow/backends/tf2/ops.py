@@ -1,5 +1,7 @@
 """`ops` for TensorFlow."""
 
+import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -29,7 +31,6 @@ stack = tf.stack
 norm = tf.norm
 log_softmax = tf.nn.log_softmax
 take_rows = tf.gather
-reshape = tf.reshape
 transpose = tf.transpose
 one_hot = tf.one_hot
 concat = tf.concat
@@ -104,3 +105,10 @@ def normal_like(like: Tensor, rng: Any) -> Tensor:
 
 def uniform_like(like: Tensor, rng: Any) -> Tensor:
     return tf.random.stateless_uniform(like.shape, next_seed())
+
+
+def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    if len(shape) and shape[0] is None:  # In an export, the number of rows is not known.
+        rest = math.prod(x.shape[1:]) // math.prod(size for size in shape[1:] if size != -1)
+        shape = [-1, *(rest if size == -1 else size for size in shape[1:])]
+    return tf.reshape(x, shape)

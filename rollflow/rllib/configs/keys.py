@@ -106,7 +106,7 @@ _NO_GRAPHS = "There are no TensorFlow 1 graphs, and losses are compiled where th
 _OWN_BATCH = "A draw has `train_batch_size` rows."
 _OWN_SEQUENCES = "With a memory, a sequence has `model.max_seq_len` steps and the burn-in."
 _NO_WAIT = "Nothing waits for episodes, which come with the fragments."
-_IN_MEMORY = "The worker decides which policies stay in memory."
+_IN_MEMORY = "Only a policy added with `frozen=True` leaves memory, whenever it is not playing."
 
 CHANGES_NOTHING = {
     "create_env_on_driver": "The driver makes its environment when that is first used.",
@@ -199,6 +199,7 @@ ONLY_VALUES: dict[str, tuple[tuple[Any, ...], str]] = {
 OURS = """
     compile num_threads precision shard_batches normalize_rewards extra_columns transport
     worker_timeout_s max_worker_failures checkpoint_trust record_order replay_order curiosity
+    init_checkpoint init_policy_id frozen_weights freeze_filter
 """.split()
 """Rollflow's own keys that such a config may have too."""
 

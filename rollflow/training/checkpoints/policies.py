@@ -13,24 +13,16 @@ from rollflow.core.notices import warn_once
 from rollflow.core.settings import Config, merged
 from rollflow.core.trust import Trust, Unloadable, Untrusted, imports_limited_to, path_of
 from rollflow.learning.placement import ON_THE_CPU
-from rollflow.offline.config import DataConfig
 from rollflow.policies import Policy
 from rollflow.policies.action_scaling import ActionScaling
 from rollflow.policies.policy import for_acting
 from rollflow.training.checkpoints.descriptions import describe_space, import_path, space_from
 from rollflow.training.checkpoints.encoding import Decoder, Encoder, Verbatim
 from rollflow.training.checkpoints.files import CheckpointFiles, CheckpointWriter, read_checkpoint
+from rollflow.training.checkpoints.kept import best_checkpoint
+from rollflow.workers.league import RUN_KEYS, PolicyCopy, acting_spec
+from rollflow.workers.policy_specs import PolicySpec
 
-# These are the run's and not a policy's. They may hold secrets, and name any of its code.
-_OF_THE_RUN = {
-    "env",
-    "env_config",
-    "callbacks",
-    "multiagent",
-    "evaluation_config",
-    "checkpoint_trust",
-    *DataConfig.fields_by_key(),
-}
 # A subclass that changes only these chooses actions exactly as its base does.
 _FOR_LEARNING_ONLY = {
     "loss",
@@ -46,28 +38,38 @@ _FOR_LEARNING_ONLY = {
 
 
 def write_policies(
-    writer: CheckpointWriter, policies: Mapping[str, Policy], states: Mapping[str, dict[str, Any]]
+    writer: CheckpointWriter, worker: Any, states: Mapping[str, dict[str, Any]]
 ) -> None:
     """Writes a part and a file of weights for each policy. Removes the weights from `states`."""
     entries = writer.manifest["policies"] = {}
-    for number, (name, policy) in enumerate(policies.items()):
-        entry = entries[name] = {
-            "part": f"policy-{number}",
-            "weights": f"weights-{number}.safetensors",
-        }
-        weights = {n: np.asarray(w, order="C") for n, w in states[name].pop("weights").items()}
-        writer.write(entry["weights"], safetensors.save(weights))
-        own = type(policy)
-        saved = {
-            "name": own.__name__,
-            "class": import_path(own) or path_of(own),
-            "acts_like": _importable_stand_in(own),
-            "observation_space": Verbatim(describe_space(policy.observation_space)),
-            "action_space": Verbatim(describe_space(policy.action_space)),
-            "config": {k: v for k, v in policy.config.items() if k not in _OF_THE_RUN},
-            "state": for_acting(states[name]),
-        }
-        Encoder(entry["part"], writer.write).save(saved)
+    for name, policy in worker.policy_map.items():
+        spec = PolicySpec(
+            type(policy), policy.observation_space, policy.action_space, policy.config
+        )
+        entries[name] = _write_policy(writer, len(entries), spec, states[name])
+        entries[name] |= {"added": True} if name in worker.league.added else {}
+    for name, snapshot in worker.league.snapshots.items():
+        entries[name] = _write_policy(writer, len(entries), snapshot.spec, dict(snapshot.state))
+        entries[name] |= {"added": True, "frozen": True, "source": snapshot.source}
+
+
+def _write_policy(
+    writer: CheckpointWriter, number: int, spec: Any, state: dict[str, Any]
+) -> dict[str, Any]:
+    entry = {"part": f"policy-{number}", "weights": f"weights-{number}.safetensors"}
+    weights = {name: np.asarray(w, order="C") for name, w in state.pop("weights").items()}
+    writer.write(entry["weights"], safetensors.save(weights))
+    saved = {
+        "name": spec.policy_class.__name__,
+        "class": import_path(spec.policy_class) or path_of(spec.policy_class),
+        "acts_like": _importable_stand_in(spec.policy_class),
+        "observation_space": Verbatim(describe_space(spec.observation_space)),
+        "action_space": Verbatim(describe_space(spec.action_space)),
+        "config": {key: value for key, value in spec.config.items() if key not in RUN_KEYS},
+        "state": for_acting(state),
+    }
+    Encoder(entry["part"], writer.write).save(saved)
+    return entry
 
 
 def _importable_stand_in(policy_class: type) -> str | None:
@@ -130,6 +132,21 @@ def read_policy(
     return policy
 
 
+def saved_copy(
+    files: CheckpointFiles, policy_id: str, known: Mapping[str, type], framework: str
+) -> PolicyCopy:
+    """Returns a saved policy as data. Its class is looked for among the `known` ones first."""
+    part, entry = saved_policy(files, policy_id), files.manifest["policies"][policy_id]
+    saved = part.data
+    policy_class = known.get(saved["name"]) or _class_of(saved, files.trust)
+    spaces = space_from(saved["observation_space"]), space_from(saved["action_space"])
+    config = dict(_config_of(part, {}))
+    if not (config["model"]["custom_model"] or getattr(policy_class, "framework", None)):
+        config["framework"] = framework
+    state = _loadable(part, saved["state"]) | {"weights": saved_weights(files, policy_id)}
+    return PolicyCopy(acting_spec(policy_class, spaces, config), state, entry.get("source"))
+
+
 def _class_of(saved: Mapping[str, Any], trust: Trust) -> type[Policy]:
     """Returns the policy's own class if it can be found, and otherwise one that acts like it."""
     path = saved["class"]
@@ -154,7 +171,7 @@ def _config_of(part: Decoder, changes: Config) -> Config:
     """Decodes the keys that `changes` does not replace. Only the model's are required."""
     saved = part.data["config"]
     replaced = {key for key, value in changes.items() if not isinstance(value, dict)}
-    skipped = {"model", *_OF_THE_RUN, *replaced}
+    skipped = {"model", *RUN_KEYS, *replaced}
     config = _loadable(part, {key: data for key, data in saved.items() if key not in skipped})
     model = config["model"] = {}
     for key in saved["model"].keys() - changes.get("model", {}).keys():
@@ -185,6 +202,7 @@ def load_policy(
     policy_class: type[Policy] | None = None,
     config: Config | None = None,
     trust: Any = False,
+    best: bool = False,
 ) -> Policy:
     """Returns the policy `policy_id` of the checkpoint in `directory`.
 
@@ -192,10 +210,11 @@ def load_policy(
     It runs on the CPU without Ray, in the framework that saved it or else in `framework`.
     Give `policy_class`, or keys of `config` such as `model.custom_model`, for any that has moved.
     `trust` lists classes and modules that it may import, or is True for any.
+    With `best`, `directory` is a run's folder, and the policy is from its best kept checkpoint.
     """
     changes = {**(config or {}), **({} if framework is None else {"framework": framework})}
     return read_checkpoint(
-        directory,
+        best_checkpoint(directory) if best else directory,
         Trust.of(trust).with_config(changes),
         lambda files: read_policy(files, policy_id, policy_class, changes),
     )

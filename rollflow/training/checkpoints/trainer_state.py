@@ -33,6 +33,12 @@ from rollflow.training.checkpoints.files import (
     read_checkpoint,
     writing,
 )
+from rollflow.training.checkpoints.league import (
+    NO_CHANGES,
+    config_to_evaluate,
+    league_settings,
+    saved_league,
+)
 from rollflow.training.checkpoints.policies import (
     saved_policy,
     saved_weights,
@@ -40,6 +46,7 @@ from rollflow.training.checkpoints.policies import (
     write_policies,
 )
 from rollflow.workers.calls import call_all
+from rollflow.workers.policy_setup import Specs
 
 
 def run_objects(trainer: Any) -> contextlib.AbstractContextManager[None]:
@@ -59,6 +66,7 @@ def _live_state(trainer: Any) -> Iterator[dict[str, Any]]:
             "trainer": trainer.get_own_state(),
             "plan": get_plan_state(plan.stage, plan.shared_metrics.get()),
             "workers": workers.get_states(),
+            "league": league_settings(workers),
         }
 
 
@@ -76,9 +84,11 @@ def state_set_aside(trainer: Any) -> Iterator[dict[str, Any]]:
             return file.read(places[role][1])
 
         with _live_state(trainer) as live:
+            # Nothing in these is ever changed in place, so they need no copy.
+            kept = {"league": live.pop("league"), "members": trainer.workers.local_worker().league}
             Encoder("state", write, _workers(trainer)).save(live)
         decoder = Decoder("state", read, EVERYTHING, _workers(trainer))
-        yield decoder.decode(decoder.data, live)
+        yield decoder.decode(decoder.data, live) | kept
 
 
 def save_trainer(
@@ -93,7 +103,8 @@ def save_trainer(
 def _save_trainer(trainer: Any, place: Any, check: Any) -> None:
     with _live_state(trainer) as state, writing(place, check) as writer:
         writer.manifest |= {"run": trainer.run_id, "config": describe_config(trainer.config)}
-        _write_policies_and_config(writer, trainer, state["workers"], trainer.config)
+        config = config_to_evaluate(trainer.config, trainer.workers)
+        _write_policies_and_config(writer, trainer, state["workers"], config)
         (encoder := Encoder("state", writer.write, _workers(trainer))).save(state)
     parts = state["plan"], *state["workers"]
     for notice in (*encoder.unsaved, *(notice for part in parts for notice in part["unsaved"])):
@@ -128,7 +139,7 @@ def _write_policies_and_config(
     """Writes all that `load_policy`, `evaluate` and `export` read. `states` are the workers'."""
     writer.manifest["rollflow_version"] = rollflow.__version__
     writer.manifest |= {"trainer": type(trainer).__name__, "training_iteration": trainer.iteration}
-    write_policies(writer, _policies(trainer), states[0]["policies"])
+    write_policies(writer, trainer.workers.local_worker(), states[0]["policies"])
     statistics = [state["env_statistics"] for state in states]
     of_envs = {"env_statistics": statistics, "normalizers": observation_normalizers(statistics)}
     Encoder("config", writer.write).save({"config": config, **of_envs})
@@ -157,17 +168,23 @@ def restore_trainer(trainer: Any, place: Any, trust: Any) -> Mapping[str, Any]:
 def _restore(trainer: Any, files: CheckpointFiles) -> None:
     if "state.json" not in files.manifest["files"]:
         raise files.refusal("it is an export, which holds only policies. Use load_policy")
-    described = {name: saved_policy(files, name).data for name in files.manifest["policies"]}
-    if misfit := _misfit(described, _policies(trainer)):
+    entries, policies = files.manifest["policies"], trainer.workers.local_worker().policy_map
+    described = {
+        n: saved_policy(files, n).data for n, one in entries.items() if not one.get("added")
+    }
+    if misfit := _misfit(described, policies.configured, policies):
         raise files.refusal(misfit)
     config = {key: shortened(value) for key, value in files.manifest["config"].items()}
     decoder = files.part("state", _workers(trainer))
     own_config = describe_config(trainer.config)
     with state_set_aside(trainer) as before:
-        state = decoder.decode(decoder.data, before)
-        for name, policy in _policies(trainer).items():
-            weights = state["workers"][0]["policies"][name]["weights"] = saved_weights(files, name)
-            fitting_weights(policy.completed_weights(weights), policy.get_weights(), np.asarray)
+        state = {"league": NO_CHANGES} | decoder.decode(decoder.data, before)
+        state["members"] = saved_league(files, state["league"], trainer)
+        for name, saved in state["workers"][0]["policies"].items():
+            saved["weights"] = saved_weights(files, name)
+            if name in described and name in policies:
+                weights = policies[name].completed_weights(saved["weights"])
+                fitting_weights(weights, policies[name].get_weights(), np.asarray)
         try:
             _adopt_action_scaling(trainer, described, config.get("normalize_actions"))
             notices = decoder.left_out + set_trainer_state(trainer, state, config)
@@ -176,6 +193,9 @@ def _restore(trainer: Any, files: CheckpointFiles) -> None:
                 trainer._adopt_settings({"normalize_actions": own_config["normalize_actions"]})
             set_trainer_state(trainer, before, own_config)
             raise
+    for key in ("frozen_weights", "freeze_filter"):
+        if config.get(key) and not trainer.config.get(key):
+            notices.append(f"The checkpoint's run had {key!r}, and this trainer's config has not.")
     for notice in notices:
         warn_once(notice)
 
@@ -187,7 +207,8 @@ def _adopt_action_scaling(trainer: Any, saved: Mapping[str, Any], setting: bool 
     """
 
     def differs() -> bool:
-        return not all(scales_actions_alike(p, saved[n]) for n, p in _policies(trainer).items())
+        both = saved.keys() & (policies := _policies(trainer)).keys()
+        return not all(scales_actions_alike(policies[name], saved[name]) for name in both)
 
     if differs() and (setting is None or "normalize_actions" not in trainer._given):
         trainer._adopt_settings({"normalize_actions": bool(setting)})
@@ -197,15 +218,16 @@ def _adopt_action_scaling(trainer: Any, saved: Mapping[str, Any], setting: bool 
         )
 
 
-def _misfit(saved: Mapping[str, Any], policies: Mapping[str, Policy]) -> str | None:
-    """Returns why the saved policies do not fit these ones, or None if they do."""
-    if saved.keys() != policies.keys():
-        return f"it has the policies {sorted(saved)}, but this trainer has {sorted(policies)}"
-    for name, policy in policies.items():
-        if saved[name]["name"] != type(policy).__name__:
+def _misfit(saved: Mapping[str, Any], specs: Specs, policies: Mapping[str, Policy]) -> str | None:
+    """Returns why the policies that the saved config listed do not fit this one's, or None."""
+    if not saved.keys() <= specs.keys():
+        return f"it has the policies {sorted(saved)}, but this trainer has {sorted(specs)}"
+    for name in saved:
+        policy, own_name = policies.get(name, specs[name]), specs[name].policy_class.__name__
+        if saved[name]["name"] != own_name:
             return (
-                f"it holds a {saved[name]['name']}, but this trainer has a {type(policy).__name__}."
-                " To take the weights alone, use load_policy and set_weights"
+                f"it holds a {saved[name]['name']}, but this trainer has a {own_name}. "
+                "To take the weights alone, set 'init_checkpoint'"
             )
         for key in ("observation_space", "action_space"):
             if saved[name][key] != describe_space(own := getattr(policy, key)):
@@ -221,6 +243,12 @@ def set_trainer_state(
     workers, local = trainer.workers, trainer.workers.local_worker()
     states, notices = _adapted(state["workers"], saved_config, trainer)
     statistics = pooled(one.get("env_statistics") or {} for one in states)
+    workers.set_league(state["members"], state["league"]["given_configs"])
+    task = trainer.first_task if (task := state["league"]["task"]) is None else task
+    if task is not None or workers.task is not None:
+        workers.restore_task(task)
+    fresh = [name for name in local.policy_map if name not in states[0]["policies"]]
+    notices += [f"The checkpoint has no policy {name!r}, so that stays as it is." for name in fresh]
     with run_objects(trainer):
         for said in workers.call_each("set_learned_state", states):
             notices += said
@@ -228,6 +256,8 @@ def set_trainer_state(
         trainer.set_own_state(state["trainer"])
         reasons = workers.call_each("set_sampling_state", states)
     workers.set_reported_episodes(states)
+    if fresh:
+        workers.send_unmerged(fresh)
     workers.forget_changes()
     if added := workers.remote_workers()[len(states) - 1 :]:
         workers.share_learner_state(added)

@@ -1,23 +1,21 @@
-"""Finding runs, grouping their seeds, and putting each group's curves on one axis."""
+"""Finding and reading runs, and grouping those that differ only in their seeds."""
 
 import itertools
 import json
 import math
 import os
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from rollflow.cli.results import PARAMS, RESULTS, flattened
 from rollflow.core.errors import ConfigError, suggest
 from rollflow.core.files import os_errors_explained
 from rollflow.core.notices import warn_once
+from rollflow.results.files import PARAMS, RESULTS, flattened, reached_goal
 
 _ITERATION = "training_iteration"
-_MOST_POINTS = 2000
 _MOST_KEYS_IN_A_LABEL = 3
 # What a trainer says of itself in each result under Tune.
 _TRAINER, _DIGEST = "trainer", "settings_digest"
@@ -30,23 +28,19 @@ class Run(NamedTuple):
     """One run's folder, settings and results."""
 
     folder: Path
-    settings: dict[str, str]
-    """By flattened key. It is empty if they are not known."""
     results: list[dict[str, Any]]
+    """By flattened key. Where a restored run repeated iterations, these are its later results."""
+    settings: dict[str, str]
+    """What tells it from other runs, as text by flattened key. It is empty if that is not known."""
+    config: dict[str, Any]
+    name: str | None
+    """The name that the user gave its experiment."""
+    is_finished: bool
+    """False if it has stop conditions, and has met none."""
 
 
-class Band(NamedTuple):
-    """The mean, lowest and highest value of several runs at each `x`."""
-
-    x: np.ndarray
-    mean: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-    runs: int
-
-
-def find_runs(folders: Sequence[Path], keys: Sequence[str]) -> list[Run]:
-    """Returns the runs and Tune's trials in these folders, with only `keys` of each result."""
+def find_runs(folders: Sequence[Path], keys: Sequence[str] | None) -> list[Run]:
+    """Returns the runs and Tune's trials in these folders, with `keys` of each result, or all."""
     files: dict[Path, Path] = {}
     for folder in folders:
         if not folder.exists():
@@ -56,15 +50,11 @@ def find_runs(folders: Sequence[Path], keys: Sequence[str]) -> list[Run]:
             raise ConfigError(f"{folder} holds no run: there is no {RESULTS} in it.")
         files |= {file.resolve(): file for file in found}
     known: set[str] = set()
-    results = {file.parent: _results(file, keys, known) for file in files.values()}
-    runs = [Run(folder, _settings(folder, own), own) for folder, own in results.items()]
-    for key in keys:
+    runs = [_read_run(file, keys, known) for file in files.values()]
+    for key in keys or ():
         if key not in known:
             raise ConfigError(f"No run has a number under {key!r}. {suggest(key, sorted(known))}")
-    for run in runs:
-        if not run.results:
-            warn_once(f"{run.folder} has no results, and is left out.")
-    return [run for run in runs if run.results]
+    return runs
 
 
 def _results_under(folder: Path) -> list[Path]:
@@ -78,9 +68,38 @@ def _results_under(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def _results(file: Path, keys: Sequence[str], known: set[str]) -> list[dict[str, Any]]:
-    """Returns these keys of each result in a file. Adds every numeric key to `known`."""
+def _read_run(file: Path, keys: Sequence[str] | None, known: set[str]) -> Run:
+    """Reads the run whose results are in this file. Adds every numeric key to `known`."""
     results: list[dict[str, Any]] = []
+    last: dict[str, Any] = {}
+    for last in _lines(file):
+        known.update(k for k, v in last.items() if isinstance(v, int | float | None))
+        iteration = last.get(_ITERATION) or math.inf
+        while results and (results[-1].get(_ITERATION) or -math.inf) >= iteration:
+            results.pop()
+        wanted = last if keys is None else (*keys, _ITERATION, _TRAINER, _DIGEST)
+        results.append({sys.intern(key): last.get(key) for key in wanted})
+    try:
+        params = json.loads(file.with_name(PARAMS).read_bytes())
+        if params.keys() - {"earlier", "name"} == {"run", "stop", "config"}:
+            config, name = flattened(params["config"]), params.get("name")
+            goals = flattened(params["stop"])
+            run = params["run"] if ":" in params["run"] else params["run"].upper()
+            flat = flattened({"run": run, "earlier": params.get("earlier", {})})
+        else:
+            config, name, goals = flattened(params), None, {}
+            flat = _of_a_trial(file.parent, results)
+        is_finished = not goals or bool(last.get("done") or reached_goal(goals, last))
+    except (OSError, ValueError, AttributeError, TypeError):
+        return Run(file.parent, results, {}, {}, None, True)
+    flat = {key: value for key, value in config.items() if key != "run_folder"} | flat
+    settings = {key: _as_text(flat[key], _DIGEST in flat) for key in sorted(flat)}
+    return Run(file.parent, results, settings, config, name and str(name), is_finished)
+
+
+def _lines(file: Path) -> Iterator[dict[str, Any]]:
+    """Yields each result in a file, flattened."""
+    has_results = False
     with os_errors_explained("read", file), file.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             try:
@@ -88,30 +107,16 @@ def _results(file: Path, keys: Sequence[str], known: set[str]) -> list[dict[str,
             except (ValueError, AttributeError, RecursionError):
                 if not line.strip() or not line.endswith(b"\n"):  # It is still being written.
                     continue
-                if not results and not file.with_name(PARAMS).exists():
+                if not has_results and not file.with_name(PARAMS).exists():
                     break  # Some other program's file.
                 raise ConfigError(f"{file}, line {number}, is not a result.") from None
-            known.update(k for k, v in flat.items() if isinstance(v, int | float | None))
-            results.append({key: flat.get(key) for key in (*keys, _ITERATION, _TRAINER, _DIGEST)})
-    return results
-
-
-def _settings(folder: Path, results: list[dict[str, Any]]) -> dict[str, str]:
-    try:
-        params = json.loads((folder / PARAMS).read_bytes())
-        if params.keys() - {"earlier"} == {"run", "stop", "config"}:
-            earlier = {"earlier": params.get("earlier", {})}
-            flat = flattened({"run": params["run"].upper(), **params["config"], **earlier})
-        else:
-            flat = flattened(params) | _of_a_trial(folder, results)
-    except (OSError, ValueError, AttributeError, TypeError):
-        return {}
-    return {key: _as_text(flat[key], _DIGEST in flat) for key in sorted(flat)}
+            has_results = True
+            yield flat
 
 
 def _of_a_trial(folder: Path, results: list[dict[str, Any]]) -> dict[str, str]:
     """Returns what identifies a trial's trainer and defaults, which its `params.json` lacks."""
-    if results and all(result[_DIGEST] for result in results):
+    if results and all(result.get(_DIGEST) for result in results):
         digests = (digest for digest, _ in itertools.groupby(r[_DIGEST] for r in results))
         return {"run": results[-1][_TRAINER], _DIGEST: " ".join(digests)}
     if named := _FOLDER_OF_A_TRIAL.match(folder.name):
@@ -130,12 +135,15 @@ def grouped(runs: Sequence[Run]) -> list[tuple[str, list[Run]]]:
     by_settings: dict[Any, list[Run]] = {}
     seen: dict[Any, Path] = {}
     for run in runs:
+        if not run.results and not run.settings:
+            warn_once(f"{run.folder} has no results, and is left out.")
+            continue
         others = {k: text for k, text in run.settings.items() if k.rpartition("/")[2] != "seed"}
         same = by_settings.setdefault(frozenset(others.items()) or run.folder, [])
         same.append(run._replace(settings=others))
         first = seen.setdefault(frozenset(run.settings.items()), run.folder)
         if first != run.folder and run.settings.get("seed", "None") != "None":
-            warn_once(f"{first} and {run.folder} have one seed and share a line. Are they alike?")
+            warn_once(f"{first} and {run.folder} have one seed, and count as two. Are they alike?")
     groups = list(by_settings.values())
     labels = [_label(group, groups) for group in groups]
     return [
@@ -156,46 +164,10 @@ def _label(group: Sequence[Run], groups: Sequence[Sequence[Run]]) -> str:
     differing = [key for key in own if any(rival.get(key) != own[key] for rival in rivals)]
     differing = [key for key in differing if not key.startswith(_DIGEST)]
     shown = [f"{key}={own[key][:30]}" for key in differing[:_MOST_KEYS_IN_A_LABEL]]
-    return ", ".join(name + shown) or _place(group)
+    label = ", ".join(name + shown) or _place(group)
+    given = {run.name for run in group}
+    return f"{group[0].name}: {label}" if len(given) == 1 and group[0].name else label
 
 
 def _place(group: Sequence[Run]) -> str:
     return Path(os.path.commonpath([run.folder.absolute() for run in group])).name
-
-
-def band(runs: Sequence[Run], x: str, y: str) -> Band | None:
-    """Returns the band of `y` over the stretch of `x` that all the runs cover, or None."""
-    curves = []
-    for run in runs:
-        if len(curve := _curve(run, x, y)):
-            curves.append(curve)
-        else:
-            warn_once(f"{run.folder} has no number under {y!r}, and is left out.")
-    if not curves:
-        return None
-    first, last = max(curve[0, 0] for curve in curves), min(curve[-1, 0] for curve in curves)
-    if first > last:
-        folders = ", ".join(str(run.folder) for run in runs)
-        raise ConfigError(f"These seeds have no stretch of {x!r} in common: {folders}.")
-    if (longest := max(curve[-1, 0] for curve in curves)) > 1.05 * last:
-        warn_once(f"A line ends with its shortest run, at {last:,.0f}. One ran to {longest:,.0f}.")
-    at = np.unique(np.concatenate([curve[:, 0] for curve in curves]).clip(first, last))
-    at = at if len(at) <= _MOST_POINTS else np.linspace(first, last, _MOST_POINTS)
-    values = np.array([np.interp(at, *curve.T) for curve in curves])
-    return Band(at, values.mean(0), values.min(0), values.max(0), len(curves))
-
-
-def _curve(run: Run, x: str, y: str) -> np.ndarray:
-    """Returns (x, y) rows. Where a restored run repeated iterations, its later results count."""
-    kept: list[dict[str, Any]] = []
-    for result in run.results:
-        while kept and (kept[-1][_ITERATION] or -math.inf) >= (result[_ITERATION] or math.inf):
-            kept.pop()
-        kept.append(result)
-    pairs = [(result[x], result[y]) for result in kept]
-    points = [p for p in pairs if all(isinstance(v, int | float) and math.isfinite(v) for v in p)]
-    if any(before[0] > after[0] for before, after in itertools.pairwise(points)):
-        raise ConfigError(
-            f"{x!r} goes down in {run.folder}. For --x, choose a key that only rises."
-        )
-    return np.array(list(dict(points).items()), float)

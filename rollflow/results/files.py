@@ -24,6 +24,22 @@ def numbers(result: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in flattened(result).items() if isinstance(v, int | float | np.number)}
 
 
+def finite_numbers(result: Mapping[str, Any]) -> dict[str, float]:
+    """Returns the numbers of a result that can be drawn, by flattened key."""
+    return {key: float(value) for key, value in numbers(result).items() if math.isfinite(value)}
+
+
+def step_of(result: Mapping[str, Any]) -> int:
+    """Returns the steps sampled so far, against which a result is logged."""
+    return int(result.get("timesteps_total", result["training_iteration"]))
+
+
+def reached_goal(goals: Mapping[str, Any], result: Mapping[str, Any]) -> str | None:
+    """Returns the key of a stop condition that this result meets, or None."""
+    values = numbers(result)
+    return next((k for k, goal in goals.items() if values.get(k, math.nan) >= float(goal)), None)
+
+
 def as_json_data(value: Any) -> Any:
     """Returns the value as JSON data. NaN becomes null, and what is not data its `repr`."""
     if isinstance(value, np.ndarray | np.generic):

@@ -1,0 +1,1 @@
+"""Reading the results that runs have written, and comparing them."""
