@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from rollflow import Callbacks, load_policy
-from rollflow.cli import train as train_module
+from rollflow.cli import training_run
 from rollflow.cli.commands import app
 from rollflow.cli.documents import format_yaml, parse_yaml
 from rollflow.cli.run_folder import RunFolder
@@ -62,8 +62,8 @@ class Crashing(Callbacks):
 def test_after_a_crash_results_past_the_checkpoint_are_set_aside(
     tmp_path, monkeypatch, flags, saved
 ):
-    monkeypatch.setattr(train_module, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(train_module._Run, "_save_after_failure", lambda _: None)  # As if killed.
+    monkeypatch.setattr(training_run, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(training_run.TrainingRun, "_save_after_failure", lambda _: None)  # As if killed.
     with pytest.raises(AssertionError):
         start("out", 7, *flags, callbacks=f"{__name__}:Crashing")
     with open("out/result.json", "a") as file:

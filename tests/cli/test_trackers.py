@@ -3,6 +3,7 @@ import struct
 
 import pytest
 
+from rollflow.core import stop_ray
 from tests.cli.commands import results_in, rollflow
 
 pytestmark = pytest.mark.slow
@@ -85,21 +86,31 @@ def test_an_outage_costs_only_the_trackers_results(tmp_path, monkeypatch):
     assert "Did you mean 'wandb'" in rollflow("train", *PPO, "--track", "wanb").stderr
 
 
-def test_tunes_own_callbacks_log_a_trial(tmp_path, ray_cluster):
+def test_tunes_own_callbacks_log_a_trial(tmp_path, request):
     from mlflow import MlflowClient
     from ray import tune
     from ray.air.integrations.mlflow import MLflowLoggerCallback
+    from ray.air.integrations.wandb import WandbLoggerCallback
 
     from rollflow.algorithms import PPOTrainer
 
+    stop_ray()  # W&B logs from an actor, which must have this test's variables.
+    request.addfinalizer(stop_ray)
     uri = f"sqlite:///{tmp_path}/tune.db"
     analysis = tune.run(
         PPOTrainer,
         config={"env": "CartPole-v1", "train_batch_size": 256},
         stop={"training_iteration": 2},
-        callbacks=[MLflowLoggerCallback(uri, experiment_name="ppo")],
+        callbacks=[
+            MLflowLoggerCallback(uri, experiment_name="ppo"),
+            WandbLoggerCallback(project="ppo", mode="offline", dir=str(tmp_path)),
+        ],
         storage_path=str(tmp_path),
     )
     client = MlflowClient(uri)
     [run] = client.search_runs([client.get_experiment_by_name("ppo").experiment_id])
     assert run.data.metrics[Y] == analysis.trials[0].last_result[Y]
+    history = [
+        logged(one.history.item) for one in wandb_records(tmp_path) if one.HasField("history")
+    ]
+    assert history[-1][Y] == run.data.metrics[Y]

@@ -21,7 +21,7 @@ MAY_BE_NEGATIVE = {"cost_limit", "target_entropy", "attention_init_gru_gate_bias
 MAY_BE_NEGATIVE |= {"v_min", "v_max", "lagrangian_thresh"}
 # Whole numbers that only say when something happens, or cap it. A huge one costs nothing.
 MAY_BE_HUGE = re.compile(
-    r"seed|.*_(interval|freq|delay|staleness|failures|smoothing|duration)|learning_starts.*"
+    r".*seed|.*_(interval|freq|delay|staleness|failures|smoothing|duration)|learning_starts.*"
     r"|training_steps|epsilon_timesteps|timesteps_per_iteration|beta_annealing_batches"
     r"|curiosity.sgd_minibatch_size|random_timesteps|bc_iters|input_evaluation_episodes"
     r"|output_max_file_size"
