@@ -15,7 +15,7 @@ import time
 from workloads import PPOWorkload
 
 FULL = PPOWorkload("TensorCartPole", 4096, 32, 16_384, 4, iterations=60, warm_up=60)
-SMALL = PPOWorkload("TensorCartPole", 64, 32, 256, 4, iterations=30, warm_up=30)
+SMALL = PPOWorkload("TensorCartPole", 64, 32, 256, 4, iterations=60, warm_up=30)
 GOAL = 450
 SYSTEMS = {
     "Eager loop": {"compiled": False},

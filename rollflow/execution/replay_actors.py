@@ -112,7 +112,8 @@ class RestartingShard(ReplayShard):
 
     def update_priorities(self, priorities: Mapping[str, tuple[Any, Any]]) -> None:
         self._check_is_initialized()
-        super().update_priorities(priorities)
+        # A batch that was drawn before a restore may be for rows that the checkpoint lacks.
+        super().update_priorities({n: one for n, one in priorities.items() if n in self._held})
 
     def get_outline(self) -> dict[str, Any]:
         self._check_is_initialized()

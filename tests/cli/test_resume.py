@@ -63,7 +63,9 @@ def test_after_a_crash_results_past_the_checkpoint_are_set_aside(
     tmp_path, monkeypatch, flags, saved
 ):
     monkeypatch.setattr(training_run, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(training_run.TrainingRun, "_save_after_failure", lambda _: None)  # As if killed.
+    monkeypatch.setattr(
+        training_run.TrainingRun, "_save_after_failure", lambda _: None
+    )  # As if killed.
     with pytest.raises(AssertionError):
         start("out", 7, *flags, callbacks=f"{__name__}:Crashing")
     with open("out/result.json", "a") as file:

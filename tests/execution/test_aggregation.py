@@ -59,7 +59,10 @@ def test_the_driver_gets_whole_batches_and_every_step_and_episode_is_counted(sta
     workers, _ = start(3)
     seen = []
     plan = batches(workers, 2).for_each(seen.append)
-    results = StandardMetricsReporting(plan, workers, {"timesteps_per_iteration": 240}).take(5)
+    reports = StandardMetricsReporting(plan, workers, {"timesteps_per_iteration": 240})
+    results = reports.take(5)
+    # One aggregator may still be starting.
+    results.append(until(reports, lambda _: len({batch["pid"][0] for batch in seen}) > 1))
     assert {batch.count for batch in seen} == {24}
     pids = {pid for batch in seen for pid in batch["pid"]}
     assert len(pids - {os.getpid(), *pids_by_index(workers).values()}) == 2

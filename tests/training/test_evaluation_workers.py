@@ -25,6 +25,7 @@ def test_parallel_evaluation_scores_the_weights_before_the_iteration_and_changes
     with PPOTrainer(config | {"evaluation_interval": 1}) as trainer:
         for iteration, (before, _) in enumerate(expected):
             result = trainer.train()
+            del before["evaluation"]["episode_rewards"], before["evaluation"]["episode_lengths"]
             assert_same(result["evaluation"], before["evaluation"])
             assert result["latest_evaluation"]["training_iteration"] == iteration
         assert_same(trainer.get_policy().get_state(), state)

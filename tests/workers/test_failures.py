@@ -201,6 +201,8 @@ def test_a_replay_actor_comes_back_empty_and_its_rows_are_counted_as_lost(tmp_pa
             trainer.train()
             assert trainer.train()["info"]["num_replay_rows_lost"] == lost
         trainer.restore(tmp_path)
+        late = {"default_policy": (np.array([5]), np.array([1.0]))}
+        ray.get([actor.update_priorities.remote(late) for actor in (first, second)])
         before, after = (trainer.train()["info"]["num_steps_trained"] for _ in range(2))
         assert after > before
 
